@@ -1,0 +1,1 @@
+"""Cases: finding, checking, splitting, preprocessing and caching them."""

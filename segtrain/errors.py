@@ -1,0 +1,48 @@
+"""The failures that segtrain knows about. Each message gives the place, the cause and a remedy."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+
+class SegtrainError(Exception):
+    """The work failed, for a reason that the message explains."""
+
+    exit_status = 1
+
+
+class InputError(SegtrainError):
+    """The config, the data or an argument is wrong."""
+
+    exit_status = 2
+
+
+class Interrupted(SegtrainError):
+    """A signal stopped the work, after what it had done was saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that a check found. Checks return these, so that one pass reports them all."""
+
+    severity: Literal["error", "warning", "note"]
+    message: str
+    remedy: str = ""
+    case: str | None = None
+
+    def __str__(self) -> str:
+        place = f"{self.case}: " if self.case else ""
+        return f"{place}{self.message} {self.remedy}".rstrip()
+
+
+def refuse_errors(findings: Iterable[Finding]) -> None:
+    """Raise one error that lists every finding of that severity, if there is any."""
+    errors = [str(finding) for finding in findings if finding.severity == "error"]
+    if len(errors) == 1:
+        raise InputError(errors[0])
+    if errors:
+        raise InputError("\n".join([f"{len(errors)} problems:", *(f"- {e}" for e in errors)]))

@@ -1,0 +1,59 @@
+"""Which classes each voxel is in, whether they exclude, nest in or overlap one another."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from segtrain.geometry import Array, Grid
+
+# np.bincount copies its input to 64 bits, so it is fed this many voxels at a time.
+CHUNK_VOXELS = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class LabelMap:
+    """One small unsigned code a voxel, and a table of the classes that each code stands for.
+
+    Its size does not depend on the number of classes. Code 0 is the background, which is no
+    class. Several codes may stand for the same classes.
+    """
+
+    codes: Array  # (i, j, k), with any strides
+    grid: Grid
+    members: NDArray[np.bool_]  # (code, class)
+    ignored: int | None = None  # the code of voxels that were not labelled; it is in no class
+
+    def mask(self, class_index: int) -> NDArray[np.bool_]:
+        return look_up(self.members[:, class_index], self.codes)
+
+    @cached_property
+    def code_voxels(self) -> NDArray[np.int64]:
+        return count_codes(self.codes, len(self.members))
+
+    @property
+    def class_voxels(self) -> NDArray[np.int64]:
+        return self.code_voxels @ self.members.astype(np.int64)
+
+
+def count_codes(codes: Array, length: int) -> NDArray[np.int64]:
+    """How many voxels hold each code below `length`."""
+    counts = np.zeros(length, np.int64)
+    for chunk in np.nditer(codes, ["external_loop", "buffered"], buffersize=CHUNK_VOXELS):
+        counts += np.bincount(chunk, minlength=length)
+    return counts
+
+
+def look_up(table: Array, codes: Array) -> Array:
+    """`table[codes]`, in the memory order of `codes`."""
+    result = np.empty_like(codes, dtype=table.dtype)
+    with np.nditer(
+        [codes, result],
+        ["external_loop", "buffered"],
+        [["readonly"], ["writeonly"]],
+        buffersize=CHUNK_VOXELS,
+    ) as chunks:
+        for chunk, out in chunks:
+            out[...] = table.take(chunk)
+    return result

@@ -1,0 +1,1 @@
+"""Batches, the training step, its guard, the loop and checkpoints."""
