@@ -1,0 +1,39 @@
+"""Scans and masks on disk. Only this package knows LPS or a file's axis order."""
+
+from segtrain.io.finding import find_scans, is_mask, is_scan, scan_files
+from segtrain.io.masks import read_mask
+from segtrain.io.names import is_junk, safe_name, scan_stem, split_selector
+from segtrain.io.reading import read_scan
+from segtrain.io.scan import MAX_VOXELS, Mask, Scan, Segment, Source
+from segtrain.io.writing import (
+    SUFFIXES,
+    MaskFormat,
+    check_writable,
+    write_channels,
+    write_image,
+    write_mask,
+)
+
+__all__ = [
+    "MAX_VOXELS",
+    "SUFFIXES",
+    "Mask",
+    "MaskFormat",
+    "Scan",
+    "Segment",
+    "Source",
+    "check_writable",
+    "find_scans",
+    "is_junk",
+    "is_mask",
+    "is_scan",
+    "read_mask",
+    "read_scan",
+    "safe_name",
+    "scan_files",
+    "scan_stem",
+    "split_selector",
+    "write_channels",
+    "write_image",
+    "write_mask",
+]

@@ -1,0 +1,1 @@
+"""DICOM series, SEG and RTSTRUCT. `files` and `source` import without pydicom."""

@@ -1,0 +1,48 @@
+"""Finding the files that may be DICOM, by their first bytes."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from segtrain.io.names import DICOM_SUFFIXES, is_junk, suffix_among, volume_suffix
+
+PREAMBLE_BYTES = 128
+# With no preamble, a file starts with a tag of group 2 or 8.
+BARE_STARTS = (b"\x02\x00", b"\x08\x00")
+
+
+def walk_files(folder: Path) -> Iterator[Path]:
+    """The files of a tree in order, junk aside. Links are followed, but never in a circle."""
+    seen: set[Path] = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not is_junk(name))
+        yield from (Path(parent, name) for name in sorted(names) if not is_junk(name))
+
+
+def dicom_files(path: Path, nested: bool = True) -> list[Path]:
+    """`path` if it may be a DICOM file, or such files in it if it is a folder."""
+    if not path.is_dir():
+        files = [path]
+    elif nested:
+        files = list(walk_files(path))
+    else:
+        files = sorted(file for file in path.iterdir() if not is_junk(file.name))
+    return [file for file in files if _may_be_dicom(file)]
+
+
+def _may_be_dicom(path: Path) -> bool:
+    if path.name.upper() == "DICOMDIR" or not path.is_file():
+        return False
+    if volume_suffix(path) not in ("", ".img"):
+        return False
+    return bool(suffix_among(path, DICOM_SUFFIXES)) or starts_as_dicom(path)
+
+
+def starts_as_dicom(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(PREAMBLE_BYTES + 4)
+    return start[PREAMBLE_BYTES:] == b"DICM" or (start[:2] in BARE_STARTS and start[3:4] == b"\0")

@@ -1,0 +1,70 @@
+"""Telling scans and masks from other files, without reading their voxels."""
+
+from pathlib import Path
+
+from segtrain.io.dicom.files import dicom_files, walk_files
+from segtrain.io.itk import itk_files
+from segtrain.io.names import ITK_SUFFIXES, is_junk, split_selector, volume_suffix
+from segtrain.io.nifti import nifti_files
+from segtrain.io.reading import is_volume_file
+from segtrain.io.scan import reading
+
+
+def is_scan(path: Path) -> bool:
+    """True of an image file, and of a folder that directly holds DICOM images."""
+    base, selector = split_selector(path)
+    if _is_named_as_volume(base):
+        return selector is None
+    if not (files := _dicom_files_at(base)):
+        return False
+    from segtrain.io.dicom.selection import holds_images
+
+    return holds_images(files, selector)
+
+
+def is_mask(path: Path) -> bool:
+    """True of a volume file, a SEG or RTSTRUCT file, and a folder with exactly one of those two."""
+    base, selector = split_selector(path)
+    if _is_named_as_volume(base):
+        return selector is None
+    if not (files := _dicom_files_at(base)):
+        return False
+    from segtrain.io.dicom.selection import find_annotations
+
+    return len(find_annotations(files, selector)) == 1
+
+
+def find_scans(folder: Path) -> list[Path]:
+    """Every image file and DICOM series in a tree."""
+    with reading(folder):
+        scans = [file for file in walk_files(folder) if _is_named_as_volume(file)]
+        if files := dicom_files(folder):
+            from segtrain.io.dicom.selection import series_paths
+
+            scans += series_paths(files)
+    return sorted(scans)
+
+
+def scan_files(path: Path) -> list[Path]:
+    """The files whose bytes define a scan or a mask."""
+    base, _ = split_selector(path)
+    with reading(path):
+        if not is_volume_file(path):
+            return dicom_files(base) if base.is_dir() else [base]
+        if volume_suffix(base) in ITK_SUFFIXES:
+            return itk_files(base)
+        return list(dict.fromkeys(nifti_files(base)))
+
+
+def _is_named_as_volume(path: Path) -> bool:
+    suffix = volume_suffix(path)
+    if not suffix or suffix.startswith(".img") or is_junk(path.name):
+        return False
+    return not path.is_dir()
+
+
+def _dicom_files_at(path: Path) -> list[Path]:
+    if is_junk(path.name) and path.name != "..":
+        return []
+    with reading(path):
+        return dicom_files(path, nested=False)

@@ -1,0 +1,125 @@
+"""Reading a mask of any format, and putting it on its image's grid."""
+
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from segtrain.errors import InputError
+from segtrain.geometry import AXES, Array, Grid, Orientation, Volume
+from segtrain.io.names import split_selector
+from segtrain.io.nifti import slabs
+from segtrain.io.reading import is_volume_file, read_scan
+from segtrain.io.scan import Mask, Source, describe_shape, reading
+
+MAX_DISTINCT_VALUES = 255
+MAX_LABEL_VALUE = 2**32 - 1
+WHOLE_NUMBER_TOLERANCE = 0.01
+# Direction cosines that were rounded move a far corner by up to this share of the scan's length.
+ROUNDED_COSINE = 2e-3
+RESAMPLED = "The mask is on another grid and was resampled."
+
+
+def read_mask(
+    path: Path, grid: Grid, source: Source, align: Literal["world", "index"] = "world"
+) -> Mask:
+    """Read the mask of the image that has this grid and source."""
+    with reading(path):
+        if not is_volume_file(path):
+            from segtrain.io.dicom.annotations import read_annotation
+
+            return read_annotation(*split_selector(path), grid, source)
+        scan = read_scan(path)
+        labels = Volume(label_values(path, scan.volume.array), scan.volume.grid)
+    if align == "index":
+        return Mask(_by_index(path, labels, grid))
+    if (same := _same_voxels(labels, grid)) is not None:
+        return Mask(same, warnings=scan.warnings)
+    _check_placement(path, labels.grid, grid)
+    resampled = labels.resampled(grid, "nearest")
+    warnings = scan.warnings
+    if labels.array.any() and not resampled.array.any():
+        warnings += ("None of the mask's labelled voxels falls on a voxel of the image.",)
+    return Mask(resampled, warnings=warnings, notes=(RESAMPLED,))
+
+
+def label_values(path: Path, channels: Array) -> Array:
+    """A one-channel image as (i, j, k) labels in the smallest unsigned type, or a refusal."""
+    if len(channels) > 1:
+        raise InputError(
+            f"{path} has {len(channels)} channels, but a mask has one. "
+            "Save one label map, or a file for each class."
+        )
+    array = channels[0]
+    dtype = np.min_scalar_type(int(_distinct_values(path, array).max()))
+    if array.dtype.kind == "f":
+        np.rint(array, out=array)
+    return array.astype(dtype, copy=False)
+
+
+def _distinct_values(path: Path, array: Array) -> Array:
+    remedy = "Check that it is the mask and not an image, and that it was never interpolated."
+    distinct = np.zeros(1)
+    for slab in slabs(array):
+        flat = slab.ravel(order="K")
+        # Masks are long runs of one value, so the ends of the runs are far fewer to sort.
+        found = np.unique(np.append(flat[:-1][flat[:-1] != flat[1:]], flat[-1])).astype(np.float64)
+        whole = np.rint(found)
+        with np.errstate(invalid="ignore"):
+            valid = np.abs(found - whole) <= WHOLE_NUMBER_TOLERANCE
+        valid &= (whole >= 0) & (whole <= MAX_LABEL_VALUE)
+        if not valid.all():
+            raise InputError(
+                f"{path} holds the value {found[~valid][0]:g}, but labels are whole numbers "
+                f"from 0 up. {remedy}"
+            )
+        distinct = np.union1d(distinct, whole)
+        if len(distinct) > MAX_DISTINCT_VALUES:
+            raise InputError(
+                f"{path} holds over {MAX_DISTINCT_VALUES} different values, too many for a mask. "
+                f"{remedy}"
+            )
+    return distinct
+
+
+def _by_index(path: Path, labels: Volume, grid: Grid) -> Volume:
+    if labels.grid.shape != grid.shape:
+        raise InputError(
+            f"{path} has {describe_shape(labels.grid.shape)} voxels and its image has "
+            f"{describe_shape(grid.shape)}, so they cannot be matched by index. "
+            "Set data.align: world, or export the mask on the image's grid."
+        )
+    return Volume(labels.array, grid)
+
+
+def _same_voxels(labels: Volume, grid: Grid) -> Volume | None:
+    """A view on `grid`, if the two differ only in axis order and in their headers' rounding."""
+    own, orientation = labels.oriented(AXES), Orientation.towards(grid, AXES)
+    target = orientation.apply_to_grid(grid)
+    if own.grid.shape != target.shape:
+        return None
+    moved = target.to_index(own.grid.corners_mm()) - target.to_index(target.corners_mm())
+    drift_voxels = np.abs(moved).max(axis=1)
+    if drift_voxels.min() >= 0.5 or drift_voxels.max() >= 0.5 + ROUNDED_COSINE * max(grid.shape):
+        return None
+    return Volume(orientation.undo(own.array), grid)
+
+
+def _check_placement(path: Path, own: Grid, grid: Grid) -> None:
+    places = f"The mask has {_describe(own)}; the image has {_describe(grid)}."
+    if own.shape == grid.shape:
+        raise InputError(
+            f"{path} has its image's shape but another affine. {places} If it was saved without "
+            "its geometry, set data.align: index to match the voxels one to one."
+        )
+    if not own.overlaps(grid):
+        raise InputError(
+            f"{path} does not overlap its image in patient space. {places} "
+            "Check that the two belong together."
+        )
+
+
+def _describe(grid: Grid) -> str:
+    spacing = "x".join(f"{step:.3g}" for step in grid.spacing_mm)
+    centre = ", ".join(f"{position:.1f}" for position in grid.corners_mm().mean(axis=0))
+    return f"{describe_shape(grid.shape)} voxels of {spacing} mm around ({centre})"

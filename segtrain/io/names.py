@@ -1,0 +1,70 @@
+"""What a path's name says: its format, its stem and its selector."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+NIFTI_SUFFIXES = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img")
+ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
+DICOM_SUFFIXES = (".seg.dcm", ".rtstruct.dcm", ".dcm", ".dicom", ".ima")
+
+JUNK_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+# File systems allow 255; the rest is room for suffixes and for the prefix of a partial file.
+MAX_NAME_BYTES = 180
+
+
+def suffix_among(path: Path, suffixes: Iterable[str]) -> str:
+    """The first of `suffixes` that ends the name, in any case; else an empty string."""
+    return next((suffix for suffix in suffixes if path.name.lower().endswith(suffix)), "")
+
+
+def volume_suffix(path: Path) -> str:
+    return suffix_among(path, NIFTI_SUFFIXES + ITK_SUFFIXES)
+
+
+def is_junk(name: str) -> bool:
+    """True of hidden files, and of those that operating systems leave in folders."""
+    return name.startswith(".") or name.lower() in JUNK_NAMES
+
+
+def split_selector(path: Path) -> tuple[Path, str | None]:
+    """`PATH#SELECTOR` as its two parts. A path that exists has no selector."""
+    text = str(path)
+    marks = [match.start() for match in re.finditer("#", text)]
+    # Unlike Path.exists, this does not raise for a name that is too long or out of reach.
+    exists = os.path.exists
+    if marks and not exists(text):
+        for mark in reversed(marks):
+            if exists(text[:mark] or "."):
+                return Path(text[:mark]), text[mark + 1 :] or None
+    return path, None
+
+
+def scan_stem(path: Path) -> str:
+    base, selector = split_selector(path)
+    name = base.resolve().name if base.name in ("", "..") else base.name
+    suffix = suffix_among(base, NIFTI_SUFFIXES + ITK_SUFFIXES + DICOM_SUFFIXES)
+    stem = name[: len(name) - len(suffix)]
+    return safe_name(f"{stem}_{selector}") if selector else stem
+
+
+def safe_name(text: str) -> str:
+    """Any text as one file name that is valid on Linux, macOS and Windows."""
+    name = re.sub(r'[\x00-\x1f\x7f<>:"/\\|?*]|\.{2,}', "_", text)
+    name = name.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
+    name = name.replace("?", "_").strip(" .")
+    return f"_{name}" if not name or WINDOWS_DEVICE.match(name) else name
+
+
+def unique_names(texts: Iterable[str]) -> list[str]:
+    """Safe names that differ even where the file system ignores case."""
+    names: dict[str, str] = {}
+    for text in texts:
+        name, copy = safe_name(text), 1
+        while name.casefold() in names:
+            copy += 1
+            name = f"{safe_name(text)}_{copy}"
+        names[name.casefold()] = name
+    return list(names.values())

@@ -1,0 +1,172 @@
+"""NIfTI voxels, streamed: nibabel's own reading and writing each hold a second copy of them."""
+
+import gzip
+import io
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from isal import igzip, isal_zlib
+
+from segtrain.errors import InputError
+from segtrain.files import atomic_write
+from segtrain.geometry import Array, Volume
+from segtrain.io.names import NIFTI_SUFFIXES, suffix_among
+from segtrain.io.nifti_header import GEOMETRY_FIELDS, Header, NiftiSource, read_grid
+from segtrain.io.rescaling import rescaled
+from segtrain.io.scan import Scan, check_size, damaged, describe_shape
+
+GZIP_MAGIC = b"\x1f\x8b"
+MAX_DEFLATE_RATIO = 1032
+CHUNK_BYTES = 1 << 20
+SLAB_VOXELS = 1 << 22
+
+
+def read_nifti(path: Path) -> Scan:
+    header_path, voxel_path = nifti_files(path)
+    header = _read_header(header_path)
+    i, j, k, channels = _shape(path, header)
+    grid, warnings = read_grid(path, header, (i, j, k))
+    offset = float(header["vox_offset"])
+    if not 0 <= offset < 2**31:
+        raise damaged(path, f"its header puts the voxels at byte {offset:g}")
+    if header_path == voxel_path:
+        offset = max(offset, header.single_vox_offset)
+    planes = _read_voxels(voxel_path, int(offset), (channels * k, j, i), _dtype(path, header))
+    slope, intercept = _scaling(header)
+    planes = rescaled(planes, [slope] * len(planes), [intercept] * len(planes))
+    array = planes.reshape(channels, k, j, i).transpose(0, 3, 2, 1)
+    return Scan(Volume(array, grid), NiftiSource(header), warnings=warnings)
+
+
+def nifti_files(path: Path) -> tuple[Path, Path]:
+    """The file with the header and the file with the voxels: one and the same but for a pair."""
+    suffix = suffix_among(path, NIFTI_SUFFIXES)
+    if suffix.startswith(".nii"):
+        return path, path
+
+    def half(ending: str) -> Path:
+        endings = (ending, ending.upper(), f"{ending}.gz", f"{ending}.gz".upper())
+        names = [path.with_name(path.name[: -len(suffix)] + each) for each in endings]
+        return next((name for name in names if name.exists()), names[0])
+
+    return (path, half(".img")) if suffix.startswith(".hdr") else (half(".hdr"), path)
+
+
+def _is_gzip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == GZIP_MAGIC
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
+    try:
+        with igzip.IGzipFile(path, "rb") if _is_gzip(path) else path.open("rb") as file:
+            yield file
+    except EOFError as error:
+        raise damaged(path, "it is truncated") from error
+    except (gzip.BadGzipFile, isal_zlib.error) as error:
+        raise damaged(path, "its compressed data is corrupt") from error
+
+
+def _read_header(path: Path) -> Header:
+    import nibabel
+
+    with _opened(path) as file:
+        block = file.read(nibabel.Nifti2Header.sizeof_hdr)
+    if not block:
+        raise damaged(path, "it is empty")
+    for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
+        for mark, order in (("<", "little"), (">", "big")):
+            if block[:4] != kind.sizeof_hdr.to_bytes(4, order):  # type: ignore[arg-type]
+                continue
+            if len(block) < kind.sizeof_hdr:
+                raise damaged(path, "it is truncated")
+            header = kind(block[: kind.sizeof_hdr], mark, check=False)
+            if header["magic"].item() not in (kind.single_magic, kind.pair_magic):
+                _forget_analyze_fields(header)
+            return header
+    raise InputError(f"{path} has no NIfTI header. Check its format, or export it again.")
+
+
+def _forget_analyze_fields(header: Header) -> None:
+    """Analyze 7.5 keeps other things in the bytes where NIfTI has its geometry."""
+    for field in set(GEOMETRY_FIELDS) - {"pixdim"}:
+        header[field] = 0
+
+
+def _shape(path: Path, header: Header) -> tuple[int, int, int, int]:
+    rank, *sizes = (int(size) for size in header["dim"])
+    if not 1 <= rank <= len(sizes):
+        raise damaged(path, f"its header gives {rank} dimensions")
+    i, j, k, *rest = sizes[:rank] + [1] * (3 - rank)
+    check_size(path, (i, j, k, *rest))
+    if sum(size > 1 for size in rest) > 1:
+        raise InputError(
+            f"{path} has the shape {describe_shape(sizes[:rank])}. "
+            "Save it as 3D, or as 4D with the channels last."
+        )
+    return i, j, k, math.prod(rest)
+
+
+def _dtype(path: Path, header: Header) -> np.dtype[np.generic]:
+    try:
+        dtype: np.dtype[np.generic] = header.get_data_dtype()
+    except KeyError:
+        raise damaged(path, f"its data type, {header['datatype']}, is unknown") from None
+    if dtype.kind not in "iuf":
+        raise InputError(
+            f"{path} holds {header.get_value_label('datatype')} voxels. "
+            "Save it with one real number a voxel and channel."
+        )
+    return dtype
+
+
+def _scaling(header: Header) -> tuple[float, float]:
+    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
+    if slope == 0 or not math.isfinite(slope):
+        return 1.0, 0.0
+    return slope, intercept if math.isfinite(intercept) else 0.0
+
+
+def _read_voxels(
+    path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[np.generic]
+) -> Array:
+    size_bytes = math.prod(shape) * dtype.itemsize
+    truncated = damaged(path, f"it is truncated, with less than its {size_bytes:,} bytes of voxels")
+    if offset + size_bytes > path.stat().st_size * (MAX_DEFLATE_RATIO if _is_gzip(path) else 1):
+        raise truncated
+    raw = np.empty(size_bytes, np.uint8)
+    with _opened(path) as file:
+        file.seek(offset)
+        for start in range(0, size_bytes, CHUNK_BYTES):
+            chunk = raw.data[start : start + CHUNK_BYTES]
+            if file.readinto(chunk) < len(chunk):
+                raise truncated
+        file.read(1)  # gzip verifies its checksum only on reaching the end
+    array = raw.view(dtype.newbyteorder("=")).reshape(shape)
+    return array if dtype.isnative else array.byteswap(inplace=True)
+
+
+def slabs(array: Array) -> Iterator[Array]:
+    """Views that cover an (i, j, k) array, in the order of a NIfTI file."""
+    depth = max(1, SLAB_VOXELS // (array.shape[0] * array.shape[1]))
+    return (array[:, :, start : start + depth] for start in range(0, array.shape[2], depth))
+
+
+def write_nifti(path: Path, header: Header, parts: Iterable[Array]) -> None:
+    """Write the header, then each (i, j, k) slab of `parts`."""
+    dtype = header.get_data_dtype()
+    with atomic_write(path) as partial, partial.open("wb") as raw:
+        compress = path.suffix.lower() == ".gz"
+        # With no name and no time in the gzip header, equal voxels give equal files.
+        with igzip.IGzipFile("", "wb", 1, raw, mtime=0) if compress else raw as file:
+            file.write(header.binaryblock.ljust(header.single_vox_offset, b"\0"))
+            written = 0
+            for part in parts:
+                file.write(np.ascontiguousarray(part.T, dtype).data.cast("B"))
+                written += part.size
+        if written != math.prod(header.get_data_shape()):
+            raise ValueError(f"{written} voxels for a shape of {header.get_data_shape()}")

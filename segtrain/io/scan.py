@@ -1,0 +1,97 @@
+"""What reading gives, whatever the format, and the checks that every reader shares."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from segtrain.errors import InputError
+from segtrain.geometry import Array, Volume
+
+Modality = Literal["ct", "mr", "pet"]
+
+MAX_VOXELS = 2**31
+# Axes closer to one plane than this determinant of their unit vectors span no volume.
+MIN_AXIS_INDEPENDENCE = 1e-4
+# Takes an affine from LPS to RAS, and back.
+FLIP_LPS_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+UNKNOWN_ORIENTATION = (
+    "The header gives no orientation, so left and right are unknown. Only its spacing is used."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """What a mask needs, beside the grid, to be written like its scan. It holds no voxels."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    volume: Volume  # (channel, i, j, k)
+    source: Source
+    modality: Modality | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """A SEG segment or an RTSTRUCT ROI. `fill` draws it on the image's grid."""
+
+    name: str
+    number: int
+    fill: Callable[[], NDArray[np.bool_]]
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """Label values on the image's grid, or else named segments."""
+
+    values: Volume | None = None
+    segments: tuple[Segment, ...] = ()
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def describe_shape(shape: Sequence[int]) -> str:
+    return "x".join(str(size) for size in shape)
+
+
+def check_size(path: Path, shape: Sequence[int]) -> None:
+    if min(shape) < 1:
+        raise damaged(path, f"its header gives a size of {describe_shape(shape)}")
+    if math.prod(int(size) for size in shape[:3]) > MAX_VOXELS:
+        raise InputError(
+            f"{path} claims {describe_shape(shape)} voxels, over the limit of {MAX_VOXELS:,} a "
+            "channel. If its header is right, crop or downsample the scan."
+        )
+
+
+def is_invertible(affine: Array) -> bool:
+    if not np.isfinite(affine).all():
+        return False
+    axes = affine[:3, :3]
+    scale = np.linalg.norm(axes, axis=0).prod()
+    return bool(abs(np.linalg.det(axes)) > MIN_AXIS_INDEPENDENCE * scale)
+
+
+def damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged: {cause}. Copy or export it again.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn the system's failures to read `path` into messages."""
+    try:
+        yield
+    except OSError as error:
+        place, cause = error.filename or path, error.strerror or error
+        raise InputError(f"cannot read {place}: {cause}. Check the path.") from error
+    except MemoryError as error:
+        raise InputError(
+            f"{path} does not fit in this machine's memory. Crop or downsample it."
+        ) from error
