@@ -1,0 +1,77 @@
+"""One class of a label map, cut down to its bounding box."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from segtrain.geometry import Array
+from segtrain.labels import LabelMap, look_up
+
+Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class BoxedMask:
+    """A mask that is false everywhere outside `box`, and stored only inside it."""
+
+    box: Box
+    inside: NDArray[np.bool_]
+
+    def indices(self) -> NDArray[np.intp]:
+        """The true voxels (n, 3), on the whole grid."""
+        order = memory_order(self.inside)
+        stored = self.inside.transpose(order)
+        indices = np.column_stack(np.unravel_index(np.flatnonzero(stored), stored.shape))
+        return np.asarray(indices[:, np.argsort(order)] + [side.start for side in self.box])
+
+    def surface(self) -> "BoxedMask":
+        """The voxels with a face towards the outside of the mask."""
+        mask = self.inside
+        interior = np.zeros_like(mask)
+        core = interior[1:-1, 1:-1, 1:-1]
+        np.logical_and(mask[:-2, 1:-1, 1:-1], mask[2:, 1:-1, 1:-1], out=core)
+        core &= mask[1:-1, :-2, 1:-1] & mask[1:-1, 2:, 1:-1]
+        core &= mask[1:-1, 1:-1, :-2] & mask[1:-1, 1:-1, 2:]
+        return BoxedMask(self.box, mask & ~interior)
+
+
+def class_masks(labels: LabelMap, truth: LabelMap | None = None) -> Iterator[BoxedMask | None]:
+    """Each class in turn, less the voxels that `truth` ignores. None if no voxel has the class."""
+    code_boxes = _code_boxes(labels)
+    for is_member in labels.members.T:
+        codes = [code for code in code_boxes if is_member[code]]
+        if not codes:
+            yield None
+            continue
+        box = _enclosing([code_boxes[code] for code in codes])
+        part = labels.codes[box]
+        inside = part == codes[0] if len(codes) == 1 else look_up(is_member, part)
+        if truth is not None and truth.ignored is not None:
+            inside &= truth.codes[box] != truth.ignored
+        yield BoxedMask(box, inside) if inside.any() else None
+
+
+def memory_order(array: Array) -> list[int]:
+    """The axes from the longest stride to the shortest: the order that is quick to walk."""
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+
+
+def _code_boxes(labels: LabelMap) -> dict[int, Box]:
+    from scipy import ndimage
+
+    order = memory_order(labels.codes)
+    boxes = ndimage.find_objects(labels.codes.transpose(order), len(labels.members) - 1)
+    return {
+        code: tuple(box[order.index(axis)] for axis in range(3))
+        for code, box in enumerate(boxes, start=1)
+        if box is not None
+    }
+
+
+def _enclosing(boxes: list[Box]) -> Box:
+    return tuple(
+        slice(min(side.start for side in sides), max(side.stop for side in sides))
+        for sides in zip(*boxes, strict=True)
+    )

@@ -1,0 +1,150 @@
+"""How well one predicted mask matches its reference. docs/metrics.md states the conventions."""
+
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from segtrain.evaluation.masks import BoxedMask, class_masks
+from segtrain.geometry import Grid
+from segtrain.labels import CHUNK_VOXELS, LabelMap
+
+Outcome = Literal["found", "missed", "spurious", "absent"]
+
+SURFACE_TOLERANCE_MM = 2.0
+# Headers round their affines, which must not push a distance of exactly the tolerance over it.
+ROUNDING_MM = 1e-5
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    """One class in one case. None is undefined, and takes no part in a mean."""
+
+    outcome: Outcome  # in both masks, only the reference, only the prediction, or neither
+    dice: float | None = None
+    iou: float | None = None
+    precision: float | None = None
+    recall: float | None = None
+    hd95_mm: float | None = None
+    surface_dice: float | None = None
+    truth_ml: float = 0.0
+    predicted_ml: float = 0.0
+    volume_error_ml: float | None = None  # unsigned, so that errors do not cancel in a mean
+
+
+@dataclass(frozen=True)
+class CaseScore:
+    case: str
+    group: str
+    classes: tuple[ClassScore, ...]
+
+    @property
+    def mean_dice(self) -> float | None:
+        scores = [score.dice for score in self.classes if score.dice is not None]
+        return fmean(scores) if scores else None
+
+
+@dataclass(frozen=True)
+class _Overlap:
+    """Voxel counts of one class."""
+
+    predicted: int
+    truth: int
+    both: int
+
+    @property
+    def dice(self) -> float | None:
+        total = self.predicted + self.truth
+        return 2 * self.both / total if total else None
+
+
+def dice_scores(predicted: LabelMap, truth: LabelMap) -> tuple[float | None, ...]:
+    """Each class's Dice alone, in one pass over the voxels."""
+    return tuple(overlap.dice for overlap in _overlaps(predicted, truth))
+
+
+def score_classes(predicted: LabelMap, truth: LabelMap) -> tuple[ClassScore, ...]:
+    """Every metric for each class. Voxels that `truth` ignores are taken out of both masks."""
+    overlaps = _overlaps(predicted, truth)
+    masks = zip(class_masks(predicted, truth), class_masks(truth), strict=True)
+    return tuple(
+        _score(overlap, *pair, truth.grid) for overlap, pair in zip(overlaps, masks, strict=True)
+    )
+
+
+def _score(
+    overlap: _Overlap, predicted: BoxedMask | None, truth: BoxedMask | None, grid: Grid
+) -> ClassScore:
+    outcome: Outcome
+    if predicted and truth:
+        outcome = "found"
+        hd95_mm, surface_dice = _surface_scores(predicted, truth, grid)
+    elif predicted or truth:
+        outcome = "missed" if truth else "spurious"
+        hd95_mm, surface_dice = _diagonal_mm(grid), 0.0
+    else:
+        return ClassScore("absent")
+    return ClassScore(
+        outcome,
+        dice=overlap.dice,
+        iou=overlap.both / (overlap.predicted + overlap.truth - overlap.both),
+        # Were a miss left out as 0/0, predicting nothing on hard cases would raise the mean.
+        precision=overlap.both / overlap.predicted if predicted else 0.0,
+        recall=overlap.both / overlap.truth if truth else None,
+        hd95_mm=hd95_mm,
+        surface_dice=surface_dice,
+        truth_ml=overlap.truth * grid.voxel_ml,
+        predicted_ml=overlap.predicted * grid.voxel_ml,
+        volume_error_ml=abs(overlap.predicted - overlap.truth) * grid.voxel_ml,
+    )
+
+
+def _overlaps(predicted: LabelMap, truth: LabelMap) -> list[_Overlap]:
+    class_count = truth.members.shape[1]
+    if predicted.members.shape[1] != class_count or not predicted.grid.matches(truth.grid):
+        raise ValueError("masks are scored on one grid and with the same classes")
+    counts = np.zeros((3, class_count), np.int64)
+    for ours, theirs in np.nditer(
+        [predicted.codes, truth.codes], ["external_loop", "buffered"], buffersize=CHUNK_VOXELS
+    ):
+        # Masks are mostly long runs of one code, and counting runs is far quicker than voxels.
+        starts = np.flatnonzero(np.r_[True, (ours[1:] != ours[:-1]) | (theirs[1:] != theirs[:-1])])
+        lengths = np.diff(starts, append=len(ours)) * (theirs[starts] != truth.ignored)
+        run_pairs = ours[starts].astype(np.int64) * len(truth.members) + theirs[starts]
+        pairs, pair_of_run = np.unique(run_pairs, return_inverse=True)
+        voxels = np.bincount(pair_of_run, lengths).astype(np.int64)
+        in_predicted = predicted.members[pairs // len(truth.members)]
+        in_truth = truth.members[pairs % len(truth.members)]
+        counts += voxels @ np.stack([in_predicted, in_truth, in_predicted & in_truth])
+    return [_Overlap(*column) for column in counts.T.tolist()]
+
+
+def _surface_scores(predicted: BoxedMask, truth: BoxedMask, grid: Grid) -> tuple[float, float]:
+    """HD95 and surface Dice."""
+    ours, theirs = predicted.surface().indices(), truth.surface().indices()
+    distances_mm = _nearest_mm(ours, theirs, grid), _nearest_mm(theirs, ours, grid)
+    hd95_mm = max(float(np.percentile(one_way, 95)) for one_way in distances_mm)
+    near = np.concatenate(distances_mm) <= SURFACE_TOLERANCE_MM + ROUNDING_MM
+    return hd95_mm, float(near.mean())
+
+
+def _nearest_mm(
+    sources: NDArray[np.intp], targets: NDArray[np.intp], grid: Grid
+) -> NDArray[np.float64]:
+    """The distance from each source voxel to its nearest target, in patient space."""
+    from scipy.spatial import KDTree
+
+    # Good masks share much of their surface, and those voxels need no search.
+    steps = [grid.shape[1] * grid.shape[2], grid.shape[2], 1]
+    apart = np.isin(sources @ steps, targets @ steps, assume_unique=True, invert=True)
+    tree = KDTree(grid.to_world(targets), leafsize=32, balanced_tree=False)
+    distances_mm = np.zeros(len(sources))
+    distances_mm[apart] = tree.query(grid.to_world(sources[apart]))[0]
+    return distances_mm
+
+
+def _diagonal_mm(grid: Grid) -> float:
+    corners = grid.corners_mm(margin_voxels=0.5)
+    return float(np.linalg.norm(corners - corners[::-1], axis=1).max())

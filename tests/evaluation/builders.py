@@ -1,0 +1,34 @@
+import numpy as np
+
+from segtrain.evaluation.metrics import CaseScore, ClassScore
+from segtrain.geometry import Grid
+from segtrain.labels import LabelMap
+
+
+def grid_of(shape, spacing_mm=(1, 1, 1)):
+    return Grid(shape, np.diag([*spacing_mm, 1.0]))
+
+
+def label_map(codes, class_count=1, spacing_mm=(1, 1, 1), grid=None):
+    """Code n is class n - 1."""
+    members = np.eye(class_count + 1, dtype=bool)[:, 1:]
+    codes = codes.astype(np.uint8, copy=False)
+    return LabelMap(codes, grid or grid_of(codes.shape, spacing_mm), members)
+
+
+def voxels(shape, *indices):
+    codes = np.zeros(shape, np.uint8)
+    for index in indices:
+        codes[index] = 1
+    return codes
+
+
+def case_score(case, *dice, group=None):
+    """A class a Dice value: None is absent and 0 is missed."""
+
+    def score(d):
+        if d is None:
+            return ClassScore("absent")
+        return ClassScore("found" if d else "missed", d, d / (2 - d), d, d, 9 - d, d, 4, 3, 1)
+
+    return CaseScore(case, group or case, tuple(map(score, dice)))
