@@ -1,0 +1,111 @@
+"""From a file, a folder or a mapping to a checked config, and back to YAML."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from segtrain.config.draft import Draft, Origin
+from segtrain.config.messages import explain
+from segtrain.config.models import Config
+from segtrain.config.values import absolute_path, folder_name
+from segtrain.config.yaml_text import Document, KeyPath
+from segtrain.errors import InputError
+from segtrain.files import read_text
+
+MAX_CONFIG_BYTES = 2**20
+
+
+def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """Read a config from a YAML file, a mapping, or a data folder that needs no other setting.
+
+    `overrides` are such as `train.time=10m`. A bad config raises a `SegtrainError` that gives the
+    line or the override at fault.
+    """
+    name = None
+    if isinstance(source, Mapping):
+        draft = _draft(source, Origin("the config", Path.cwd()))
+    elif os.path.isdir(path := absolute_path(str(source))):  # noqa: PTH112 (Path's own can raise)
+        draft, name = _draft({"data": path}, Origin(str(source), Path.cwd())), path.name
+    else:
+        draft, name = _read_file(path, str(source)), Path(str(source).replace("\\", "/")).stem
+    defaults: dict[KeyPath, Any] = {("data", "root"): draft.source.folder}
+    if name:
+        defaults["name",] = folder_name(name)
+    return _finish(draft, overrides, defaults)
+
+
+def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
+    """A copy of `config` with some keys changed, checked as a whole."""
+    given = config.model_dump(mode="json", exclude_unset=True)
+    draft = _draft(given, Origin("the config", Path.cwd()))
+    return _finish(draft, overrides, _located_values(config))
+
+
+def dump_config(config: Config) -> str:
+    """YAML of what was set, which loads to an equal config wherever it is kept."""
+    draft = _draft({}, Origin("the config", Path.cwd()))
+    for key, value in _located_values(config).items():
+        draft.put(key, value)
+    for name, value in config.model_dump(mode="json", exclude_unset=True).items():
+        draft.put((name,), value)
+    return yaml.safe_dump(draft.values, sort_keys=False, allow_unicode=True, width=2**16)
+
+
+def _located_values(config: Config) -> dict[KeyPath, Any]:
+    """The keys whose defaults depend on where the config was and where it was loaded from."""
+    return {
+        ("name",): config.name,
+        ("output",): config.output.as_posix(),
+        ("data", "root"): config.data.root.as_posix(),
+    }
+
+
+def _draft(values: Mapping[str, Any], source: Origin) -> Draft:
+    draft = Draft(source)
+    for name, value in values.items():
+        draft.put((str(name),), value)
+    return draft
+
+
+def _read_file(path: Path, label: str) -> Draft:
+    if not os.path.lexists(path):
+        raise InputError(
+            f"{label} does not exist. Give a config file or a data folder; "
+            "`segtrain init FOLDER` writes a config."
+        )
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise InputError(f"{label} is too large to be a config. Give a YAML file or a data folder.")
+    document = Document(label)
+    values = document.parse(read_text(path))
+    if not isinstance(values, dict) or not values:
+        found = "is not a mapping of keys to values" if values else "is empty"
+        raise InputError(f"{label} {found}. The shortest config is one line: `data: FOLDER`.")
+    draft = _draft(values, Origin(label, path.parent))
+    for key, line in document.lines.items():
+        draft.origins[key] = Origin(document.place(line), path.parent)
+    return draft
+
+
+def _finish(draft: Draft, overrides: Sequence[str], defaults: dict[KeyPath, Any]) -> Config:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        draft.override(override)
+    unset = [key for key in defaults if draft.get(key) is None]
+    if not isinstance(draft.get(("data",)), Mapping):
+        unset = [key for key in unset if key[0] != "data"]
+    for key in unset:
+        draft.put(key, Path(defaults[key]) if key == ("data", "root") else defaults[key])
+    draft.anchor_paths()
+    if draft.get(("name",)) is None and isinstance(root := draft.get(("data", "root")), Path):
+        draft.put(("name",), folder_name(root.name))
+        unset.append(("name",))
+    try:
+        config = Config.model_validate(draft.values)
+    except ValidationError as error:
+        raise explain(error, draft) from None
+    for key in unset:
+        (config.data if key[0] == "data" else config).model_fields_set.discard(key[-1])
+    return config
