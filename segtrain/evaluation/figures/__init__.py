@@ -1,0 +1,6 @@
+"""Pictures of masks over their scans."""
+
+from segtrain.evaluation.figures.pages import ContactSheets, write_preview
+from segtrain.evaluation.figures.views import Views, cut_views
+
+__all__ = ["ContactSheets", "Views", "cut_views", "write_preview"]

@@ -1,0 +1,100 @@
+"""Learning curves. They hold no name of the user's, so no font can lack a letter."""
+
+import io
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from segtrain.geometry import Array
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+History = Sequence[Mapping[str, float | None]]
+
+RUN_COLOURS = ("#1f66b3", "#d9730d", "#2a9058", "#c23b58", "#7a55b8", "#7d6242", "#14929e")
+MAX_POINTS = 300
+MARKED_POINTS = 30
+COLUMNS = 3
+
+
+@dataclass(frozen=True)
+class _Chart:
+    key: str
+    title: str
+    unit: float = 1
+    logarithmic: bool = False
+    # A brief peak of memory or dip of the loss scale is the news, and a mean would hide it.
+    thin_by: Callable[[Array], Any] = np.mean
+
+
+CHARTS = (
+    _Chart("loss", "Training loss"),
+    _Chart("validation_dice", "Validation Dice"),
+    _Chart("lr", "Learning rate"),
+    _Chart("memory_bytes", "Memory (GiB)", unit=2**30, thin_by=np.max),
+    _Chart("loss_scale", "Loss scale", logarithmic=True, thin_by=np.min),
+    _Chart("gradient_norm", "Gradient norm"),
+)
+
+
+def run_colour(index: int) -> str:
+    return RUN_COLOURS[index % len(RUN_COLOURS)]
+
+
+def draw_curves(histories: Sequence[History]) -> bytes | None:
+    """An SVG with a chart for each quantity that was recorded, and a line for each run."""
+    from matplotlib.figure import Figure
+
+    lines = {chart: [_points(history, chart) for history in histories] for chart in CHARTS}
+    charts = [chart for chart in CHARTS if any(len(points) for points in lines[chart])]
+    if not charts:
+        return None
+    rows = math.ceil(len(charts) / COLUMNS)
+    figure = Figure(figsize=(10.5, 2.4 * rows), layout="constrained")
+    for number, chart in enumerate(charts, start=1):
+        _draw_chart(figure.add_subplot(rows, COLUMNS, number), chart, lines[chart])
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
+def _points(history: History, chart: _Chart) -> Array:
+    """(point, 2): steps and values, finite and few enough to draw."""
+    points = np.array([(row.get("step"), row.get(chart.key)) for row in history], float)
+    points = points.reshape(-1, 2) / [1, chart.unit]
+    points = points[np.isfinite(points).all(axis=1)]
+    if chart.logarithmic:
+        points = points[points[:, 1] > 0]
+    if len(points) <= MAX_POINTS:
+        return np.asarray(points)
+    bins = np.array_split(points, MAX_POINTS)
+    return np.array([(part[-1, 0], chart.thin_by(part[:, 1])) for part in bins])
+
+
+def _draw_chart(axes: "Axes", chart: _Chart, lines: Sequence[Array]) -> None:
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    for index, points in enumerate(lines):
+        marker = "o" if len(points) <= MARKED_POINTS else ""
+        axes.plot(*points.T, color=run_colour(index), linewidth=1.2, marker=marker, markersize=3)
+    values = np.concatenate(lines)[:, 1]
+    if chart.logarithmic:
+        axes.set_yscale("log", base=2)
+        axes.set_ylim(values.min() / 2, values.max() * 2)
+    elif chart.key == "validation_dice":
+        axes.set_ylim(0, 1.02)
+    elif values.min() >= 0 and values.max() > 0:
+        axes.set_ylim(0, values.max() * 1.08)
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set_title(chart.title, loc="left", fontsize=10, fontweight="bold")
+    axes.set_xlabel("Step", fontsize=8.5)
+    axes.tick_params(labelsize=8.5, color="#9aa3ad")
+    axes.grid(color="#e6e9ed")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color("#9aa3ad")

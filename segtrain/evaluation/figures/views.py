@@ -1,0 +1,128 @@
+"""Three small cuts through a scan and its masks, chosen to show what matters."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from segtrain.evaluation.figures.focus import focus
+from segtrain.geometry import AXES, Array, Grid, Volume
+from segtrain.labels import LabelMap
+
+MAX_SIDE_PIXELS = 256
+# Name, the RAS axis that is cut across, and the sides: left, right, top and bottom of the picture.
+PLANES = (("Axial", 2, "RLAP"), ("Coronal", 1, "RLSI"), ("Sagittal", 0, "APSI"))
+
+# Of CT, MR and PET, only CT has many values below this: fat and air.
+CT_BELOW = -50
+SOFT_TISSUE_HU = (-160, 240)
+LUNG_TO_BONE_HU = (-1000, 1200)
+
+
+@dataclass(frozen=True, eq=False)
+class MaskCut:
+    codes: Array  # (row, column)
+    members: NDArray[np.bool_]  # (code, class)
+    ignored: int | None
+
+    @property
+    def classes(self) -> list[int]:
+        """Those that are in the cut."""
+        return [int(c) for c in np.flatnonzero(self.members[np.unique(self.codes)].any(axis=0))]
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """One plane, (row, column), the way up that a radiologist reads it."""
+
+    name: str
+    sides: str  # left, right, top, bottom
+    image: NDArray[np.uint8]
+    truth: MaskCut | None
+    predicted: MaskCut | None
+    spacing_mm: tuple[float, float]
+
+    @property
+    def size_mm(self) -> tuple[float, float]:
+        """Width and height."""
+        rows, columns = self.image.shape
+        return columns * self.spacing_mm[1], rows * self.spacing_mm[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Views:
+    """Axial, coronal and sagittal cuts through one point. They keep no volume alive."""
+
+    cuts: tuple[Cut, ...]
+
+    @property
+    def classes(self) -> list[int]:
+        """Those that can be seen."""
+        masks = [mask for cut in self.cuts for mask in (cut.truth, cut.predicted) if mask]
+        return sorted({index for mask in masks for index in mask.classes})
+
+
+def cut_views(image: Volume, truth: LabelMap | None, predicted: LabelMap | None) -> Views:
+    """Cut the first channel and the masks through the labelled anatomy and its errors."""
+    scan = Volume(image.array[0], image.grid).oriented(AXES)
+    truth, predicted = _on_grid(truth, scan.grid), _on_grid(predicted, scan.grid)
+    point = focus(truth, predicted) or tuple(size // 2 for size in scan.grid.shape)
+    steps = [math.ceil(size / MAX_SIDE_PIXELS) for size in scan.grid.shape]
+
+    def cut(array: Array, across: int) -> Array:
+        # Thinning starts so as to keep the point itself, which may be all of a small lesion.
+        index = [
+            p if a == across else slice(p % steps[a], None, steps[a]) for a, p in enumerate(point)
+        ]
+        return array[tuple(index)][::-1, ::-1].T.copy()
+
+    def cut_mask(mask: LabelMap | None, across: int) -> MaskCut | None:
+        return MaskCut(cut(mask.codes, across), mask.members, mask.ignored) if mask else None
+
+    window = _window(
+        np.concatenate([cut(scan.array, axis).ravel() for axis in range(3)]),
+        _labelled_values(scan.array, truth or predicted, point),
+    )
+    cuts = []
+    for name, across, sides in PLANES:
+        column_mm, row_mm = np.delete(scan.grid.spacing_mm * steps, across).tolist()
+        grey = _to_grey(cut(scan.array, across), *window)
+        masks = cut_mask(truth, across), cut_mask(predicted, across)
+        cuts.append(Cut(name, sides, grey, *masks, (row_mm, column_mm)))
+    return Views(tuple(cuts))
+
+
+def _on_grid(mask: LabelMap | None, grid: Grid) -> LabelMap | None:
+    if mask is None:
+        return None
+    codes = Volume(mask.codes, mask.grid).resampled(grid, "nearest").array
+    return replace(mask, codes=codes, grid=grid)
+
+
+def _labelled_values(scan: Array, mask: LabelMap | None, point: Sequence[int]) -> Array:
+    """The intensities under the mask in the axial cut."""
+    if mask is None:
+        return np.empty(0)
+    labelled = np.asarray(mask.members.any(axis=1))[mask.codes[..., point[2]]]
+    return np.asarray(scan[..., point[2]][labelled])
+
+
+def _window(shown: Array, labelled: Array) -> tuple[float, float]:
+    """The values that are drawn black and white."""
+    shown, labelled = (values[np.isfinite(values)].astype(float) for values in (shown, labelled))
+    if not shown.size or shown.min() == shown.max():
+        return 0, 1
+    if np.percentile(shown, 2) < CT_BELOW:
+        low, high = SOFT_TISSUE_HU
+        is_soft = not labelled.size or low < np.median(labelled) < high
+        return SOFT_TISSUE_HU if is_soft else LUNG_TO_BONE_HU
+    # The top comes from the body alone, which may be a small part of an otherwise empty scan.
+    black, white = np.percentile(shown, 0.5), np.percentile(shown[shown > shown.min()], 99.5)
+    return float(black if black < white else shown.min()), float(white)
+
+
+def _to_grey(values: Array, black: float, white: float) -> NDArray[np.uint8]:
+    scaled = np.clip((values.astype(float) - black) / (white - black), 0, 1)
+    return np.asarray(np.rint(255 * np.nan_to_num(scaled)), np.uint8)
