@@ -1,0 +1,117 @@
+"""Folder listings that are read once, and what the entries in them are."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from segtrain.errors import InputError
+from segtrain.io import find_scans, is_junk, is_mask, is_scan, scan_files, split_selector
+from segtrain.io.names import ITK_SUFFIXES, NIFTI_SUFFIXES, suffix_among
+
+# Below this many entries, trying every name is cheaper than an index.
+SMALL_FOLDER = 64
+
+
+class Listings:
+    """Keeps matching linear in the number of cases when they all lie in one folder."""
+
+    def __init__(self) -> None:
+        self._names: dict[Path, list[str]] = {}
+        self._by_fragment: dict[tuple[Path, int], dict[str, list[str]]] = {}
+
+    def names(self, folder: Path) -> list[str]:
+        """The sorted entries of a folder, without junk; none for what is not a folder."""
+        if folder not in self._names:
+            self._names[folder] = _read_names(folder)
+        return self._names[folder]
+
+    def containing(self, folder: Path, fragments: Sequence[str]) -> list[str]:
+        """A short list of entries, among them all whose names hold every fragment."""
+        names = self.names(folder)
+        if len(names) < SMALL_FOLDER:
+            return names
+        texts = [composed(fragment) for fragment in fragments if fragment]
+        holders = (self._index(folder, len(text)).get(text, []) for text in texts)
+        return min(holders, key=len, default=names)
+
+    def _index(self, folder: Path, length: int) -> dict[str, list[str]]:
+        if (folder, length) not in self._by_fragment:
+            index = self._by_fragment[folder, length] = defaultdict(list)
+            for name in self.names(folder):
+                text = composed(name)
+                for fragment in {text[at : at + length] for at in range(len(text) - length + 1)}:
+                    index[fragment].append(name)
+        return self._by_fragment[folder, length]
+
+
+def _read_names(folder: Path) -> list[str]:
+    try:
+        return sorted(entry.name for entry in folder.iterdir() if not is_junk(entry.name))
+    except PermissionError as error:
+        if folder.name in ("lost+found", "System Volume Information"):
+            return []
+        raise InputError(f"cannot list {folder}: {error.strerror}. Check its owner.") from error
+    except (OSError, ValueError):
+        return []
+
+
+def composed(text: str) -> str:
+    """macOS stores an accent apart from its letter, and a keyboard types them as one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    """A file name as its stem and the suffix of a scan format, if it has one."""
+    suffix = suffix_among(Path(name), (*NIFTI_SUFFIXES, *ITK_SUFFIXES, ".dcm", ".dicom", ".ima"))
+    cut = len(name) - len(suffix)
+    return name[:cut], name[cut:]
+
+
+def exists(path: Path) -> bool:
+    """Whether a path, without its selector, is there. It never raises, as `Path.exists` can."""
+    return os.path.exists(split_selector(path)[0])  # noqa: PTH110
+
+
+def may_be_image(path: Path) -> bool:
+    """False only of what is surely no image: a damaged one is for its reader to refuse."""
+    base, selector = split_selector(path)
+    try:
+        if is_scan(path) or _is_lone_img(path):
+            return True
+        if not base.is_dir() or (selector and is_scan(base)):
+            return False
+        return any(split_selector(scan)[0].is_dir() for scan in find_scans(base))
+    except (InputError, OSError):
+        return True
+
+
+def may_be_mask(path: Path) -> bool:
+    """False only of what is surely no mask."""
+    base, _ = split_selector(path)
+    try:
+        if is_mask(path) or _is_lone_img(path):
+            return True
+        return base.is_dir() and not is_scan(base) and bool(scan_files(base))
+    except (InputError, OSError):
+        return True
+
+
+def _is_lone_img(path: Path) -> bool:
+    """An Analyze pair is known by its .hdr, so only a .img without one is worth a refusal."""
+    return path.suffix.lower() == ".img" and not any(
+        exists(path.with_suffix(suffix)) for suffix in (".hdr", ".HDR", ".mhd", ".nhdr")
+    )
+
+
+def distinct_names(paths: Sequence[Path]) -> list[str]:
+    """A name for each path: its stem, or if stems repeat, the parts in which the paths differ."""
+    parts = [(*path.parent.parts, split_suffix(path.name)[0]) for path in paths]
+    different = set(parts)
+    if len({own[-1] for own in different}) == len(different):
+        return [own[-1] for own in parts]
+    first = len(os.path.commonprefix(list(different)))
+    parts = [own[min(first, len(own) - 1) :] for own in parts]
+    last = len(os.path.commonprefix([own[::-1] for own in parts]))
+    return ["_".join(own[: max(len(own) - last, 1)]) for own in parts]
