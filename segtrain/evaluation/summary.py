@@ -173,7 +173,8 @@ def _cases_csv(summary: Summary) -> str:
     for case in summary.cases:
         for name, score in zip(summary.classes, case.classes, strict=True):
             table.writerow([*map(_as_text, (case.case, case.group, name)), *astuple(score)])
-    return text.getvalue()
+    # A file name need not be valid Unicode. metrics.json keeps such a name exactly.
+    return text.getvalue().encode(errors="replace").decode()
 
 
 def _as_text(name: str) -> str:

@@ -59,7 +59,11 @@ def _draw_masks(pixels: NDArray[np.uint8], cut: Cut, line_pixels: int) -> None:
     _shade(pixels, shaded, OUTLINED_SHADE_OPACITY if shaded is outlined else SHADE_OPACITY)
     codes = _stretched(outlined.codes, pixels)
     for index in _outermost_first(outlined):
-        pixels[_outline(outlined.members[:, index].take(codes), line_pixels)] = class_colour(index)
+        mask = outlined.members[:, index].take(codes)
+        if shaded is not outlined:
+            # A dark lining keeps the outline visible over a shade of its own colour.
+            pixels[_outline(mask, line_pixels + 1)] //= 3
+        pixels[_outline(mask, line_pixels)] = class_colour(index)
 
 
 def _shade(pixels: NDArray[np.uint8], mask: MaskCut, opacity: float) -> None:
