@@ -1,0 +1,143 @@
+"""One U-Net for 3D and 2.5D, from MONAI's blocks."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from monai.networks.blocks.dynunet_block import UnetResBlock, get_conv_layer
+from monai.networks.layers.factories import Norm
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from segtrain.plan import Network, Stage
+
+LEAK = 0.01
+GROUPS = 8
+
+
+class GroupNorm(nn.GroupNorm):
+    """Group norm, which is instance norm with a group a channel, by the best kernel there is."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # On a CPU, only the group kernel keeps channels-last. On a GPU, cuDNN's is the faster.
+        if self.num_groups == self.num_channels and input.device.type != "cpu":
+            return functional.instance_norm(input, weight=self.weight, bias=self.bias)
+        if input.dtype == self.weight.dtype:
+            return functional.group_norm(input, self.num_groups, self.weight, self.bias)
+        # Autocast would widen the result to fp32 and double the activations. Sums stay in fp32.
+        with torch.autocast(input.device.type, enabled=False):
+            weight, bias = self.weight.to(input.dtype), self.bias.to(input.dtype)
+            return functional.group_norm(input, self.num_groups, weight, bias)
+
+
+Norm.add_factory_callable("segtrain_group", lambda _dims: GroupNorm)
+
+
+class UNet(nn.Module):
+    """Takes (batch, channel, slice, row, column) and gives logits of that shape.
+
+    In 2.5D the slices become channels of a 2D network, and the logits are one slice deep: the
+    middle one.
+    """
+
+    def __init__(self, spec: Network) -> None:
+        super().__init__()
+        self.spec = spec
+        self.checkpoint_activations = False
+        blocks = _Blocks(spec)
+        widths = [spec.in_channels * (spec.slices or 1), *(s.features for s in spec.stages)]
+        self.encoder = nn.ModuleList(map(blocks.encoder, widths, spec.stages))
+        self.decoder = nn.ModuleList(map(blocks.decoder, spec.stages, spec.stages[1:]))
+        self.head = get_conv_layer(blocks.dims, widths[1], spec.out_channels, 1, bias=True)
+        for module in self.modules():
+            if isinstance(module, nn.modules.conv._ConvNd):
+                nn.init.kaiming_normal_(module.weight, a=LEAK)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = images.flatten(1, 2) if self.spec.slices else images
+        skips = []
+        for stage in self.encoder:
+            features = self._run(stage, features)
+            skips.append(features)
+        skips.pop()
+        for stage in reversed(self.decoder):
+            features = self._run(stage, features, skips.pop())
+        logits: Tensor = self.head(features)
+        return logits.unsqueeze(2) if self.spec.slices else logits
+
+    def _run(self, stage: nn.Module, *inputs: Tensor) -> Tensor:
+        result: Tensor
+        if self.checkpoint_activations and torch.is_grad_enabled():
+            result = checkpoint(stage, *inputs, use_reentrant=False, preserve_rng_state=False)
+        else:
+            result = stage(*inputs)
+        return result
+
+    def hidden_filters(self) -> list[nn.Parameter]:
+        """The convolutions' weights, less the first, the transposed ones and the head."""
+        convolutions = [m for m in self.modules() if isinstance(m, (nn.Conv2d, nn.Conv3d))]
+        return [m.weight for m in convolutions[1:-1] if isinstance(m.weight, nn.Parameter)]
+
+
+class DecoderStage(nn.Module):
+    def __init__(self, upsample: nn.Module, layers: nn.Module) -> None:
+        super().__init__()
+        self.upsample = upsample
+        self.layers = layers
+
+    def forward(self, below: Tensor, skip: Tensor) -> Tensor:
+        result: Tensor = self.layers(torch.cat([self.upsample(below), skip], dim=1))
+        return result
+
+
+class _Blocks:
+    """Builds the stages of one network."""
+
+    def __init__(self, spec: Network) -> None:
+        self.spec = spec
+        self.dims = 2 if spec.slices else 3
+
+    def encoder(self, in_features: int, stage: Stage) -> nn.Module:
+        make = self._residual if self.spec.residual else self._plain
+        rest = (make(stage.features, stage, (1, 1, 1)) for _ in range(stage.encoder_depth - 1))
+        return nn.Sequential(make(in_features, stage, stage.stride), *rest)
+
+    def decoder(self, stage: Stage, below: Stage) -> nn.Module:
+        stride = below.stride[-self.dims :]
+        upsample = get_conv_layer(
+            self.dims, below.features, stage.features, stride, stride, is_transposed=True
+        )
+        widths = [2 * stage.features] + [stage.features] * (stage.decoder_depth - 1)
+        layers = (self._plain(width, stage, (1, 1, 1)) for width in widths)
+        return DecoderStage(upsample, nn.Sequential(*layers))
+
+    def _plain(self, in_features: int, stage: Stage, stride: Sequence[int]) -> nn.Module:
+        return get_conv_layer(  # type: ignore[no-any-return]
+            self.dims,
+            in_features,
+            stage.features,
+            stage.kernel[-self.dims :],
+            stride[-self.dims :],
+            act=("leakyrelu", {"inplace": True, "negative_slope": LEAK}),
+            norm=self._norm(stage.features),
+            conv_only=False,
+        )
+
+    def _residual(self, in_features: int, stage: Stage, stride: Sequence[int]) -> nn.Module:
+        kernel, stride = stage.kernel[-self.dims :], stride[-self.dims :]
+        norm = self._norm(stage.features)
+        return UnetResBlock(self.dims, in_features, stage.features, kernel, stride, norm)
+
+    def _norm(self, features: int) -> tuple[str, dict[str, int]]:
+        if self.spec.norm == "batch":
+            return "batch", {}
+        groups = features if self.spec.norm == "instance" else math.gcd(features, GROUPS)
+        return "segtrain_group", {"num_groups": groups}
+
+
+def seeded_unet(spec: Network, seed: int) -> UNet:
+    """A network whose weights depend on the seed alone. The caller's random state is kept."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return UNet(spec)

@@ -1,0 +1,199 @@
+"""What was decided: frozen, with no `auto` left, and stored in plan.json and the model file.
+
+In memory, every value by axis is in array order: (slice, row, column). Users give and read such
+values the other way round, in-plane axes first, so they are reversed on their way to and from JSON.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    PlainSerializer,
+    ValidationError,
+    ValidationInfo,
+)
+
+from segtrain.errors import InputError
+from segtrain.geometry import Axis
+
+FORMAT_VERSION = 1
+
+T = TypeVar("T")
+Modality = Literal["ct", "mr", "pet"]
+Source = int | str  # a mask's value, or the name of an ROI, a segment or a class's file
+
+
+def _from_user_order(values: tuple[T, ...], info: ValidationInfo) -> tuple[T, ...]:
+    return values[::-1] if info.mode == "json" else values
+
+
+ByAxis = Annotated[
+    tuple[T, ...],
+    AfterValidator(_from_user_order),
+    PlainSerializer(lambda values: list(values[::-1]), when_used="json"),
+]
+
+
+def format_axes(values: Iterable[float | None]) -> str:
+    """Values in array order, as users read them: `128 x 128 x 64`."""
+    texts = ["native" if value is None else f"{value:.4g}" for value in values]
+    return " x ".join(reversed(texts))
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Scaling(Frozen):
+    """Clip to [low, high], subtract the mean, divide by the deviation."""
+
+    low: float
+    high: float
+    mean: float
+    deviation: float
+
+
+class Channel(Frozen):
+    name: str
+    modality: Modality
+    scaling: Scaling | None  # None: each scan's own mean and deviation
+    nonzero_only: bool = False  # zeros are outside the body: left out of the mean, and kept zero
+
+
+class Preprocessing(Frozen):
+    channels: tuple[Channel, ...]
+    slice_axis: Axis  # of scans with no coarsest axis
+    spacing_mm: ByAxis[float | None]  # None keeps each scan's own
+
+
+class Target(Frozen):
+    """A class to be learned."""
+
+    name: str
+    sources: tuple[Source, ...]
+    value: int  # what predictions hold for it
+    inside: tuple[int, ...] = ()  # the classes that contain it
+
+
+class Labelling(Frozen):
+    classes: tuple[Target, ...]
+    arrangement: Literal["exclusive", "nested", "overlapping"] = "exclusive"
+    ignore: int | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(target.name for target in self.classes)
+
+    @property
+    def painting_order(self) -> list[int]:
+        """Outer classes first. Where two claim a voxel, the later one has it."""
+        return sorted(range(len(self.classes)), key=lambda n: len(self.classes[n].inside))
+
+
+class Stage(Frozen):
+    """One resolution of the U-Net. In 2.5D, the kernel and stride are 1 along the slice axis."""
+
+    features: int
+    kernel: ByAxis[int]
+    stride: ByAxis[int]
+    encoder_depth: int  # convolutions, or residual blocks of two
+    decoder_depth: int
+
+
+class Network(Frozen):
+    in_channels: int
+    out_channels: int
+    slices: int | None  # how many a 2.5D network sees; None in 3D
+    stages: tuple[Stage, ...]
+    norm: Literal["instance", "batch", "group"] = "instance"
+    residual: bool = False
+
+    def output_shape(self, patch: Sequence[int]) -> tuple[int, ...]:
+        return (1, *patch[1:]) if self.slices else tuple(patch)
+
+    @property
+    def divisors(self) -> tuple[int, ...]:
+        """What a patch's size must be a multiple of."""
+        return tuple(math.prod(stage.stride[axis] for stage in self.stages) for axis in range(3))
+
+
+class Objective(Frozen):
+    type: Literal["dice_ce", "dice", "generalized_dice", "dice_focal", "tversky"]
+    activation: Literal["softmax", "sigmoid"]
+    batch_dice: bool
+    weights: tuple[float, ...] | Literal["learned"]
+
+
+class Recipe(Frozen):
+    batch_size: int
+    optimizer: Literal["muon", "adamw", "adam", "sgd"]
+    lr: float
+    weight_decay: float
+    clip_norm: float
+    warmup_steps: int
+    augment: Literal["none", "light", "strong"]
+    mirror: tuple[Axis, ...]
+    validation_batches: int
+
+
+class Familiar(Frozen):
+    """The range of the training scans, to tell when a new scan is unlike them."""
+
+    spacing_mm: tuple[ByAxis[float], ByAxis[float]]
+    extent_mm: tuple[ByAxis[float], ByAxis[float]]
+    intensity: tuple[tuple[float, float, float, float], ...]  # by channel: low's range, high's
+
+
+class Decision(Frozen):
+    setting: str
+    value: str
+    reason: str
+
+
+class Cohort(Frozen):
+    """The split: each case's id, and the digest of its content."""
+
+    train: dict[str, str]
+    val: dict[str, str]
+
+
+class Plan(Frozen):
+    format_version: int = FORMAT_VERSION
+    seed: int
+    preprocessing: Preprocessing
+    labelling: Labelling
+    network: Network
+    patch: ByAxis[int]  # in 2.5D, as deep as the network's slices
+    loss: Objective
+    recipe: Recipe
+    familiar: Familiar
+    largest_component_only: tuple[int, ...] = ()  # classes; chosen after training
+    decisions: tuple[Decision, ...] = ()
+    split: Cohort | None = None  # left out of model files
+
+    @classmethod
+    def parse(cls, text: str, origin: object) -> Self:
+        try:
+            check_format(json.loads(text)["format_version"], origin)
+            return cls.model_validate_json(text)
+        except (ValidationError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{origin} is damaged: its plan cannot be read. Restore it from a copy, "
+                "or train again with --restart."
+            ) from error
+
+
+def check_format(version: int, origin: object) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{origin} has format version {version}, and this segtrain reads up to "
+            f"{FORMAT_VERSION}. Upgrade segtrain."
+        )
