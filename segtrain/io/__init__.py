@@ -1,14 +1,17 @@
 """Scans and masks on disk. Only this package knows LPS or a file's axis order."""
 
-from segtrain.io.finding import find_scans, is_mask, is_scan, scan_files
-from segtrain.io.masks import read_mask
+from segtrain.io.finding import find_scans, is_annotation, is_mask, is_scan, scan_files
+from segtrain.io.masks import holds_labels, read_mask
 from segtrain.io.names import is_junk, safe_name, scan_stem, split_selector
 from segtrain.io.reading import read_scan
 from segtrain.io.scan import MAX_VOXELS, Mask, Scan, Segment, Source
 from segtrain.io.writing import (
     SUFFIXES,
     MaskFormat,
+    all_or_none,
     check_writable,
+    class_paths,
+    image_suffix,
     write_channels,
     write_image,
     write_mask,
@@ -22,8 +25,13 @@ __all__ = [
     "Scan",
     "Segment",
     "Source",
+    "all_or_none",
     "check_writable",
+    "class_paths",
     "find_scans",
+    "holds_labels",
+    "image_suffix",
+    "is_annotation",
     "is_junk",
     "is_mask",
     "is_scan",

@@ -25,13 +25,21 @@ def is_scan(path: Path) -> bool:
 def is_mask(path: Path) -> bool:
     """True of a volume file, a SEG or RTSTRUCT file, and a folder with exactly one of those two."""
     base, selector = split_selector(path)
-    if _is_named_as_volume(base):
-        return selector is None
+    return selector is None if _is_named_as_volume(base) else _count_annotations(path) == 1
+
+
+def is_annotation(path: Path) -> bool:
+    """True if what `path` names is SEG or RTSTRUCT, with no images beside it."""
+    return _count_annotations(path) > 0 and not is_scan(path)
+
+
+def _count_annotations(path: Path) -> int:
+    base, selector = split_selector(path)
     if not (files := _dicom_files_at(base)):
-        return False
+        return 0
     from segtrain.io.dicom.selection import find_annotations
 
-    return len(find_annotations(files, selector)) == 1
+    return len(find_annotations(files, selector))
 
 
 def find_scans(folder: Path) -> list[Path]:

@@ -7,17 +7,17 @@ import numpy as np
 
 from segtrain.errors import InputError
 from segtrain.geometry import AXES, Array, Grid, Orientation, Volume
+from segtrain.io.dicom.source import DicomSource, nearest
 from segtrain.io.names import split_selector
 from segtrain.io.nifti import slabs
 from segtrain.io.reading import is_volume_file, read_scan
-from segtrain.io.scan import Mask, Source, describe_shape, reading
+from segtrain.io.scan import RESAMPLED, Mask, Source, describe_shape, reading
 
 MAX_DISTINCT_VALUES = 255
 MAX_LABEL_VALUE = 2**32 - 1
 WHOLE_NUMBER_TOLERANCE = 0.01
 # Direction cosines that were rounded move a far corner by up to this share of the scan's length.
 ROUNDED_COSINE = 2e-3
-RESAMPLED = "The mask is on another grid and was resampled."
 
 
 def read_mask(
@@ -30,11 +30,13 @@ def read_mask(
 
             return read_annotation(*split_selector(path), grid, source)
         scan = read_scan(path)
-        labels = Volume(label_values(path, scan.volume.array), scan.volume.grid)
+        labels = Volume(_label_values(path, scan.volume.array), scan.volume.grid)
+    if align == "world" and (same := _same_voxels(labels, grid)) is not None:
+        return Mask(same, warnings=scan.warnings)
+    if (by_slice := _on_uneven_slices(labels, grid, source, align)) is not None:
+        return Mask(by_slice, notes=("The mask was matched to an uneven series slice by slice.",))
     if align == "index":
         return Mask(_by_index(path, labels, grid))
-    if (same := _same_voxels(labels, grid)) is not None:
-        return Mask(same, warnings=scan.warnings)
     _check_placement(path, labels.grid, grid)
     resampled = labels.resampled(grid, "nearest")
     warnings = scan.warnings
@@ -43,7 +45,16 @@ def read_mask(
     return Mask(resampled, warnings=warnings, notes=(RESAMPLED,))
 
 
-def label_values(path: Path, channels: Array) -> Array:
+def holds_labels(volume: Volume) -> bool:
+    """Whether a (channel, i, j, k) volume has values that `read_mask` would accept."""
+    try:
+        _distinct_values(Path(), volume.array[0])
+    except InputError:
+        return False
+    return len(volume.array) == 1
+
+
+def _label_values(path: Path, channels: Array) -> Array:
     """A one-channel image as (i, j, k) labels in the smallest unsigned type, or a refusal."""
     if len(channels) > 1:
         raise InputError(
@@ -103,6 +114,22 @@ def _same_voxels(labels: Volume, grid: Grid) -> Volume | None:
     if drift_voxels.min() >= 0.5 or drift_voxels.max() >= 0.5 + ROUNDED_COSINE * max(grid.shape):
         return None
     return Volume(orientation.undo(own.array), grid)
+
+
+def _on_uneven_slices(labels: Volume, grid: Grid, source: Source, align: str) -> Volume | None:
+    """Place a mask that has a plane for each original slice of an uneven series.
+
+    Its affine cannot say so: the tools that draw such masks space the slices evenly, end to end.
+    """
+    if not isinstance(source, DicomSource) or source.is_even:
+        return None
+    count = len(source.slices)
+    stretch = np.diag([1, 1, source.slice_k[-1] / (count - 1), 1])
+    averaged = Grid((*grid.shape[:2], count), grid.affine @ stretch)
+    planes = _same_voxels(labels, averaged) if align == "world" else labels
+    if planes is None or planes.grid.shape != averaged.shape:
+        return None
+    return Volume(planes.array[:, :, nearest(np.arange(grid.shape[2]), source.slice_k)], grid)
 
 
 def _check_placement(path: Path, own: Grid, grid: Grid) -> None:

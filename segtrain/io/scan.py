@@ -20,6 +20,7 @@ MAX_VOXELS = 2**31
 MIN_AXIS_INDEPENDENCE = 1e-4
 # Takes an affine from LPS to RAS, and back.
 FLIP_LPS_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+RESAMPLED = "The mask is on another grid and was resampled."
 UNKNOWN_ORIENTATION = (
     "The header gives no orientation, so left and right are unknown. Only its spacing is used."
 )

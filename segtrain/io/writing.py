@@ -1,6 +1,7 @@
 """Writing masks, images and class probabilities in any format."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +11,7 @@ from segtrain.errors import InputError
 from segtrain.geometry import Array, Grid, Volume
 from segtrain.io.dicom.source import DicomSource
 from segtrain.io.itk import write_itk
-from segtrain.io.names import scan_stem, suffix_among, unique_names
+from segtrain.io.names import suffix_among, unique_names
 from segtrain.io.nifti import slabs, write_nifti
 from segtrain.io.nifti_header import new_header
 from segtrain.io.scan import Source
@@ -27,10 +28,17 @@ IMAGE_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
 
 
 def check_writable(source: Source, format: MaskFormat) -> None:
-    if format in ("seg", "rtstruct") and not isinstance(source, DicomSource):
+    if format not in ("seg", "rtstruct"):
+        return
+    if not isinstance(source, DicomSource):
         raise InputError(
             f"{format.upper()} refers to the slices of a DICOM series, and this scan is not DICOM. "
             "Give the original series, or use the format nifti or nrrd."
+        )
+    if not source.has_uids:
+        raise InputError(
+            f"{format.upper()} refers to slices by their UIDs, which this series lacks. "
+            "Export it again with them, or use the format nifti or nrrd."
         )
 
 
@@ -82,20 +90,38 @@ def _write_values(
 def _write_class_files(
     path: Path, labels: LabelMap, names: Sequence[str], source: Source, format: MaskFormat
 ) -> list[Path]:
-    folder = path.with_name(scan_stem(path))
-    suffix = suffix_among(path, IMAGE_SUFFIXES) or SUFFIXES[format]
-    written: list[Path] = []
-    try:
-        for name, member in zip(unique_names(names), labels.members.T, strict=True):
-            file = folder / (name + suffix)
+    named = path if suffix_among(path, IMAGE_SUFFIXES) else Path(f"{path}{SUFFIXES[format]}")
+    with all_or_none() as written:
+        for file, member in zip(class_paths(named, names), labels.members.T, strict=True):
             _write_values(file, labels, member.astype(np.uint8), source, format)
             written.append(file)
+    return written
+
+
+def class_paths(path: Path, names: Sequence[str]) -> list[Path]:
+    """A file for each class, in a folder named as `path` without its suffix."""
+    suffix = image_suffix(path)
+    folder = path.parent / path.name[: -len(suffix)]
+    return [folder / (name + suffix) for name in unique_names(names)]
+
+
+@contextmanager
+def all_or_none() -> Iterator[list[Path]]:
+    """Yield a list for the files written. A failure removes them, lest a part pass for all."""
+    written: list[Path] = []
+    try:
+        yield written
     except BaseException:
-        # Some of the classes would pass for a whole mask.
         for file in written:
             file.unlink()
         raise
-    return written
+
+
+def image_suffix(path: Path) -> str:
+    """The suffix of a path that an image can be written to, or a refusal."""
+    if suffix := suffix_among(path, IMAGE_SUFFIXES):
+        return suffix
+    raise InputError(f"{path} names no image format. End it in {', '.join(IMAGE_SUFFIXES)}.")
 
 
 def write_channels(
@@ -112,13 +138,10 @@ def write_image(path: Path, volume: Volume, source: Source | None = None) -> Non
 
     `source` is that of a scan on the same grid, whose header a NIfTI file then takes.
     """
-    suffix = suffix_among(path, IMAGE_SUFFIXES)
-    if not suffix:
-        raise InputError(f"{path} names no image format. End it in {', '.join(IMAGE_SUFFIXES)}.")
     array = volume.array.view(np.uint8) if volume.array.dtype == np.bool_ else volume.array
     channels = array if array.ndim == 4 else array[None]
     count = len(channels) if len(channels) > 1 else None
-    if suffix.startswith(".nii"):
+    if image_suffix(path).startswith(".nii"):
         header = new_header(volume.grid, source or Source(), array.dtype, count)
         write_nifti(path, header, (slab for channel in channels for slab in slabs(channel)))
     else:

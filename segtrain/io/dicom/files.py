@@ -7,6 +7,7 @@ from pathlib import Path
 from segtrain.io.names import DICOM_SUFFIXES, is_junk, suffix_among, volume_suffix
 
 PREAMBLE_BYTES = 128
+MAGIC = b"DICM"
 # With no preamble, a file starts with a tag of group 2 or 8.
 BARE_STARTS = (b"\x02\x00", b"\x08\x00")
 
@@ -39,10 +40,16 @@ def _may_be_dicom(path: Path) -> bool:
         return False
     if volume_suffix(path) not in ("", ".img"):
         return False
-    return bool(suffix_among(path, DICOM_SUFFIXES)) or starts_as_dicom(path)
+    if suffix_among(path, DICOM_SUFFIXES):
+        return True
+    start = _first_bytes(path)
+    return start[PREAMBLE_BYTES:] == MAGIC or (start[:2] in BARE_STARTS and start[3:4] == b"\0")
 
 
-def starts_as_dicom(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(PREAMBLE_BYTES + 4)
-    return start[PREAMBLE_BYTES:] == b"DICM" or (start[:2] in BARE_STARTS and start[3:4] == b"\0")
+def has_dicom_magic(path: Path) -> bool:
+    return _first_bytes(path)[PREAMBLE_BYTES:] == MAGIC
+
+
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        return file.read(PREAMBLE_BYTES + len(MAGIC))

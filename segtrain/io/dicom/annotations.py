@@ -1,0 +1,79 @@
+"""Reading a SEG or an RTSTRUCT as the mask of an image, once it is shown to belong to it."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from segtrain.errors import InputError
+from segtrain.geometry import Grid
+from segtrain.io.dicom.datasets import parsing, read_dataset
+from segtrain.io.dicom.rtstruct_reader import read_rtstruct
+from segtrain.io.dicom.seg_reader import read_seg
+from segtrain.io.dicom.selection import choose_annotation
+from segtrain.io.dicom.sheets import Annotation, Canvas, Sheet, fill
+from segtrain.io.dicom.source import DicomSource
+from segtrain.io.scan import RESAMPLED, Mask, Segment, Source
+
+# Planes this many of the image's slices apart, or more, were drawn on a coarser scan.
+COARSER_SLICES = 1.5
+
+
+def read_annotation(path: Path, selector: str | None, grid: Grid, source: Source) -> Mask:
+    instance = choose_annotation(path, selector)
+    read = read_seg if instance.modality == "SEG" else read_rtstruct
+    with parsing(instance.path):
+        annotation = read(instance.path, read_dataset(instance.path))
+    series = source if isinstance(source, DicomSource) else None
+    canvas = Canvas(grid, series.slice_k) if series else Canvas.regular(grid)
+    names_series = series is not None and series.series_uid in annotation.series_uids
+    on_slices = _lies_on_slices(annotation, canvas, names_series)
+    fits = names_series or on_slices
+    warnings = _check_frame(instance.path, annotation, series, fits) if series else ()
+    if annotation.sheets and not any(_reaches(sheet, grid) for sheet in annotation.sheets):
+        raise InputError(
+            f"{instance.path} does not overlap its image in patient space. "
+            "Check that the two belong together."
+        )
+    thickness_mm = None if on_slices else annotation.step_mm or canvas.step_mm
+
+    def draw(sheets: list[Sheet]) -> NDArray[np.bool_]:
+        with parsing(instance.path):
+            return fill(sheets, annotation.combine, canvas, thickness_mm)
+
+    segments = tuple(Segment(r.name, r.number, partial(draw, r.sheets)) for r in annotation.regions)
+    return Mask(segments=segments, warnings=warnings, notes=() if on_slices else (RESAMPLED,))
+
+
+def _lies_on_slices(annotation: Annotation, image: Canvas, names_series: bool) -> bool:
+    if not (sheets := annotation.sheets):
+        return True
+    if not (turned := image.turned_to(sheets)):
+        return False
+    canvas = turned[0]
+    image_step_mm = canvas.step_mm * np.diff(canvas.slice_k).max(initial=1)
+    coarser = (annotation.step_mm or 0) >= COARSER_SLICES * image_step_mm
+    return canvas.has_slices_at(canvas.heights(sheets)) and (names_series or not coarser)
+
+
+def _check_frame(
+    path: Path, annotation: Annotation, series: DicomSource, fits: bool
+) -> tuple[str, ...]:
+    frame_uid = series.identity["FrameOfReferenceUID"]
+    if not frame_uid or not annotation.frame_uids or frame_uid in annotation.frame_uids:
+        return ()
+    if not fits:
+        raise InputError(
+            f"{path} is in another frame of reference than its image, and neither names that "
+            "series nor lies on its slices. Give the series that it was drawn on."
+        )
+    return (
+        "The mask is in another frame of reference than its image. "
+        "It names the series or lies on its slices, so it is placed by position.",
+    )
+
+
+def _reaches(sheet: Sheet, grid: Grid) -> bool:
+    indices = grid.to_index(sheet.outline_mm)
+    return bool((indices.max(0) >= -0.5).all() and (indices.min(0) + 0.5 <= grid.shape).all())

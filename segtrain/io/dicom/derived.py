@@ -1,0 +1,95 @@
+"""What a written SEG and a written RTSTRUCT have in common."""
+
+import colorsys
+import re
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import Dataset
+from pydicom.uid import generate_uid
+
+from segtrain.files import atomic_write
+from segtrain.io.dicom.source import REQUIRED_IDENTITY, DicomSource, Slice
+from segtrain.labels import LabelMap, count_codes, look_up
+
+PRODUCT = "segtrain"
+DESCRIPTION = "Automatic segmentation by segtrain"
+SERIES_NUMBER = 900
+UTF8 = "ISO_IR 192"
+MAX_LABEL_BYTES = 64
+GOLDEN_RATIO = 0.618034
+
+
+def version() -> str:
+    try:
+        return metadata.version(PRODUCT)
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def item(**attributes: Any) -> Dataset:
+    dataset = Dataset()
+    dataset.update(attributes)
+    return dataset
+
+
+def identity(source: DicomSource) -> Dataset:
+    """The source's patient, study and frame of reference."""
+    known = {name: value for name, value in source.identity.items() if value}
+    dataset = item(SpecificCharacterSet=UTF8, **dict.fromkeys(REQUIRED_IDENTITY, "") | known)
+    if dataset.PatientSex not in ("M", "F", "O"):
+        dataset.PatientSex = ""
+    # Anonymisers leave words in these, and old scanners put separators.
+    for name, valid in (("Date", r"\d{8}"), ("Time", r"(\d\d){1,2}|\d{6}(\.\d{1,6})?")):
+        for keyword in (each for each in REQUIRED_IDENTITY if each.endswith(name)):
+            value = re.sub(r"[-./]" if name == "Date" else ":", "", source.identity[keyword])
+            setattr(dataset, keyword, value if re.fullmatch(valid, value) else "")
+    for keyword in ("StudyInstanceUID", "FrameOfReferenceUID"):
+        if keyword not in known:
+            setattr(dataset, keyword, generate_uid(entropy_srcs=[source.series_uid, keyword]))
+    return dataset
+
+
+def reference(image: Slice) -> Dataset:
+    dataset = item(
+        ReferencedSOPClassUID=image.class_uid, ReferencedSOPInstanceUID=image.instance_uid
+    )
+    if image.frame_number is not None:
+        dataset.ReferencedFrameNumber = image.frame_number
+    return dataset
+
+
+def instance_references(source: DicomSource) -> list[Dataset]:
+    classes = {image.instance_uid: image.class_uid for image in source.slices}
+    return [item(ReferencedSOPClassUID=c, ReferencedSOPInstanceUID=i) for i, c in classes.items()]
+
+
+def label(name: str) -> str:
+    """A class's name as a valid Long String."""
+    plain = re.sub(r"[\x00-\x1f\x7f\\]", "_", name).encode(errors="replace")
+    return plain[:MAX_LABEL_BYTES].decode(errors="ignore").strip() or "_"
+
+
+def colour(class_index: int) -> list[int]:
+    hue = class_index * GOLDEN_RATIO % 1
+    return [round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.75, 0.95)]
+
+
+def class_planes(
+    labels: LabelMap, source: DicomSource
+) -> Iterator[tuple[int, int, NDArray[np.bool_]]]:
+    """Class index, original slice index and (i, j) mask, by class, for each plane not empty."""
+    planes = [labels.codes[:, :, k] for k in source.grid_slices()]
+    codes_present = np.array([count_codes(plane, len(labels.members)) > 0 for plane in planes])
+    for class_index, member in enumerate(labels.members.T):
+        for n in np.flatnonzero(codes_present @ member).tolist():
+            yield class_index, n, look_up(member, planes[n])
+
+
+def save(path: Path, dataset: Dataset) -> None:
+    with atomic_write(path) as partial:
+        dataset.save_as(partial, enforce_file_format=True)

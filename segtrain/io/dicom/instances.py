@@ -1,0 +1,95 @@
+"""What each DICOM file is, from its header alone."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pydicom import Dataset, uid
+from pydicom.tag import Tag
+
+from segtrain.errors import InputError
+from segtrain.io.dicom.datasets import parsing, read_dataset, text
+from segtrain.io.dicom.files import has_dicom_magic
+from segtrain.io.dicom.source import OPTIONAL_IDENTITY, REQUIRED_IDENTITY
+
+# A "picture" is an image that is no part of a scan: a screenshot, a report, a colour overlay.
+Kind = Literal["image", "localiser", "picture", "annotation", "damaged", "other"]
+
+PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+HEADER_KEYWORDS = (
+    *("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "SeriesDescription", "Modality"),
+    *("ImageType", "ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing"),
+    *("SliceThickness", "SpacingBetweenSlices", "RescaleSlope", "RescaleIntercept"),
+    *("Rows", "Columns", "NumberOfFrames", "SamplesPerPixel", "PhotometricInterpretation"),
+    *("BitsAllocated", "BitsStored", "PixelRepresentation", "LossyImageCompression"),
+    *("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence", "ModalityLUTSequence"),
+    *PIXEL_KEYWORDS,
+    *REQUIRED_IDENTITY,
+    *OPTIONAL_IDENTITY,
+)
+HEADER_TAGS = [Tag(keyword) for keyword in HEADER_KEYWORDS]
+# Many MR scanners mark a localiser only in its description.
+LOCALISER_DESCRIPTION = re.compile(r"locali[sz]er|scout|topogram|^survey", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    path: Path
+    kind: Kind
+    header: Dataset = field(default_factory=Dataset, repr=False)
+    series_uid: str = ""
+    modality: str = ""
+    description: str = ""
+
+
+def read_instances(files: Iterable[Path]) -> Iterator[Instance]:
+    return (_read_instance(file) for file in files)
+
+
+def _read_instance(path: Path) -> Instance:
+    try:
+        header = read_dataset(path, HEADER_TAGS)
+        with parsing(path):
+            modality, description = text(header, "Modality"), text(header, "SeriesDescription")
+            kind = _kind(path, header, modality, description)
+            series_uid = text(header, "SeriesInstanceUID")
+        return Instance(path, kind, header, series_uid, modality, description)
+    except InputError:
+        return Instance(path, _kind_of_unreadable(path))
+
+
+def _kind_of_unreadable(path: Path) -> Kind:
+    return "damaged" if has_dicom_magic(path) or path.stat().st_size == 0 else "other"
+
+
+def _kind(path: Path, header: Dataset, modality: str, description: str) -> Kind:
+    if modality in ("SEG", "RTSTRUCT"):
+        return "annotation"
+    if not any(keyword in header for keyword in PIXEL_KEYWORDS):
+        class_uid = text(header, "SOPClassUID") or text(header.file_meta, "MediaStorageSOPClassUID")
+        if not class_uid.startswith("1.") or not (
+            modality or "Directory" in uid.UID(class_uid).name
+        ):
+            return _kind_of_unreadable(path)
+        return "damaged" if "Image Storage" in uid.UID(class_uid).name else "other"
+    if modality == "RTDOSE":
+        return "other"
+    if "LOCALIZER" in text(header, "ImageType") or LOCALISER_DESCRIPTION.search(description):
+        return "localiser"
+    placed = "ImagePositionPatient" in header or "PerFrameFunctionalGroupsSequence" in header
+    if is_colour(header) or not (placed or _is_slice_class(header)):
+        return "picture"
+    return "image"
+
+
+def _is_slice_class(header: Dataset) -> bool:
+    """Such an image must have a position, so one without is an error and not a screenshot."""
+    classes = (uid.CTImageStorage, uid.MRImageStorage, uid.PositronEmissionTomographyImageStorage)
+    return text(header, "SOPClassUID") in classes and "SECONDARY" not in text(header, "ImageType")
+
+
+def is_colour(header: Dataset) -> bool:
+    grey = text(header, "PhotometricInterpretation") in ("", "MONOCHROME1", "MONOCHROME2")
+    return not grey or (header.get("SamplesPerPixel") or 1) != 1

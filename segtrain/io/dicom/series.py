@@ -1,0 +1,82 @@
+"""Reading a DICOM series as a scan."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from segtrain.errors import InputError
+from segtrain.geometry import Array, Volume
+from segtrain.io.dicom.datasets import number, parsing, text
+from segtrain.io.dicom.frames import Frame, read_frames
+from segtrain.io.dicom.instances import Instance, is_colour
+from segtrain.io.dicom.pixels import read_planes
+from segtrain.io.dicom.selection import choose_series
+from segtrain.io.dicom.source import OPTIONAL_IDENTITY, REQUIRED_IDENTITY, DicomSource
+from segtrain.io.dicom.stack import Stack, regularised, stack_frames
+from segtrain.io.rescaling import rescaled
+from segtrain.io.scan import Modality, Scan
+
+MODALITIES: dict[str, Modality] = {"CT": "ct", "MR": "mr", "PT": "pet"}
+
+
+def read_series(path: Path, selector: str | None) -> Scan:
+    instances = choose_series(path, selector)
+    with parsing(path):
+        for instance in instances:
+            _check_supported(instance)
+        frames = [frame for each in instances for frame in read_frames(each.path, each.header)]
+        stack = stack_frames(path, frames)
+        source = _source(instances[0], stack)
+    planes = _true_values(stack.frames)
+    if not source.is_even:
+        planes = regularised(planes, stack.slice_k)
+    volume = Volume(planes.T[None], stack.grid)
+    return Scan(volume, source, MODALITIES.get(source.modality), _warnings(path, stack, source))
+
+
+def _check_supported(instance: Instance) -> None:
+    if is_colour(instance.header):
+        raise InputError(
+            f"{instance.path} is a colour image. Give the grey-scale series that it was made from."
+        )
+    if "MOSAIC" in text(instance.header, "ImageType"):
+        raise InputError(
+            f"{instance.path} is a Siemens mosaic, with many slices tiled in one image. "
+            "Convert the series to NIfTI first, for instance with dcm2niix."
+        )
+
+
+def _source(instance: Instance, stack: Stack) -> DicomSource:
+    header = instance.header
+    return DicomSource(
+        series_uid=instance.series_uid,
+        modality=instance.modality,
+        slices=tuple(frame.slice for frame in stack.frames),
+        slice_k=stack.slice_k,
+        lossy=text(header, "LossyImageCompression") == "01",
+        identity={name: text(header, name) for name in REQUIRED_IDENTITY + OPTIONAL_IDENTITY},
+    )
+
+
+def _true_values(frames: Sequence[Frame]) -> Array:
+    slopes, intercepts = [], []
+    for frame in frames:
+        with parsing(frame.path):
+            rescale = frame.group("PixelValueTransformationSequence")
+            slopes.append(number(rescale, "RescaleSlope", 1) or 1)
+            intercepts.append(number(rescale, "RescaleIntercept", 0))
+    return rescaled(read_planes(frames), slopes, intercepts)
+
+
+def _warnings(path: Path, stack: Stack, source: DicomSource) -> tuple[str, ...]:
+    warnings = []
+    if not source.is_even:
+        warnings.append(
+            f"The steps between slices are uneven, from {stack.steps_mm.min():.3g} to "
+            f"{stack.steps_mm.max():.3g} mm, so slices may be missing. "
+            "The series was resampled by their true positions."
+        )
+    if len(stack.frames) == 1 and path.is_file():
+        warnings.append("This DICOM file is a single slice. For a whole series, give its folder.")
+    if "ModalityLUTSequence" in stack.frames[0].header:
+        warnings.append("The series has a modality look-up table, which is not applied.")
+    return tuple(warnings)
