@@ -8,7 +8,8 @@ import torch
 from monai import metrics as monai_metrics
 from scipy import ndimage
 
-from segtrain.evaluation.metrics import SURFACE_TOLERANCE_MM, score_classes
+from segtrain.evaluation.metrics import score_classes
+from segtrain.evaluation.surfaces import SURFACE_TOLERANCE_MM
 from segtrain.geometry import Grid
 from segtrain.labels import LabelMap
 

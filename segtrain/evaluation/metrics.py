@@ -5,17 +5,13 @@ from statistics import fmean
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from segtrain.evaluation.masks import BoxedMask, class_masks
+from segtrain.evaluation.surfaces import surface_scores
 from segtrain.geometry import Grid
 from segtrain.labels import CHUNK_VOXELS, LabelMap
 
 Outcome = Literal["found", "missed", "spurious", "absent"]
-
-SURFACE_TOLERANCE_MM = 2.0
-# Headers round their affines, which must not push a distance of exactly the tolerance over it.
-ROUNDING_MM = 1e-5
 
 
 @dataclass(frozen=True)
@@ -80,7 +76,7 @@ def _score(
     outcome: Outcome
     if predicted and truth:
         outcome = "found"
-        hd95_mm, surface_dice = _surface_scores(predicted, truth, grid)
+        hd95_mm, surface_dice = surface_scores(predicted, truth, grid)
     elif predicted or truth:
         outcome = "missed" if truth else "spurious"
         hd95_mm, surface_dice = _diagonal_mm(grid), 0.0
@@ -113,36 +109,12 @@ def _overlaps(predicted: LabelMap, truth: LabelMap) -> list[_Overlap]:
         starts = np.flatnonzero(np.r_[True, (ours[1:] != ours[:-1]) | (theirs[1:] != theirs[:-1])])
         lengths = np.diff(starts, append=len(ours)) * (theirs[starts] != truth.ignored)
         run_pairs = ours[starts].astype(np.int64) * len(truth.members) + theirs[starts]
-        pairs, pair_of_run = np.unique(run_pairs, return_inverse=True)
-        voxels = np.bincount(pair_of_run, lengths).astype(np.int64)
+        voxels = np.bincount(run_pairs, lengths).astype(np.int64)
+        pairs = np.flatnonzero(voxels)
         in_predicted = predicted.members[pairs // len(truth.members)]
         in_truth = truth.members[pairs % len(truth.members)]
-        counts += voxels @ np.stack([in_predicted, in_truth, in_predicted & in_truth])
+        counts += voxels[pairs] @ np.stack([in_predicted, in_truth, in_predicted & in_truth])
     return [_Overlap(*column) for column in counts.T.tolist()]
-
-
-def _surface_scores(predicted: BoxedMask, truth: BoxedMask, grid: Grid) -> tuple[float, float]:
-    """HD95 and surface Dice."""
-    ours, theirs = predicted.surface().indices(), truth.surface().indices()
-    distances_mm = _nearest_mm(ours, theirs, grid), _nearest_mm(theirs, ours, grid)
-    hd95_mm = max(float(np.percentile(one_way, 95)) for one_way in distances_mm)
-    near = np.concatenate(distances_mm) <= SURFACE_TOLERANCE_MM + ROUNDING_MM
-    return hd95_mm, float(near.mean())
-
-
-def _nearest_mm(
-    sources: NDArray[np.intp], targets: NDArray[np.intp], grid: Grid
-) -> NDArray[np.float64]:
-    """The distance from each source voxel to its nearest target, in patient space."""
-    from scipy.spatial import KDTree
-
-    # Good masks share much of their surface, and those voxels need no search.
-    steps = [grid.shape[1] * grid.shape[2], grid.shape[2], 1]
-    apart = np.isin(sources @ steps, targets @ steps, assume_unique=True, invert=True)
-    tree = KDTree(grid.to_world(targets), leafsize=32, balanced_tree=False)
-    distances_mm = np.zeros(len(sources))
-    distances_mm[apart] = tree.query(grid.to_world(sources[apart]))[0]
-    return distances_mm
 
 
 def _diagonal_mm(grid: Grid) -> float:

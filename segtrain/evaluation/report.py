@@ -10,8 +10,9 @@ from pathlib import Path
 from segtrain.evaluation.figures.curves import History, draw_curves, run_colour
 from segtrain.evaluation.figures.panels import class_colour, draw_panel
 from segtrain.evaluation.figures.views import Cut, Views
-from segtrain.evaluation.metrics import SURFACE_TOLERANCE_MM, CaseScore
+from segtrain.evaluation.metrics import CaseScore
 from segtrain.evaluation.summary import Summary
+from segtrain.evaluation.surfaces import SURFACE_TOLERANCE_MM
 from segtrain.files import write_text
 
 PANEL_PIXELS = 480

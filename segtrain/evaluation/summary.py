@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from segtrain.errors import InputError
-from segtrain.evaluation.metrics import SURFACE_TOLERANCE_MM, CaseScore, ClassScore, Outcome
+from segtrain.evaluation.metrics import CaseScore, ClassScore, Outcome
+from segtrain.evaluation.surfaces import SURFACE_TOLERANCE_MM
 from segtrain.files import read_text, write_text
 
 FORMAT_VERSION = 1

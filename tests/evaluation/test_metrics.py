@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from segtrain.evaluation import metrics
+from segtrain.evaluation import metrics, surfaces
 from segtrain.evaluation.metrics import ClassScore, dice_scores, score_classes
 from segtrain.geometry import Grid, Orientation
 from segtrain.labels import LabelMap
@@ -180,3 +180,18 @@ def test_masks_on_different_grids_are_not_compared():
 def test_a_case_mean_counts_misses_and_leaves_out_absent_classes():
     assert case_score("a", 0.8, 0, None).mean_dice == pytest.approx(0.4)
     assert case_score("a", None).mean_dice is None
+
+
+@given(st.integers(0, 999), st.floats(0, 0.3), st.floats(-1, 1))
+def test_estimating_distances_by_cell_changes_no_score(seed, noise, shear):
+    shape = (50, 41, 19)
+    affine = np.diag([0.8, 1.1, 2.5, 1])
+    affine[1, 2] = shear
+    codes = np.zeros(shape, np.uint8)
+    codes[3:17, 5:22, 2:13] = blobs(seed, codes=2)
+    scattered = np.roll(codes, 2, 0) | (np.random.default_rng(seed).random(shape) < noise)
+    pair = [label_map(array, grid=Grid(shape, affine)) for array in (scattered, codes)]
+    exact = score_classes(*pair)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(surfaces, "MANY_VOXELS", 0)
+        assert score_classes(*pair) == exact
