@@ -25,7 +25,7 @@ _PASTED = str.maketrans({"\N{NO-BREAK SPACE}": " ", "\N{ZERO WIDTH SPACE}": None
 
 class _Loader(yaml.BaseLoader):
     # In "scans\train" the user means a folder, and no key has any use for a tab.
-    ESCAPE_REPLACEMENTS = {  # noqa: RUF012
+    ESCAPE_REPLACEMENTS = {  # type: ignore[misc]  # noqa: RUF012
         **{char: "\\" + char for char in string.printable[:94] if char not in "xuU"},
         **{char: char for char in '\\"/ '},
     }

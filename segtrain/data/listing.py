@@ -4,6 +4,7 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from segtrain.errors import InputError
@@ -111,7 +112,12 @@ def distinct_names(paths: Sequence[Path]) -> list[str]:
     different = set(parts)
     if len({own[-1] for own in different}) == len(different):
         return [own[-1] for own in parts]
-    first = len(os.path.commonprefix(list(different)))
+    first = _shared_length(parts)
     parts = [own[min(first, len(own) - 1) :] for own in parts]
-    last = len(os.path.commonprefix([own[::-1] for own in parts]))
+    last = _shared_length([own[::-1] for own in parts])
     return ["_".join(own[: max(len(own) - last, 1)]) for own in parts]
+
+
+def _shared_length(paths: Sequence[tuple[str, ...]]) -> int:
+    levels = zip(*paths, strict=False)
+    return len(list(takewhile(lambda level: len(set(level)) == 1, levels)))

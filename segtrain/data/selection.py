@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Literal
 
 from segtrain.config import DataConfig
@@ -39,7 +40,7 @@ def select_cases(
         good += [] if errors else by_id[name]
     stems = unique_names(candidate.id for candidate in good)
     cases = tuple(_case(*pair, data.group) for pair in zip(good, stems, strict=True))
-    return cases, [*findings, *_missing_class_files(cases, data)]
+    return cases, [*findings, *_shared_masks(cases), *_missing_class_files(cases, data)]
 
 
 def _value(candidate: Candidate, column: str) -> str | None:
@@ -109,6 +110,22 @@ def _case(candidate: Candidate, file_stem: str, group: str | None) -> Case:
         group=(_value(candidate, group) if group else None) or candidate.id,
         split=_SPLITS[candidate.fields.get("split", "").lower()],
     )
+
+
+def _shared_masks(cases: tuple[Case, ...]) -> Iterator[Finding]:
+    users = defaultdict(list)
+    for case in cases:
+        if isinstance(case.labels, Path):
+            users[case.labels].append(case)
+    shared = [(path, own) for path, own in users.items() if len({c.group for c in own}) > 1]
+    if shared:
+        path, own = shared[0]
+        others = f" So are {len(shared) - 1} other masks." if len(shared) > 1 else ""
+        yield Finding(
+            "warning",
+            f"{path} is the mask of several cases: {some_of([c.id for c in own])}.{others}",
+            "Correct data.labels, or keep such cases together with data.group.",
+        )
 
 
 def _missing_class_files(cases: tuple[Case, ...], data: DataConfig) -> Iterator[Finding]:

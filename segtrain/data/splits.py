@@ -78,7 +78,7 @@ def _held_out(
     if fold >= count:
         source = "splits_final.json has" if dataset.folds else "there are only enough cases for"
         raise InputError(
-            f"there is no fold {fold}: {source} {count} folds. Set data.fold to {count - 1} or less."
+            f"there is no fold {fold}: {source} {count} folds. Set data.fold below {count}."
         )
     if dataset.folds:
         return _given_fold(pool, dataset.folds[fold], f"fold {fold} of splits_final.json")

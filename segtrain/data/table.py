@@ -42,7 +42,7 @@ class Table:
 
 
 def read_table(path: Path, fields: Collection[str] = ()) -> Table:
-    """Read a CSV or TSV file. `fields` are columns to expect, which tell the header from a title."""
+    """Read a CSV or TSV file. `fields` are likely columns, which tell the header from a title."""
     text = read_text(path)
     if text.startswith(("PK\x03\x04", "\xd0\xcf")) or "\0" in text:
         raise InputError(f"{path} is not a text table. Save it as CSV.")

@@ -1,0 +1,168 @@
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from segtrain.config import load_config
+from segtrain.data.discovery import find_cases
+from segtrain.errors import InputError
+from segtrain.workflows.init import init
+from tests.data.trees import touch, write_image, write_labels, write_rtstruct, write_series
+
+NUMBERS = ("001", "002", "010")
+
+
+def initialised(root):
+    config = load_config(init(root, root.parent / "config.yaml"))
+    return config.data, find_cases(config.data)
+
+
+def files_of(dataset, root):
+    def relative(paths):
+        return [path.relative_to(root).as_posix() for path in paths]
+
+    return sorted(
+        (
+            relative(c.images),
+            relative([c.labels] if isinstance(c.labels, Path) else c.labels.values()),
+        )
+        for c in dataset.cases
+    )
+
+
+@pytest.mark.parametrize(
+    ("images", "masks", "others"),
+    [
+        (["images/@.nii"], ["labels/@.nii.gz"], []),
+        (["img/img@.nii"], ["label/label@.nii"], []),
+        (["volume-@.nii"], ["segmentation-@.nii"], []),
+        (["p@.nii"], ["p@_seg.nii"], []),
+        (["B_@/B_@_flair.nii", "B_@/B_@_t1.nii", "B_@/B_@_t1ce.nii"], ["B_@/B_@_seg.nii"], []),
+        (["c_@/imaging.nii"], ["c_@/segmentation.nii"], ["c_@/instances/a_annotation-1.nii"]),
+        (["s@/ct.nii"], [f"s@/segmentations/{name}.nii" for name in ("aorta", "rib_1")], []),
+        (["s@/ct.nii"], ["s@/liver.nii", "s@/spleen.nii"], []),
+        (["seg_@/scan.nii"], ["seg_@/seg_rater1.nii"], ["seg_@/seg_rater2.nii"]),
+        (["sub-@/anat/sub-@_T1w.nii"], ["derivatives/sub-@/anat/sub-@_mask.nii"], []),
+    ],
+)
+def test_layouts(tmp_path, images, masks, others):
+    root = tmp_path / "scans"
+    for number in NUMBERS:
+        for name in images:
+            write_image(root / name.replace("@", number))
+        for name in masks + others:
+            write_labels(root / name.replace("@", number))
+    touch(root, "README.md", ".DS_Store")
+    _, dataset = initialised(root)
+    assert files_of(dataset, root) == [
+        tuple([name.replace("@", number) for name in names] for names in (images, masks))
+        for number in NUMBERS
+    ]
+    assert dataset.findings == ()
+
+
+@pytest.mark.parametrize("scan", ["{p}/{p}_frame{n}", "{p}/visit{n}/scan"])
+def test_the_scans_of_one_patient_are_grouped(tmp_path, scan):
+    for name in (scan.format(p=f"pat{p}", n=n) for p in NUMBERS for n in ("01", "12")):
+        write_image(tmp_path / f"scans/{name}.nii")
+        write_labels(tmp_path / f"scans/{name}_gt.nii")
+    _, dataset = initialised(tmp_path / "scans")
+    assert [case.group for case in dataset.cases] == sorted(2 * [f"pat{p}" for p in NUMBERS])
+
+
+def test_folders_of_splits_and_of_sites_lose_no_case(tmp_path):
+    for name, folder in zip(("ann", "bo", "cy"), ("train", "train", "val"), strict=True):
+        write_image(tmp_path / f"a/scans/{folder}/images/{name}.nii")
+        write_labels(tmp_path / f"a/scans/{folder}/labels/{name}.nii")
+        write_image(tmp_path / f"b/scans/{folder[0]}ville/{name}/ct.nii")
+        write_labels(tmp_path / f"b/scans/{folder[0]}ville/{name}/seg.nii")
+    assert [c.split for c in initialised(tmp_path / "a/scans")[1].cases] == [
+        "train",
+        "train",
+        "val",
+    ]
+    assert [c.id for c in initialised(tmp_path / "b/scans")[1].cases] == ["ann", "bo", "cy"]
+
+
+def test_dicom_series_with_masks_named_after_some_of_them(tmp_path):
+    for patient, series in ((10, 501), (10, 502), (11, 503), (12, 504)):
+        write_series(tmp_path / f"scans/train_images/{patient}/{series}")
+    for series in (501, 502, 503):
+        write_labels(tmp_path / f"scans/segmentations/{series}.nii")
+    _, dataset = initialised(tmp_path / "scans")
+    assert [(c.group, c.images[0].name, c.labels.stem) for c in dataset.cases] == [
+        ("10", "501", "501"),
+        ("10", "502", "502"),
+        ("11", "503", "503"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("series", "structures"),
+    [("p@", "p@/RS.1.2.9@.dcm"), ("p@/1.2.8@/1.3.7@", "p@/1.2.8@/1.4.6@/1-1.dcm")],
+)
+def test_dicom_exports_with_rtstructs(tmp_path, series, structures):
+    root = tmp_path / "scans"
+    uids = {"001": "77", "002": "88", "010": "99"}
+    expected = [
+        tuple([name.replace("@", n, 1).replace("@", uid)] for name in (series, structures))
+        for n, uid in uids.items()
+    ]
+    for (folder,), (file,) in expected:
+        write_series(root / folder, slices=8)
+        write_rtstruct(root / file)
+    assert files_of(initialised(root)[1], root) == expected
+    assert '# classes: ["GTV"]' in (tmp_path / "config.yaml").read_text()
+
+
+def test_a_table_is_picked_up_and_every_alternative_works(tmp_path):
+    root = tmp_path / "scans"
+    for number in NUMBERS:
+        write_image(root / f"P{number}/ct.nii")
+        write_image(root / f"P{number}/pet.nii", size=4)
+        write_labels(root / f"P{number}/ct_mask.nii")
+        write_labels(root / f"P{number}/pet_mask.nii")
+    (root / "meta.csv").write_text(
+        "age;Patient ID;split\n50;P001;train\n60;P002;val\n7;P010;test\n"
+    )
+    data, dataset = initialised(root)
+    assert (data.images, data.labels) == ("{patient_id}/ct.nii", "{patient_id}/ct_mask.nii")
+    assert [case.split for case in dataset.cases] == ["train", "val", "test"]
+    alternatives = re.findall(
+        r"# (images|labels|classes): (.*)", (tmp_path / "config.yaml").read_text()
+    )
+    assert [key for key, _ in alternatives] == ["images", "images", "labels", "classes"]
+    for key, value in alternatives:
+        config = load_config(tmp_path / "config.yaml", [f"data.{key}={value}"])
+        assert len(find_cases(config.data).cases) == 3
+
+
+def test_a_config_moves_with_its_data_and_is_never_overwritten(tmp_path, monkeypatch):
+    write_image(tmp_path / "here/scans/x.nii")
+    write_labels(tmp_path / "here/scans/y.nii")
+    (tmp_path / "here/scans/list.csv").write_text("image,label\nx.nii,y.nii\n")
+    monkeypatch.chdir(tmp_path / "here")
+    text = init(Path("scans")).read_text()
+    with pytest.raises(InputError, match="already exists"):
+        init(Path("scans"))
+    assert Path("config.yaml").read_text() == text
+    shutil.copytree(tmp_path / "here", tmp_path / "moved")
+    (case,) = find_cases(load_config(tmp_path / "moved/config.yaml").data).cases
+    assert case.labels == tmp_path / "moved/scans/y.nii"
+
+
+def test_a_folder_without_pairs_is_refused_and_nothing_is_written(tmp_path):
+    write_image(tmp_path / "scans/x.nii")
+    with pytest.raises(InputError, match="1 images and 0 masks"):
+        initialised(tmp_path / "scans")
+    write_labels(tmp_path / "scans/mask.nii")
+    with pytest.raises(InputError, match="List them in a table"):
+        initialised(tmp_path / "scans")
+    assert not (tmp_path / "config.yaml").exists()
+
+
+def test_hippocampus(shared_data, tmp_path):
+    data = load_config(init(shared_data / "hippocampus", tmp_path)).data
+    assert data.model_fields_set == {"root"}
+    assert len(find_cases(data).cases) == 208
