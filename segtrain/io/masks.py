@@ -61,7 +61,7 @@ def _label_values(path: Path, channels: Array) -> Array:
             f"{path} has {len(channels)} channels, but a mask has one. "
             "Save one label map, or a file for each class."
         )
-    array = channels[0]
+    array: Array = channels[0]
     dtype = np.min_scalar_type(int(_distinct_values(path, array).max()))
     if array.dtype.kind == "f":
         np.rint(array, out=array)

@@ -3,12 +3,13 @@
 import gzip
 import io
 import math
-from collections.abc import Iterable, Iterator
+import struct
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from isal import igzip, isal_zlib
+from isal import igzip, igzip_lib
 
 from segtrain.errors import InputError
 from segtrain.files import atomic_write
@@ -22,6 +23,8 @@ GZIP_MAGIC = b"\x1f\x8b"
 MAX_DEFLATE_RATIO = 1032
 CHUNK_BYTES = 1 << 20
 SLAB_VOXELS = 1 << 22
+
+_GzipFile: Callable[..., gzip.GzipFile] = igzip.IGzipFile
 
 
 def read_nifti(path: Path) -> Scan:
@@ -63,11 +66,11 @@ def _is_gzip(path: Path) -> bool:
 @contextmanager
 def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
     try:
-        with igzip.IGzipFile(path, "rb") if _is_gzip(path) else path.open("rb") as file:
+        with _GzipFile(path, "rb") if _is_gzip(path) else path.open("rb") as file:
             yield file
     except EOFError as error:
         raise damaged(path, "it is truncated") from error
-    except (gzip.BadGzipFile, isal_zlib.error) as error:
+    except (gzip.BadGzipFile, igzip_lib.IsalError) as error:
         raise damaged(path, "its compressed data is corrupt") from error
 
 
@@ -78,9 +81,10 @@ def _read_header(path: Path) -> Header:
         block = file.read(nibabel.Nifti2Header.sizeof_hdr)
     if not block:
         raise damaged(path, "it is empty")
-    for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
-        for mark, order in (("<", "little"), (">", "big")):
-            if block[:4] != kind.sizeof_hdr.to_bytes(4, order):  # type: ignore[arg-type]
+    kinds: list[Header] = [nibabel.Nifti1Header, nibabel.Nifti2Header]
+    for kind in kinds:
+        for mark in "<>":
+            if block[:4] != struct.pack(f"{mark}i", kind.sizeof_hdr):
                 continue
             if len(block) < kind.sizeof_hdr:
                 raise damaged(path, "it is truncated")
@@ -162,7 +166,7 @@ def write_nifti(path: Path, header: Header, parts: Iterable[Array]) -> None:
     with atomic_write(path) as partial, partial.open("wb") as raw:
         compress = path.suffix.lower() == ".gz"
         # With no name and no time in the gzip header, equal voxels give equal files.
-        with igzip.IGzipFile("", "wb", 1, raw, mtime=0) if compress else raw as file:
+        with _GzipFile("", "wb", 1, raw, mtime=0) if compress else raw as file:
             file.write(header.binaryblock.ljust(header.single_vox_offset, b"\0"))
             written = 0
             for part in parts:

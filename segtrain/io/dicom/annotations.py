@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +17,16 @@ from segtrain.io.dicom.sheets import Annotation, Canvas, Sheet, fill
 from segtrain.io.dicom.source import DicomSource
 from segtrain.io.scan import RESAMPLED, Mask, Segment, Source
 
+Fit = Literal["on", "sparse", "off"]
+
 # Planes this many of the image's slices apart, or more, were drawn on a coarser scan.
 COARSER_SLICES = 1.5
+# Fewer planes than this, far apart, are more likely separate lesions.
+MIN_SPARSE_PLANES = 4
+SPARSE = (
+    "The mask skips slices, which are left empty. "
+    "It may have been drawn on a coarser scan, or never interpolated."
+)
 
 
 def read_annotation(path: Path, selector: str | None, grid: Grid, source: Source) -> Mask:
@@ -28,9 +37,12 @@ def read_annotation(path: Path, selector: str | None, grid: Grid, source: Source
     series = source if isinstance(source, DicomSource) else None
     canvas = Canvas(grid, series.slice_k) if series else Canvas.regular(grid)
     names_series = series is not None and series.series_uid in annotation.series_uids
-    on_slices = _lies_on_slices(annotation, canvas, names_series)
+    fit = _fit_to_slices(annotation, canvas, names_series)
+    on_slices = fit != "off"
     fits = names_series or on_slices
     warnings = _check_frame(instance.path, annotation, series, fits) if series else ()
+    if fit == "sparse":
+        warnings += (SPARSE,)
     if annotation.sheets and not any(_reaches(sheet, grid) for sheet in annotation.sheets):
         raise InputError(
             f"{instance.path} does not overlap its image in patient space. "
@@ -46,15 +58,22 @@ def read_annotation(path: Path, selector: str | None, grid: Grid, source: Source
     return Mask(segments=segments, warnings=warnings, notes=() if on_slices else (RESAMPLED,))
 
 
-def _lies_on_slices(annotation: Annotation, image: Canvas, names_series: bool) -> bool:
+def _fit_to_slices(annotation: Annotation, image: Canvas, names_series: bool) -> Fit:
+    """Whether the sheets lie on every slice in their range, only on some, or off the slices."""
     if not (sheets := annotation.sheets):
-        return True
+        return "on"
     if not (turned := image.turned_to(sheets)):
-        return False
+        return "off"
     canvas = turned[0]
+    heights = canvas.heights(sheets)
+    if not canvas.has_slices_at(heights):
+        return "off"
     image_step_mm = canvas.step_mm * np.diff(canvas.slice_k).max(initial=1)
-    coarser = (annotation.step_mm or 0) >= COARSER_SLICES * image_step_mm
-    return canvas.has_slices_at(canvas.heights(sheets)) and (names_series or not coarser)
+    if names_series or (annotation.step_mm or 0) < COARSER_SLICES * image_step_mm:
+        return "on"
+    if annotation.step_is_stated:
+        return "off"
+    return "sparse" if len(np.unique(heights.round())) >= MIN_SPARSE_PLANES else "on"
 
 
 def _check_frame(

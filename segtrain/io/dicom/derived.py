@@ -22,6 +22,13 @@ SERIES_NUMBER = 900
 UTF8 = "ISO_IR 192"
 MAX_LABEL_BYTES = 64
 GOLDEN_RATIO = 0.618034
+# Anonymisers leave words in these attributes, and old scanners put separators.
+VALID_VALUES = {
+    "PatientSex": "[MFO]",
+    "PatientBirthDate": r"\d{8}",
+    "StudyDate": r"\d{8}",
+    "StudyTime": r"(\d\d){1,2}|\d{6}(\.\d{1,6})?",
+}
 
 
 def version() -> str:
@@ -33,7 +40,8 @@ def version() -> str:
 
 def item(**attributes: Any) -> Dataset:
     dataset = Dataset()
-    dataset.update(attributes)
+    for keyword, value in attributes.items():
+        setattr(dataset, keyword, value)
     return dataset
 
 
@@ -41,13 +49,9 @@ def identity(source: DicomSource) -> Dataset:
     """The source's patient, study and frame of reference."""
     known = {name: value for name, value in source.identity.items() if value}
     dataset = item(SpecificCharacterSet=UTF8, **dict.fromkeys(REQUIRED_IDENTITY, "") | known)
-    if dataset.PatientSex not in ("M", "F", "O"):
-        dataset.PatientSex = ""
-    # Anonymisers leave words in these, and old scanners put separators.
-    for name, valid in (("Date", r"\d{8}"), ("Time", r"(\d\d){1,2}|\d{6}(\.\d{1,6})?")):
-        for keyword in (each for each in REQUIRED_IDENTITY if each.endswith(name)):
-            value = re.sub(r"[-./]" if name == "Date" else ":", "", source.identity[keyword])
-            setattr(dataset, keyword, value if re.fullmatch(valid, value) else "")
+    for keyword, pattern in VALID_VALUES.items():
+        value = re.sub(r"[-/:]", "", source.identity[keyword])
+        setattr(dataset, keyword, value if re.fullmatch(pattern, value) else "")
     for keyword in ("StudyInstanceUID", "FrameOfReferenceUID"):
         if keyword not in known:
             setattr(dataset, keyword, generate_uid(entropy_srcs=[source.series_uid, keyword]))

@@ -46,8 +46,10 @@ def _may_be_dicom(path: Path) -> bool:
     return start[PREAMBLE_BYTES:] == MAGIC or (start[:2] in BARE_STARTS and start[3:4] == b"\0")
 
 
-def has_dicom_magic(path: Path) -> bool:
-    return _first_bytes(path)[PREAMBLE_BYTES:] == MAGIC
+def was_dicom(path: Path) -> bool:
+    """Whether an unreadable file starts as DICOM does, or as a copy that failed at once does."""
+    start = _first_bytes(path)
+    return start[PREAMBLE_BYTES:] == MAGIC or not any(start[:PREAMBLE_BYTES])
 
 
 def _first_bytes(path: Path) -> bytes:

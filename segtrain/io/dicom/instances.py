@@ -11,7 +11,7 @@ from pydicom.tag import Tag
 
 from segtrain.errors import InputError
 from segtrain.io.dicom.datasets import parsing, read_dataset, text
-from segtrain.io.dicom.files import has_dicom_magic
+from segtrain.io.dicom.files import was_dicom
 from segtrain.io.dicom.source import OPTIONAL_IDENTITY, REQUIRED_IDENTITY
 
 # A "picture" is an image that is no part of a scan: a screenshot, a report, a colour overlay.
@@ -30,6 +30,7 @@ HEADER_KEYWORDS = (
     *OPTIONAL_IDENTITY,
 )
 HEADER_TAGS = [Tag(keyword) for keyword in HEADER_KEYWORDS]
+WANTED_CLASS = re.compile("(Image|Segmentation|Structure Set) Storage")
 # Many MR scanners mark a localiser only in its description.
 LOCALISER_DESCRIPTION = re.compile(r"locali[sz]er|scout|topogram|^survey", re.IGNORECASE)
 
@@ -61,19 +62,14 @@ def _read_instance(path: Path) -> Instance:
 
 
 def _kind_of_unreadable(path: Path) -> Kind:
-    return "damaged" if has_dicom_magic(path) or path.stat().st_size == 0 else "other"
+    return "damaged" if was_dicom(path) else "other"
 
 
 def _kind(path: Path, header: Dataset, modality: str, description: str) -> Kind:
     if modality in ("SEG", "RTSTRUCT"):
         return "annotation"
     if not any(keyword in header for keyword in PIXEL_KEYWORDS):
-        class_uid = text(header, "SOPClassUID") or text(header.file_meta, "MediaStorageSOPClassUID")
-        if not class_uid.startswith("1.") or not (
-            modality or "Directory" in uid.UID(class_uid).name
-        ):
-            return _kind_of_unreadable(path)
-        return "damaged" if "Image Storage" in uid.UID(class_uid).name else "other"
+        return _kind_without_pixels(path, header)
     if modality == "RTDOSE":
         return "other"
     if "LOCALIZER" in text(header, "ImageType") or LOCALISER_DESCRIPTION.search(description):
@@ -82,6 +78,14 @@ def _kind(path: Path, header: Dataset, modality: str, description: str) -> Kind:
     if is_colour(header) or not (placed or _is_slice_class(header)):
         return "picture"
     return "image"
+
+
+def _kind_without_pixels(path: Path, header: Dataset) -> Kind:
+    class_uid = text(header.file_meta, "MediaStorageSOPClassUID") or text(header, "SOPClassUID")
+    name = uid.UID(class_uid).name
+    if WANTED_CLASS.search(name):
+        return "damaged"
+    return "other" if len(header) or "Directory" in name else _kind_of_unreadable(path)
 
 
 def _is_slice_class(header: Dataset) -> bool:

@@ -40,6 +40,7 @@ def read_rtstruct(path: Path, dataset: Dataset) -> Annotation:
         regions=[Region(name or f"ROI {n}", n, sheets[n]) for n, name in names.items()],
         combine=np.logical_xor,
         step_mm=_step_mm([sheet for each in sheets.values() for sheet in each]),
+        step_is_stated=False,
         frame_uids=frame_uids or {text(frame, "FrameOfReferenceUID") for frame in frames} - {""},
         series_uids={text(item, "SeriesInstanceUID") for item in series} - {""},
     )

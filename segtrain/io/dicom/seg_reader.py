@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydicom import Dataset
 
 from segtrain.geometry import Array, Grid
-from segtrain.io.dicom.datasets import decimals, items, text
+from segtrain.io.dicom.datasets import items, number, text
 from segtrain.io.dicom.frames import Frame, read_frames
 from segtrain.io.dicom.pixels import decode
 from segtrain.io.dicom.sheets import SAME_PLANE_MM, Annotation, Region, Sheet, distinct
@@ -17,6 +17,8 @@ from segtrain.io.scan import FLIP_LPS_RAS, damaged
 
 
 def read_seg(path: Path, dataset: Dataset) -> Annotation:
+    if "PixelData" not in dataset:
+        raise damaged(path, "it is truncated")
     frames = read_frames(path, dataset)
     if not dataset.file_meta.TransferSyntaxUID.is_encapsulated:
         bits = len(frames) * dataset.Rows * dataset.Columns * dataset.BitsAllocated
@@ -25,17 +27,18 @@ def read_seg(path: Path, dataset: Dataset) -> Annotation:
     names = {
         int(item.SegmentNumber): text(item, "SegmentLabel") for item in dataset.SegmentSequence
     }
-    sheets: dict[int, list[Sheet]] = {number: [] for number in names if number > 0}
+    sheets: dict[int, list[Sheet]] = {segment: [] for segment in names if segment > 0}
     is_label_map = text(dataset, "SegmentationType") == "LABELMAP"
     for frame in frames:
         outline = _outline_mm(frame)
-        for number in sheets if is_label_map else [_segment_number(frame, list(sheets))]:
-            sheets[number].append(Sheet(outline, partial(_draw, frame, number)))
+        for segment in sheets if is_label_map else [_segment_number(frame, list(sheets))]:
+            sheets[segment].append(Sheet(outline, partial(_draw, frame, segment)))
     series = items(dataset, "ReferencedSeriesSequence")
     return Annotation(
         regions=[Region(names[n] or f"Segment {n}", n, each) for n, each in sheets.items()],
         combine=np.logical_or,
         step_mm=_step_mm(frames),
+        step_is_stated=_stated_step_mm(frames) > 0,
         frame_uids={text(dataset, "FrameOfReferenceUID")} - {""},
         series_uids={text(item, "SeriesInstanceUID") for item in series} - {""},
     )
@@ -43,10 +46,14 @@ def read_seg(path: Path, dataset: Dataset) -> Annotation:
 
 def _segment_number(frame: Frame, numbers: list[int]) -> int:
     only = numbers[0] if len(numbers) == 1 else None
-    number = frame.group("SegmentIdentificationSequence").get("ReferencedSegmentNumber", only)
-    if number not in numbers:
+    segment = frame.group("SegmentIdentificationSequence").get("ReferencedSegmentNumber", only)
+    if segment not in numbers:
         raise damaged(frame.path, f"frame {frame.index + 1} belongs to none of its segments")
-    return int(number)
+    return int(segment)
+
+
+def _stated_step_mm(frames: list[Frame]) -> float:
+    return abs(number(frames[0].group("PixelMeasuresSequence"), "SpacingBetweenSlices", 0))
 
 
 def _step_mm(frames: list[Frame]) -> float | None:
@@ -58,10 +65,7 @@ def _step_mm(frames: list[Frame]) -> float | None:
     if not len(gaps):
         return claimed
     smallest = float(gaps.min())
-    # Without a stated spacing the claim is the slices' thickness, which need not be their step.
-    stated = decimals(frames[0].group("PixelMeasuresSequence"), "SpacingBetweenSlices").any()
-    trusted = claimed and (stated or smallest >= 1.9 * claimed)
-    return min(claimed, smallest) if claimed and trusted else smallest
+    return smallest / max(1, round(smallest / claimed)) if claimed else smallest
 
 
 def _to_world(frame: Frame, pixels: Array) -> Array:
@@ -76,10 +80,10 @@ def _outline_mm(frame: Frame) -> Array:
     return _to_world(frame, np.array(list(itertools.product(*ends))))
 
 
-def _draw(frame: Frame, number: int, grid: Grid) -> NDArray[np.bool_]:
+def _draw(frame: Frame, segment: int, grid: Grid) -> NDArray[np.bool_]:
     from scipy import ndimage
 
-    pixels = _is_in_segment(frame, number).T
+    pixels = _is_in_segment(frame, segment).T
     origin, *ends = grid.to_index(_to_world(frame, np.array([[0, 0], [1, 0], [0, 1]])))[:, :2]
     to_frame = np.linalg.inv(np.transpose(ends - origin)).round(9)
     offset = -to_frame @ origin
@@ -92,7 +96,7 @@ def _draw(frame: Frame, number: int, grid: Grid) -> NDArray[np.bool_]:
     return np.asarray(drawn, np.bool_)
 
 
-def _is_in_segment(frame: Frame, number: int) -> NDArray[np.bool_]:
+def _is_in_segment(frame: Frame, segment: int) -> NDArray[np.bool_]:
     dataset = frame.header
     if dataset.BitsAllocated == 1 and not dataset.file_meta.TransferSyntaxUID.is_encapsulated:
         # Frames of bits are not padded, so one may start in the middle of a byte.
@@ -105,4 +109,4 @@ def _is_in_segment(frame: Frame, number: int) -> NDArray[np.bool_]:
     kind = text(dataset, "SegmentationType")
     if kind == "FRACTIONAL":
         return np.asarray(values >= dataset.get("MaximumFractionalValue", 255) / 2)
-    return np.asarray(values == number if kind == "LABELMAP" else values > 0)
+    return np.asarray(values == segment if kind == "LABELMAP" else values > 0)

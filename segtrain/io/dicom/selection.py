@@ -66,9 +66,10 @@ def _only(images: Sequence[Instance]) -> str:
 def _refuse_damaged(instances: Sequence[Instance], chosen: Sequence[Instance]) -> None:
     """A damaged file that may be a slice of the chosen series must not just go missing."""
     uids, folders = {each.series_uid for each in chosen}, {each.path.parent for each in chosen}
-    for each in instances:
-        belongs = each.series_uid in uids if each.series_uid else each.path.parent in folders
-        if each.kind == "damaged" and (belongs or not chosen):
+    for each in (each for each in instances if each.kind == "damaged"):
+        # The file may end in the middle of its UID.
+        named = any(series_uid.startswith(each.series_uid) for series_uid in uids)
+        if not chosen or (named and (each.series_uid or each.path.parent in folders)):
             raise damaged(each.path, "it is empty, truncated, or has no pixels")
 
 

@@ -35,6 +35,7 @@ class Annotation:
     regions: list[Region]
     combine: np.ufunc  # joins the sheets of a region that share a plane
     step_mm: float | None  # between the planes of the scan that it was drawn on, where known
+    step_is_stated: bool  # as opposed to inferred from the gaps between sheets
     frame_uids: set[str]
     series_uids: set[str]
 

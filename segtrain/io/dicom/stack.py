@@ -66,7 +66,7 @@ def _check_alike(path: Path, frames: Sequence[Frame]) -> None:
         if differs.any():
             raise InputError(
                 f"{path} has images of mixed {what} in one series, such as {_name(frames[0])} and "
-                f"{_name(frames[differs.argmax()])}. Put each stack in a folder of its own."
+                f"{_name(frames[int(differs.argmax())])}. Put each stack in a folder of its own."
             )
 
 
@@ -109,7 +109,7 @@ def _regular_places(heights: Array) -> Array:
     even = np.arange(len(heights), dtype=np.float64)
     if len(heights) == 1 or np.abs(heights / heights[-1] * even[-1] - even).max() <= EVEN_STEPS:
         return even
-    places = heights / heights[-1] * round(heights[-1] / _finest_step(np.diff(heights)))
+    places: Array = heights / heights[-1] * round(heights[-1] / _finest_step(np.diff(heights)))
     return np.where(np.abs(places - places.round()) <= EVEN_STEPS, places.round(), places)
 
 

@@ -1,0 +1,76 @@
+import nibabel
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from segtrain.errors import InputError
+from segtrain.events import Alarm, Note
+from segtrain.workflows.convert import convert
+from tests.io.builders import (
+    ramp,
+    rectangle,
+    rtstruct,
+    save,
+    save_nifti,
+    save_series,
+    series_affine,
+)
+
+
+@pytest.fixture
+def series(tmp_path):
+    return save_series(tmp_path / "ct", ramp())
+
+
+def test_a_series_becomes_nifti(tmp_path, series):
+    assert convert(series, tmp_path / "a.nii.gz") == [tmp_path / "a.nii.gz"]
+    image = nibabel.load(tmp_path / "a.nii.gz")
+    assert_array_equal(image.dataobj, ramp())
+    assert_allclose(image.affine, series_affine())
+
+
+def test_warnings_are_passed_on(tmp_path):
+    events = []
+    convert(save_series(tmp_path, ramp(), [0, 2, 4, 8]), tmp_path / "a.mha", on_event=events.append)
+    assert [(type(event), "uneven" in event.message) for event in events] == [(Alarm, True)]
+
+
+def test_segments_are_numbered_and_named(tmp_path, series):
+    rois = {"left": [rectangle((0, 2), (0, 6), 1)], "right": [rectangle((2, 5), (0, 6), 1)]}
+    events, expected = [], np.zeros((5, 6, 4))
+    expected[:2, :, 1], expected[2:, :, 1] = 1, 2
+    convert(save(rtstruct(rois), tmp_path / "RS"), tmp_path / "m.nii", series, events.append)
+    assert_array_equal(nibabel.load(tmp_path / "m.nii").dataobj, expected)
+    assert events == [Note("The values are left=1, right=2.")]
+
+
+def test_overlapping_segments_get_a_file_each(tmp_path, series):
+    rois = {"a/b": [rectangle((0, 3), (0, 6), 1)], "c": [rectangle((2, 4), (0, 6), 1)]}
+    paths = convert(save(rtstruct(rois), tmp_path / "RS"), tmp_path / "m.nii", series)
+    assert paths == [tmp_path / "m" / "a_b.nii", tmp_path / "m" / "c.nii"]
+    assert [nibabel.load(path).get_fdata().sum() for path in paths] == [18, 12]
+
+
+@pytest.mark.parametrize(
+    ("ends", "expected"), [((2, 8), [2, 2, 8, 8]), ((-2.5, 3.5), [-2.5, -0.5, 1.5, 3.5])]
+)
+def test_masks_are_resampled_by_nearest_and_images_linearly(tmp_path, series, ends, expected):
+    array = np.broadcast_to(np.float32(ends), (5, 6, 2))
+    convert(save_nifti(tmp_path / "a.nii", array, series_affine(6)), tmp_path / "b.nii", series)
+    assert_allclose(nibabel.load(tmp_path / "b.nii").get_fdata()[2, 2], expected)
+
+
+def test_refusals_write_nothing(tmp_path, series):
+    image = save_nifti(tmp_path / "a.nii", -ramp())
+    contours, content = save(rtstruct({"a": []}), tmp_path / "RS"), image.read_bytes()
+    for arguments, cause in (
+        ((image, tmp_path / "ct" / ".." / "a.nii"), "one of the inputs"),
+        ((series, image, image), "one of the inputs"),
+        ((image, tmp_path / "b.png"), "no image format"),
+        ((contours, tmp_path / "b.nii"), "--like"),
+        ((image, tmp_path / "b.nii", series), "does not overlap"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            convert(*arguments)
+    assert {path.name for path in tmp_path.iterdir()} == {"ct", "a.nii", "RS"}
+    assert image.read_bytes() == content
