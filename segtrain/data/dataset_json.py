@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,8 +81,9 @@ def _read_json(path: Path) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         content: dict[str, Any] = {}
         for key, value in pairs:
-            if content.setdefault(key, value) != value:
+            if key in content and content[key] != value:
                 raise InputError(f"{path} gives the key {key!r} twice. Keep one.")
+            content[key] = value
         return content
 
     try:
@@ -103,13 +105,13 @@ def _whole(value: Any) -> int | None:
 def _channel_names(path: Path, declared: Any) -> list[str]:
     if not isinstance(declared, dict):
         declared = dict(enumerate(declared if isinstance(declared, list) else [declared]))
-    by_number = {_whole(number): str(name).strip() for number, name in declared.items()}
+    by_number = {_whole(number): str(name or "").strip() for number, name in declared.items()}
     if set(by_number) != set(range(len(declared))):
         raise InputError(
             f"{path} numbers its channels {', '.join(declared)}. "
             'Number them from 0, as in {"0": "CT", "1": "PET"}.'
         )
-    return [by_number[number] for number in range(len(by_number))]
+    return [by_number[number] or f"channel_{number}" for number in range(len(by_number))]
 
 
 def _numbered_if_repeated(names: list[str]) -> tuple[str, ...]:
@@ -118,7 +120,7 @@ def _numbered_if_repeated(names: list[str]) -> tuple[str, ...]:
 
 
 def _modality(channel: str) -> Modality | None:
-    words = re.findall(r"[a-z0-9]+", channel.lower())
+    words = re.findall(r"[a-z0-9]+", unicodedata.normalize("NFKC", channel).lower())
     for modality, regex in _MODALITY_WORDS.items():
         if any(re.fullmatch(regex, word) for word in words):
             return modality

@@ -108,8 +108,9 @@ class _Pairing:
             if len(paths) != 1:
                 problem = _several(paths) if paths else _missing("image", channel.path(fields))
                 candidate.problems.append(problem)
-        if not any(cells.get(key, "").lower() == "none" for key in (*self.labels.fields, "label")):
-            self._add_masks(candidate)
+        self._add_masks(candidate)
+        if any(cells.get(key, "").lower() == "none" for key in (*self.labels.fields, "label")):
+            candidate.lacks = None
         return candidate
 
     def _add_masks(self, candidate: Candidate) -> None:

@@ -249,3 +249,17 @@ def test_hippocampus(shared_data):
     dataset = find(shared_data / "hippocampus")
     assert (len(dataset.cases), dataset.findings, dataset.modalities) == (208, (), ("mr",))
     assert dataset.classes == {"Anterior": (1,), "Posterior": (2,)}
+
+
+def test_the_label_none_excuses_a_missing_mask_but_never_hides_one(tmp_path):
+    patients(tmp_path, "a")
+    touch(tmp_path, "b/ct.nii")
+    dataset = find(tmp_path, table=table(tmp_path, "patient,label\na,none\nb,none\n"), **PATTERNS)
+    assert [case.labels for case in dataset.cases] == [tmp_path / "a/seg.nii", None]
+
+
+def test_gaps_in_a_dataset_json_that_do_no_harm(tmp_path):
+    decathlon(tmp_path, "a", modality={"0": None, "1": "MRI", "2": "MRI"}, release=float("nan"))
+    dataset = find(tmp_path)
+    assert dataset.channels == ("channel_0", "MRI_1", "MRI_2")
+    assert dataset.modalities == (None, "mr", "mr")
