@@ -14,6 +14,10 @@ from segtrain.io.reading import is_volume_file, read_scan
 from segtrain.io.scan import RESAMPLED, Mask, Source, describe_shape, reading
 
 MAX_DISTINCT_VALUES = 255
+# With more values than this, a sample of the middle slices is tested for being an image.
+FEW_VALUES = 64
+SAMPLE_SLICES = 16
+MIN_SAMPLE_VOXELS = 5000
 MAX_LABEL_VALUE = 2**32 - 1
 WHOLE_NUMBER_TOLERANCE = 0.01
 # Direction cosines that were rounded move a far corner by up to this share of the scan's length.
@@ -90,7 +94,24 @@ def _distinct_values(path: Path, array: Array) -> Array:
                 f"{path} holds over {MAX_DISTINCT_VALUES} different values, too many for a mask. "
                 f"{remedy}"
             )
+    if len(distinct) > FEW_VALUES and _is_shaded(array):
+        raise InputError(
+            f"{path} holds {len(distinct)} values that shade into one another as an image's do. "
+            f"{remedy}"
+        )
     return distinct
+
+
+def _is_shaded(array: Array) -> bool:
+    """Tell an 8-bit image from an atlas: most voxels differ from the next, but only a little."""
+    middle = array.shape[2] // 2
+    sample = array[:, :, max(0, middle - SAMPLE_SLICES // 2) :][:, :, :SAMPLE_SLICES]
+    labelled = (sample[:-1] > 0) & (sample[1:] > 0)
+    values, following = (part[labelled].astype(np.float32) for part in (sample[:-1], sample[1:]))
+    if len(values) < MIN_SAMPLE_VOXELS:
+        return False
+    steps = np.abs(values - following)
+    return bool((steps >= 0.5).mean() > 0.6 and steps.mean() < 0.7 * values.std())
 
 
 def _by_index(path: Path, labels: Volume, grid: Grid) -> Volume:

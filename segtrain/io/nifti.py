@@ -70,7 +70,7 @@ def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
             yield file
     except EOFError as error:
         raise damaged(path, "it is truncated") from error
-    except (gzip.BadGzipFile, igzip_lib.IsalError) as error:
+    except (gzip.BadGzipFile, igzip_lib.IsalError) as error:  # type: ignore[misc]
         raise damaged(path, "its compressed data is corrupt") from error
 
 

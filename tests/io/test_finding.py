@@ -29,10 +29,11 @@ def test_find_scans_gives_paths_that_read(tree):
     assert all(io.read_scan(tree / name).volume.grid.shape == (5, 6, 4) for name in names[2:])
 
 
-def test_a_link_back_up_is_followed_once(tree):
+def test_links_are_followed_but_not_in_a_circle(tree):
     expected = io.find_scans(tree)
     (tree / "one" / "up").symlink_to(tree, target_is_directory=True)
-    assert io.find_scans(tree) == expected
+    (tree / "z").symlink_to(tree / "one" / "ct", target_is_directory=True)
+    assert io.find_scans(tree) == [*expected, tree / "z"]
 
 
 def test_a_series_with_only_damaged_files_is_still_found(tmp_path):

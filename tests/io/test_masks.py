@@ -90,6 +90,15 @@ def test_an_atlas_is_a_mask_and_an_image_is_not(read):
         read(ramp(grid.shape), grid=grid)
 
 
+def test_an_8_bit_image_is_told_from_an_atlas_and_from_noise(read):
+    grid, random = Grid((32, 32, 16), AFFINE), np.random.default_rng(0)
+    atlas = ramp((8, 8, 2), np.uint8).repeat(4, axis=0).repeat(4, axis=1).repeat(8, axis=2)
+    for labels in (atlas, random.integers(0, 118, grid.shape, np.uint8)):
+        assert_array_equal(read(labels, grid=grid).values.array, labels)
+    with pytest.raises(InputError, match="as an image's do"):
+        read(atlas + random.integers(0, 9, grid.shape, np.uint8), grid=grid)
+
+
 def test_a_mask_has_one_channel(read):
     with pytest.raises(InputError, match="2 channels"):
         read(ramp((5, 6, 4, 2)))

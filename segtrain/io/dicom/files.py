@@ -14,14 +14,15 @@ BARE_STARTS = (b"\x02\x00", b"\x08\x00")
 
 def walk_files(folder: Path) -> Iterator[Path]:
     """The files of a tree in order, junk aside. Links are followed, but never in a circle."""
-    seen: set[Path] = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not is_junk(name))
+        folders[:] = sorted(
+            n for n in folders if not is_junk(n) and not _leads_back(Path(parent, n))
+        )
         yield from (Path(parent, name) for name in sorted(names) if not is_junk(name))
+
+
+def _leads_back(folder: Path) -> bool:
+    return folder.is_symlink() and any(map(folder.samefile, folder.absolute().parents))
 
 
 def dicom_files(path: Path, nested: bool = True) -> list[Path]:

@@ -85,7 +85,8 @@ def _kind_without_pixels(path: Path, header: Dataset) -> Kind:
     name = uid.UID(class_uid).name
     if WANTED_CLASS.search(name):
         return "damaged"
-    return "other" if len(header) or "Directory" in name else _kind_of_unreadable(path)
+    is_whole = "Directory" in name or (class_uid and len(header))
+    return "other" if is_whole else _kind_of_unreadable(path)
 
 
 def _is_slice_class(header: Dataset) -> bool:

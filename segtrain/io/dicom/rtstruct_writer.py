@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
+import numpy as np
 from pydicom import Dataset, FileMetaDataset, uid
 
 from segtrain.geometry import Array
@@ -88,6 +89,9 @@ def _roi_contours(class_index: int, contours: list[Dataset]) -> Dataset:
 
 def _contour(outline: Array, image: Slice) -> Dataset:
     points_mm = image.position_mm + (outline * image.spacing_mm) @ image.orientation
+    if np.allclose(points_mm[0, :2], points_mm[-1, :2], atol=1e-3):
+        # plastimatch would take the last point for a repeat of the first, and drop it.
+        points_mm = np.roll(points_mm, 1, axis=0)
     contour = item(
         ContourImageSequence=[derived.reference(image)],
         ContourGeometricType="CLOSED_PLANAR",

@@ -88,6 +88,7 @@ def _empty_seg(grid: Grid, names: Sequence[str], source: DicomSource) -> Dataset
     )
     seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence = derived.instance_references(source)
     seg.SourceImageSequence = derived.instance_references(source)
+    seg.ContentCreatorName = ""  # optional now, but older readers require it
     seg.pop("DimensionOrganizationType", None)
     return seg
 
