@@ -146,7 +146,8 @@ class Device:
 
     def place(self, module: torch.nn.Module) -> None:
         """Move a network here. Channels-last is faster on a CPU, and can be slower on a GPU."""
-        module.to(self.handle)
+        if any(weight.device != self.handle for weight in module.parameters()):
+            module.to(self.handle)
         if self.is_cpu:
             formats = {4: torch.channels_last, 5: torch.channels_last_3d}
             for weight in module.parameters():
@@ -162,6 +163,10 @@ class Device:
             _keep_freed_memory()
             if precision != "fp32":
                 on_event(Note(f"{precision} is many times slower than fp32 on most CPUs."))
+
+    def cap(self, size_bytes: int) -> bool:
+        """Make allocations past this size fail. False where that cannot be done."""
+        return False
 
     def used_bytes(self) -> int:
         return process_bytes()
@@ -210,9 +215,7 @@ class Cuda(Device):
     def tune(self, precision: Precision, is_3d: bool, on_event: OnEvent) -> None:
         torch.backends.cudnn.benchmark = True
         # The cap also makes Windows raise, where its driver would spill to the host and crawl.
-        total_bytes = torch.cuda.get_device_properties(self.handle).total_memory
-        share = (self.memory_bytes - CONTEXT_BYTES) / total_bytes
-        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), self.handle)
+        self.cap(self.memory_bytes - CONTEXT_BYTES)
         if avoids_cudnn(torch.backends.cudnn.version(), precision, is_3d):
             on_event(
                 Alarm(
@@ -220,6 +223,12 @@ class Cuda(Device):
                     "slower. Install a torch with cuDNN 9.15 or later."
                 )
             )
+
+    def cap(self, size_bytes: int) -> bool:
+        torch.cuda.empty_cache()
+        share = size_bytes / torch.cuda.get_device_properties(self.handle).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), self.handle)
+        return True
 
     def used_bytes(self) -> int:
         return torch.cuda.memory_allocated(self.handle)
@@ -241,7 +250,7 @@ def find_device(
     limit_bytes = None if memory == "auto" else memory
     kind, _, number = asked.lower().partition(":")
     if kind in ("auto", "cuda") and (not number or number.isdigit()):
-        index = int(number or os.environ.get("LOCAL_RANK", 0))
+        index = int(number or os.environ.get("LOCAL_RANK", "0"))
         built = torch.backends.cuda.is_built()
         reason = missing_gpu_reason(built, torch.cuda.device_count(), index)
         if reason is None:

@@ -1,5 +1,6 @@
 """What the work tells its caller while it runs, through one `on_event` callback."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,3 +35,10 @@ OnEvent = Callable[[Event], None]
 
 def ignore_event(event: Event) -> None:
     """The callback of a caller that does not listen."""
+
+
+def log_event(event: Event) -> None:
+    """The Python API's default, so that no alarm passes in silence."""
+    if not isinstance(event, Progress):
+        level = logging.WARNING if isinstance(event, Alarm) else logging.INFO
+        logging.getLogger("segtrain").log(level, "%s", event.message)

@@ -40,7 +40,9 @@ class LabelMap:
 def count_codes(codes: Array, length: int) -> NDArray[np.int64]:
     """How many voxels hold each code below `length`."""
     counts = np.zeros(length, np.int64)
-    for chunk in np.nditer(codes, ["external_loop", "buffered"], buffersize=CHUNK_VOXELS):
+    for chunk in np.nditer(
+        codes, ["external_loop", "buffered", "zerosize_ok"], buffersize=CHUNK_VOXELS
+    ):
         counts += np.bincount(chunk, minlength=length)
     return counts
 
@@ -50,10 +52,33 @@ def look_up(table: Array, codes: Array) -> Array:
     result = np.empty_like(codes, dtype=table.dtype)
     with np.nditer(
         [codes, result],
-        ["external_loop", "buffered"],
+        ["external_loop", "buffered", "zerosize_ok"],
         [["readonly"], ["writeonly"]],
         buffersize=CHUNK_VOXELS,
     ) as chunks:
         for chunk, out in chunks:
             out[...] = table.take(chunk)
     return result
+
+
+class Painter:
+    """Gathers masks that may overlap into one code a voxel: a code for each combination met."""
+
+    def __init__(self, codes: Array) -> None:
+        self.codes = codes
+        self.combinations: list[frozenset[int]] = [frozenset()]
+
+    def add(
+        self, number: int, mask: NDArray[np.bool_], where: tuple[int | slice, ...] = ()
+    ) -> None:
+        """Add `number` to the voxels of `codes[where]` that `mask` picks."""
+        before = self.codes[where][mask]
+        table = np.zeros(len(self.combinations), np.int64)
+        for code in np.flatnonzero(count_codes(before, len(table))):
+            combination = self.combinations[code] | {number}
+            if combination not in self.combinations:
+                self.combinations.append(combination)
+            table[code] = self.combinations.index(combination)
+        if len(self.combinations) - 1 > np.iinfo(self.codes.dtype).max:
+            self.codes = self.codes.astype(np.min_scalar_type(len(self.combinations)))
+        self.codes[where][mask] = look_up(table.astype(self.codes.dtype), before)

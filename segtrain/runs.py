@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from segtrain.errors import InputError, SegtrainError
-from segtrain.events import Note, OnEvent
+from segtrain.events import Alarm, Note, OnEvent
 from segtrain.files import PARTIAL_PREFIX, read_text, write_text
 from segtrain.plan import Plan
 
@@ -45,8 +45,17 @@ class Run:
         return self.folder / "model.safetensors"
 
     @property
+    def status(self) -> Path:
+        return self.folder / "status.json"
+
+    @property
     def validation(self) -> Path:
         return self.folder / "validation"
+
+    @property
+    def metrics(self) -> Path:
+        """Written last, so a run that has it is complete."""
+        return self.validation / "metrics.json"
 
     def fold(self, number: int) -> "Run":
         return Run(self.folder / f"fold_{number}")
@@ -116,16 +125,19 @@ def _last_trained(run: Run) -> float:
     return max(path.stat().st_mtime for path in files if path.exists())
 
 
-def model_files(path: Path) -> list[Path]:
-    """The model file itself, a run's model, or the model of each fold."""
+def model_files(path: Path, on_event: OnEvent) -> list[Path]:
+    """The model file itself, a run's model, or the model of each fold that has finished."""
     if not path.is_dir():
         return [path]
-    runs = Run(path).folds() or [Run(path)]
-    for run in runs:
-        if not run.model.exists():
-            cause = "has not finished training" if run.plan.exists() else "is not a run folder"
-            raise InputError(
-                f"{run.folder} {cause}: it has no {run.model.name}. Run `segtrain train` to its "
-                "end, or name another run."
-            )
-    return [run.model for run in runs]
+    run = Run(path)
+    parts = run.folds() or [run]
+    unfinished = [part.folder.name for part in parts if not part.model.exists()]
+    if len(unfinished) == len(parts):
+        cause = "has not finished training" if run.plan.exists() else "is not a run folder"
+        raise InputError(
+            f"{path} {cause}: it has no {run.model.name}. Run `segtrain train` to its end, or "
+            "name another run."
+        )
+    if unfinished:
+        on_event(Alarm(f"Not finished, and so left out: {', '.join(unfinished)}."))
+    return [part.model for part in parts if part.model.exists()]

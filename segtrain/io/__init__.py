@@ -4,7 +4,7 @@ from segtrain.io.finding import find_scans, is_annotation, is_mask, is_scan, sca
 from segtrain.io.masks import holds_labels, read_mask
 from segtrain.io.names import is_junk, safe_name, scan_stem, split_selector
 from segtrain.io.reading import read_scan
-from segtrain.io.scan import MAX_VOXELS, Mask, Scan, Segment, Source
+from segtrain.io.scan import MAX_VOXELS, Mask, Scan, Segment, Source, is_invertible
 from segtrain.io.writing import (
     SUFFIXES,
     MaskFormat,
@@ -12,6 +12,7 @@ from segtrain.io.writing import (
     check_writable,
     class_paths,
     image_suffix,
+    value_of_each_code,
     write_channels,
     write_image,
     write_mask,
@@ -32,6 +33,7 @@ __all__ = [
     "holds_labels",
     "image_suffix",
     "is_annotation",
+    "is_invertible",
     "is_junk",
     "is_mask",
     "is_scan",
@@ -41,6 +43,7 @@ __all__ = [
     "scan_files",
     "scan_stem",
     "split_selector",
+    "value_of_each_code",
     "write_channels",
     "write_image",
     "write_mask",

@@ -30,6 +30,11 @@ UNKNOWN_ORIENTATION = (
 class Source:
     """What a mask needs, beside the grid, to be written like its scan. It holds no voxels."""
 
+    @property
+    def patient_digest(self) -> str | None:
+        """The same for two scans of one patient, where the format says who that is."""
+        return None
+
 
 @dataclass(frozen=True, eq=False)
 class Scan:

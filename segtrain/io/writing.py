@@ -64,12 +64,13 @@ def write_mask(
     elif overlapping:
         return _write_class_files(path, labels, names, source, format)
     else:
-        table = _value_of_each_code(labels.members, [value for _, value in classes])
+        table = value_of_each_code(labels.members, [value for _, value in classes])
         _write_values(path, labels, table, source, format)
     return [path]
 
 
-def _value_of_each_code(members: Array, values: Sequence[int]) -> Array:
+def value_of_each_code(members: Array, values: Sequence[int]) -> Array:
+    """What a mask holds for each code: the value of its innermost class."""
     table = np.zeros(len(members), np.min_scalar_type(max(values, default=0)))
     outermost_first = np.argsort(-members.sum(axis=0), kind="stable")
     for index in outermost_first:

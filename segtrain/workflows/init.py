@@ -16,7 +16,7 @@ from segtrain.data.cases import Case, Dataset
 from segtrain.data.discovery import find_cases
 from segtrain.data.listing import Listings, exists
 from segtrain.data.patterns import field_key
-from segtrain.data.survey.proposal import Proposal, propose_patterns
+from segtrain.data.guessing.proposal import Proposal, propose_patterns
 from segtrain.data.table import Table, read_table
 from segtrain.errors import InputError
 from segtrain.events import Alarm, Note, OnEvent, ignore_event

@@ -1,5 +1,6 @@
 """What is kept of a DICOM series: where its slices really lie, and what identifies them."""
 
+import hashlib
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,6 +37,13 @@ class DicomSource(Source):
     slice_k: Array  # where each lies on that axis: 0, 1, 2, ... unless the steps are uneven
     lossy: bool
     identity: dict[str, str] = field(repr=False)
+
+    @property
+    def patient_digest(self) -> str | None:
+        patient = self.identity.get("PatientID")
+        return (
+            hashlib.sha256(patient.encode(errors="replace")).hexdigest()[:16] if patient else None
+        )
 
     @property
     def is_even(self) -> bool:

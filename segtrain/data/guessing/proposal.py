@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segtrain.data.listing import split_suffix
-from segtrain.data.survey.families import Family, find_families
-from segtrain.data.survey.items import find_items, mask_values, words
+from segtrain.data.guessing.families import Family, find_families
+from segtrain.data.guessing.items import find_items, mask_values, words
 from segtrain.errors import InputError
 from segtrain.geometry import Grid
 from segtrain.io import read_mask, read_scan

@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from segtrain.data.listing import split_suffix
-from segtrain.data.survey.items import Item
+from segtrain.data.guessing.items import Item
 
 MAX_TOKENS = 8
 _TOKEN = re.compile(r"\d+|[^\W\d_]+")

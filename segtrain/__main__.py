@@ -1,0 +1,3 @@
+from segtrain.cli.main import main
+
+main()

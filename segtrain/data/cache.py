@@ -1,0 +1,171 @@
+"""Preprocessed cases on disk, read through memory maps.
+
+A case is two files, named by a hash of its content and its preprocessing, so runs and folds share
+them and an edited scan gets new ones. The `.bin` holds the fp16 image, the label codes and a
+sample of each class's voxel positions. The `.json` describes it, and is written last.
+"""
+
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic import ValidationError
+from scipy import ndimage
+
+from segtrain.config import format_bytes
+from segtrain.data.cases import Case
+from segtrain.data.images import read_image
+from segtrain.data.masks import Align, MaskReading, read_regions
+from segtrain.data.preprocessing import Frame, scaled_shape, working_slices
+from segtrain.data.survey import Survey, short_hash
+from segtrain.errors import InputError
+from segtrain.events import OnEvent, Progress
+from segtrain.files import atomic_write, write_text
+from segtrain.geometry import AXES, Array, Axis, working_axes
+from segtrain.labels import look_up
+from segtrain.plan import Frozen, Plan, Preprocessing, format_axes
+from segtrain.threads import map_ahead
+
+CACHE_VERSION = 1
+POSITIONS_A_CLASS = 1000
+
+
+class Header(Frozen):
+    shape: tuple[int, ...]  # (channel, slice, row, column)
+    axes: tuple[Axis, ...]
+    spacing_mm: tuple[float, ...]
+    code_type: str
+    members: tuple[tuple[int, ...], ...]  # each code's classes
+    ignored: int | None
+    present: tuple[int, ...]  # the classes that have positions
+    lost: tuple[int, ...]  # the classes that the working grid is too coarse to hold
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class CachedCase:
+    id: str
+    path: Path
+    header: Header
+
+    def open(self) -> tuple[Array, Array, Array]:
+        """The image, the codes, and the positions (present class, sample, axis).
+
+        The map closes with its last view, so a large data set holds no files open.
+        """
+        raw = np.asarray(np.memmap(self.path, np.uint8, "r"))
+        shape = self.header.shape
+        codes_start = 2 * math.prod(shape)
+        codes_end = codes_start + np.dtype(self.header.code_type).itemsize * math.prod(shape[1:])
+        return (
+            raw[:codes_start].view(np.float16).reshape(shape),
+            raw[codes_start:codes_end].view(self.header.code_type).reshape(shape[1:]),
+            raw[codes_end:].view(np.int32).reshape(-1, POSITIONS_A_CLASS, 3),
+        )
+
+
+def working_geometry(survey: Survey, slice_axis: Axis) -> tuple[list[int], list[float]]:
+    """A surveyed case's shape and spacing, as (slice, row, column)."""
+    order = [AXES.index(axis) for axis in working_axes(survey.grid.slice_axis(slice_axis))]
+    return [survey.shape[axis] for axis in order], [survey.spacing_mm[axis] for axis in order]
+
+
+def cached_bytes(survey: Survey, spec: Preprocessing) -> int:
+    shape = scaled_shape(*working_geometry(survey, spec.slice_axis), spec.spacing_mm)
+    return math.prod(shape) * (2 * len(spec.channels) + 1)
+
+
+def fill_cache(
+    folder: Path,
+    cases: Sequence[Case],
+    surveys: Mapping[str, Survey],
+    plan: Plan,
+    align: Align,
+    on_event: OnEvent,
+) -> dict[str, CachedCase]:
+    """Preprocess the cases that are not there yet. Several processes may do so at once."""
+    recipe = [CACHE_VERSION, plan.preprocessing.model_dump(), plan.labelling.model_dump()]
+    paths = {c.id: folder / f"{short_hash([surveys[c.id].digest, recipe])}.bin" for c in cases}
+    headers = {case: _read_header(path) for case, path in paths.items()}
+    missing = [case for case in cases if headers[case.id] is None]
+    needed_bytes = sum(cached_bytes(surveys[case.id], plan.preprocessing) for case in missing)
+    _require_room(folder, needed_bytes, plan.preprocessing)
+
+    written = map_ahead(lambda case: _write(paths[case.id], case, plan, align), missing)
+    for done, (case, header) in enumerate(zip(missing, written, strict=True), start=1):
+        headers[case.id] = header
+        on_event(Progress("Preprocessing", done, len(missing)))
+    return {case: CachedCase(case, paths[case], h) for case, h in headers.items() if h is not None}
+
+
+def _read_header(path: Path) -> Header | None:
+    with suppress(OSError, ValidationError):
+        header = Header.model_validate_json(path.with_suffix(".json").read_bytes())
+        if path.stat().st_size == header.size_bytes:
+            return header
+    return None
+
+
+def _require_room(folder: Path, needed_bytes: int, spec: Preprocessing) -> None:
+    free_bytes = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+    if needed_bytes <= 0.95 * free_bytes:
+        return
+    remedy = "Free some room or set engine.cache to another disk"
+    if scaled := [step for step in spec.spacing_mm if step]:
+        factor = (needed_bytes / max(1, 0.8 * free_bytes)) ** (1 / len(scaled))
+        fitting = format_axes(step * factor for step in scaled).replace(" x ", ",")
+        remedy += f", or set data.spacing=[{fitting}], which fits"
+    raise InputError(
+        f"the cache needs {format_bytes(needed_bytes)}, and the disk of {folder} has "
+        f"{format_bytes(free_bytes)} free. {remedy}."
+    )
+
+
+def _write(path: Path, case: Case, plan: Plan, align: Align) -> Header:
+    scan, _ = read_image(case.images)
+    reading = MaskReading.for_classes(plan.labelling, align)
+    labels = read_regions(case.labels, scan, reading).as_classes(plan.labelling)
+    frame = Frame.of(scan.volume, plan.preprocessing)
+    image = np.empty((len(scan.volume.array), *frame.shape), np.float16)
+    for index, planes in enumerate(working_slices(scan.volume, frame, plan.preprocessing.channels)):
+        image[:, index] = planes.numpy()
+    codes = np.ascontiguousarray(frame.working_codes(labels.codes))
+    positions = _sample_positions(codes, labels.members)
+
+    with atomic_write(path) as partial, partial.open("wb") as file:
+        for array in (image, codes, *positions.values()):
+            file.write(array.data)
+        size_bytes = file.tell()
+    header = Header(
+        shape=image.shape,
+        axes=frame.axes,
+        spacing_mm=tuple(np.round(frame.spacing_mm, 4).tolist()),
+        code_type=codes.dtype.name,
+        members=tuple(tuple(np.flatnonzero(row).tolist()) for row in labels.members),
+        ignored=labels.ignored,
+        present=tuple(positions),
+        lost=tuple(n for n in np.flatnonzero(labels.class_voxels).tolist() if n not in positions),
+        size_bytes=size_bytes,
+    )
+    write_text(path.with_suffix(".json"), header.model_dump_json())
+    return header
+
+
+def _sample_positions(codes: Array, members: Array) -> dict[int, Array]:
+    random = np.random.default_rng(0)
+    boxes = ndimage.find_objects(codes, len(members) - 1)
+    positions = {}
+    for number, is_member in enumerate(members.T):
+        if own := [box for code in np.flatnonzero(is_member) if (box := boxes[code - 1])]:
+            spans = zip(*own, strict=True)
+            box = tuple(slice(min(s.start for s in a), max(s.stop for s in a)) for a in spans)
+            mask = look_up(is_member, codes[box])
+            chosen = np.unravel_index(
+                random.choice(np.flatnonzero(mask), POSITIONS_A_CLASS), mask.shape
+            )
+            positions[number] = (np.stack(chosen, 1) + [s.start for s in box]).astype(np.int32)
+    return positions

@@ -1,0 +1,49 @@
+"""A case's channels as one finite image on the first channel's grid."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from segtrain.errors import InputError
+from segtrain.geometry import Volume
+from segtrain.io import Scan, read_scan
+from segtrain.plan import Modality
+
+
+def read_image(paths: Sequence[Path]) -> tuple[Scan, tuple[Modality | None, ...]]:
+    """The image, and each channel's modality where its file names one."""
+    scans = [_finite_scan(read_scan(path)) for path in paths]
+    modalities = tuple(scan.modality for scan in scans for _ in scan.volume.array)
+    first = scans[0]
+    if len(scans) == 1:
+        return first, modalities
+    grid = first.volume.grid
+    for path, scan in zip(paths, scans, strict=True):
+        if not scan.volume.grid.overlaps(grid):
+            raise InputError(
+                f"{path} does not overlap {paths[0]} in patient space. Register the channels to "
+                "one another, or check that they are of the same study."
+            )
+    volumes = [scan.volume for scan in scans]
+    arrays = [v.resampled(grid, "linear", outside=v.array.min()).array for v in volumes]
+    warnings = tuple(dict.fromkeys(warning for scan in scans for warning in scan.warnings))
+    if any(volume.reordered_like(grid) is None for volume in volumes):
+        warnings += ("The channels are on different grids, and were resampled to the first's.",)
+    volume = Volume(np.concatenate(arrays), grid)
+    return replace(first, volume=volume, warnings=warnings), modalities
+
+
+def finite(volume: Volume) -> tuple[Volume, tuple[str, ...]]:
+    """The volume with zeros for NaN and infinity, and a warning if it had any."""
+    array = volume.array
+    if array.dtype.kind != "f" or np.isfinite([array.min(), array.max()]).all():
+        return volume, ()
+    cleaned = np.nan_to_num(array, nan=0, posinf=0, neginf=0)
+    return Volume(cleaned, volume.grid), ("The image has NaN or infinite voxels, read as 0.",)
+
+
+def _finite_scan(scan: Scan) -> Scan:
+    volume, warnings = finite(scan.volume)
+    return replace(scan, volume=volume, warnings=scan.warnings + warnings)
