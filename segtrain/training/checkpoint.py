@@ -1,0 +1,74 @@
+"""checkpoint.pt: all that resuming needs, in tensors and plain values."""
+
+import io
+import pickle
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from segtrain.errors import InputError, SegtrainError
+from segtrain.files import atomic_write
+from segtrain.plan import FORMAT_VERSION, check_format
+from segtrain.training.execution import Execution
+from segtrain.training.history import Row
+from segtrain.training.schedule import State
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    state: State
+    execution: Execution
+    setting: str  # the device and engine settings that the execution was chosen for
+    engine: dict[str, Any]
+    history: list[Row]
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    engine = tree_map_only(torch.Tensor, torch.Tensor.cpu, checkpoint.engine)
+    if not all(weight.isfinite().all() for weight in engine["network"].values()):
+        raise SegtrainError(
+            f"the weights are no longer finite at step {checkpoint.state.step}. The last "
+            "checkpoint is intact. Lower train.lr, and start again with --restart."
+        )
+    contents = {
+        "format_version": FORMAT_VERSION,
+        "state": checkpoint.state.model_dump(),
+        "execution": checkpoint.execution.model_dump(),
+        "setting": checkpoint.setting,
+        "engine": engine,
+        "history": checkpoint.history,
+    }
+    # Through memory, because torch's own writer hides a full disk behind a RuntimeError.
+    torch.save(contents, buffer := io.BytesIO())
+    with atomic_write(path) as partial:
+        partial.write_bytes(buffer.getbuffer())
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile("a checksum does not match")
+        contents = torch.load(path, map_location="cpu", weights_only=True)
+        check_format(contents["format_version"], path)
+        return Checkpoint(
+            State(**contents["state"]),
+            Execution(**contents["execution"]),
+            contents["setting"],
+            contents["engine"],
+            contents["history"],
+        )
+    except (
+        zipfile.BadZipFile,
+        pickle.UnpicklingError,
+        RuntimeError,
+        KeyError,
+        ValueError,
+    ) as error:
+        raise InputError(
+            f"{path} is damaged. Restore it from a copy, or start again with --restart."
+        ) from error

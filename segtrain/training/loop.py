@@ -1,0 +1,114 @@
+"""The training loop."""
+
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from segtrain.device import process_bytes
+from segtrain.errors import Interrupted
+from segtrain.events import Alarm, OnEvent, Progress
+from segtrain.threads import map_ahead
+from segtrain.training.engine import Engine, StepResult
+from segtrain.training.guard import Guard
+from segtrain.training.history import History, is_recorded
+from segtrain.training.monitor import score_patches
+from segtrain.training.sampling import Sampler
+from segtrain.training.schedule import State
+from segtrain.training.signals import deferred_signals
+
+VALIDATIONS = 10
+BACKGROUND_ALARM_FROM = 0.5  # of the budget; before that, finding nothing is normal
+
+
+@dataclass
+class Loop:
+    engine: Engine
+    guard: Guard
+    sampler: Sampler
+    held_out: Sampler | None
+    history: History
+    save: Callable[[State], None]
+    save_every_seconds: float
+    on_event: OnEvent
+    _dice: float | None = field(default=None, init=False)
+    _has_said_background: bool = field(default=False, init=False)
+
+    def run(self, state: State) -> State:
+        """Train until the budget is spent. On a signal, save and raise `Interrupted`."""
+        recipe = self.engine.plan.recipe
+        started, saved_at = time.perf_counter() - state.seconds, state.seconds
+        ahead = 1 if self.engine.device.is_cpu else 3
+        batches = map_ahead(self.sampler.at, itertools.count(state.step), ahead)
+        with closing(batches), deferred_signals() as own_signals:
+            while not state.is_finished:
+                result = self.guard.step(state.step, next(batches), state.lr(recipe))
+                seconds, signals = self._agree(time.perf_counter() - started, own_signals)
+                before, state = state, state.advanced(result.applied, seconds)
+                self._record(state, result, validate=_tenth(state) > _tenth(before))
+                is_due = result.applied and seconds - saved_at >= self.save_every_seconds
+                if is_due or signals or state.is_finished:
+                    self.save(state)
+                    saved_at = seconds
+                if signals:
+                    message = f"Saved at step {state.step}. Run the same command to resume."
+                    raise Interrupted(message, signals[0])
+        return state
+
+    def _agree(self, seconds: float, signals: list[int]) -> tuple[float, list[int]]:
+        """The leader's clock, and every rank's signals."""
+        reports = self.engine.ranks.gather((seconds, list(signals)))
+        return reports[0][0], [number for _, numbers in reports for number in numbers]
+
+    def _record(self, state: State, result: StepResult, validate: bool) -> None:
+        self.history.note_loss(result.loss)
+        if validate:
+            self._validate(state)
+        if validate or is_recorded(state.step):
+            self.history.add_row(
+                {
+                    "step": state.step,
+                    "seconds": state.seconds,
+                    "lr": result.lr,
+                    "loss_scale": result.loss_scale,
+                    "gradient_norm": result.gradient_norm if result.applied else None,
+                    "memory_bytes": self.engine.device.used_bytes(),
+                    "host_memory_bytes": process_bytes(),
+                    "validation_dice": self._dice if validate else None,
+                }
+            )
+        if state.step % 100 == 0:
+            self.history.watch_memory()
+        self.on_event(Progress("Training", state.spent, state.budget.amount, self._detail(state)))
+
+    def _validate(self, state: State) -> None:
+        # With nothing held out, training patches still show a model that finds nothing.
+        sampler = (self.held_out or self.sampler).without_augmentation()
+        batches = self.engine.plan.recipe.validation_batches
+        score = self.guard.within_memory(lambda: score_patches(self.engine, sampler, batches))
+        self._dice = score.dice if self.held_out else None
+        is_late = state.progress >= BACKGROUND_ALARM_FROM
+        if score.only_background and is_late and not self._has_said_background:
+            self._has_said_background = True
+            self.on_event(
+                Alarm(
+                    f"At step {state.step}, the model predicts only background. Look at the masks "
+                    "with `segtrain check`. If they are right, train for longer, or with a "
+                    "smaller train.patch."
+                )
+            )
+
+    def _detail(self, state: State) -> str:
+        speed = state.step * self.engine.plan.recipe.batch_size / state.seconds
+        unit = "slices" if self.engine.plan.network.slices else "patches"
+        parts = [f"step {state.step}"]
+        if (loss := self.history.recent_loss()) is not None:
+            parts.append(f"loss {loss:.3f}")
+        if self._dice is not None:
+            parts.append(f"Dice {self._dice:.3f}")
+        return ", ".join([*parts, f"{speed:.3g} {unit}/s"])
+
+
+def _tenth(state: State) -> int:
+    return int(state.progress * VALIDATIONS)

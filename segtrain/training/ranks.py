@@ -1,0 +1,144 @@
+"""The processes that train one model together. Alone, every method here does nothing.
+
+Ranks work through a step on their own and meet only between its phases, where they first agree
+that all came through. So one that runs out of memory makes all retry, and hangs none.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from segtrain.device import Device, is_out_of_memory
+from segtrain.errors import SegtrainError
+
+T = TypeVar("T")
+# The others wait while the leader reads or validates a whole data set. A dead rank is noticed at
+# once, by its closed connection.
+LONGEST_WAIT = timedelta(hours=24)
+
+
+class Ranks:
+    """One process on its own."""
+
+    rank = 0
+    count = 1
+
+    @property
+    def leads(self) -> bool:
+        """The leader owns the clock and the files."""
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Do `work` on every rank. If it runs out of memory on any, it does so on all."""
+        return work()
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Do `work` on the leader alone. All get its result, or its error."""
+        return work()
+
+    def gradient_summer(self, parameters: Iterable[nn.Parameter]) -> Callable[[], None]:
+        return lambda: None
+
+
+class _Group(Ranks):
+    def __init__(self) -> None:
+        self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
+        # Agreements go through the host, so they work when a GPU has no memory left.
+        self._host_group = distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.count
+        with _noticing_a_lost_rank():
+            distributed.all_gather_object(values, value, group=self._host_group)
+        return values
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        total = tensor.clone()
+        with _noticing_a_lost_rank():
+            distributed.all_reduce(total)
+        return total
+
+    def together(self, work: Callable[[], T]) -> T:
+        results = []
+        try:
+            results.append(work())
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        if not all(self.gather(bool(results))):
+            raise torch.OutOfMemoryError("a rank ran out of memory")
+        return results[0]
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        outcome: Any = None
+        if self.leads:
+            try:
+                outcome = work()
+            except SegtrainError as error:
+                outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, SegtrainError):
+            raise outcome
+        return outcome  # type: ignore[no-any-return]
+
+    def gradient_summer(self, parameters: Iterable[nn.Parameter]) -> Callable[[], None]:
+        reducer = DistributedDataParallel(_Touch(parameters), gradient_as_bucket_view=True)
+
+        def sum_gradients() -> None:
+            with _noticing_a_lost_rank():
+                reducer(0.0).backward()
+            torch._foreach_mul_([p.grad for p in reducer.parameters()], self.count)  # type: ignore[misc]
+
+        return sum_gradients
+
+
+class _Touch(nn.Module):
+    """Adds nothing to each gradient, which makes DistributedDataParallel average them all."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(parameters)
+
+    def forward(self, zero: float) -> Tensor:
+        return torch.stack([weight.sum() for weight in self.weights]).sum() * zero
+
+
+@contextmanager
+def _noticing_a_lost_rank() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise SegtrainError(
+            f"another rank stopped or cannot be reached ({str(error).splitlines()[0][:160]}). "
+            "See its log. The same command resumes from the last checkpoint."
+        ) from error
+
+
+@contextmanager
+def join_ranks(device: Device) -> Iterator[Ranks]:
+    """The ranks that torchrun started, or this process alone."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Ranks()
+        return
+    distributed.init_process_group(device.distributed_backend, timeout=LONGEST_WAIT)
+    try:
+        yield _Group()
+    finally:
+        distributed.destroy_process_group()
+
+
+def is_leader() -> bool:
+    """Whether this process will lead, which is known before the ranks have met."""
+    return int(os.environ.get("WORLD_SIZE", 1)) == 1 or int(os.environ["RANK"]) == 0

@@ -1,0 +1,76 @@
+"""The budget, how much of it a run has spent, and the learning rate that follows from that."""
+
+from typing import Literal, Self
+
+from segtrain.config import TrainConfig, format_duration
+from segtrain.errors import InputError
+from segtrain.plan import Frozen, Recipe
+
+STEPS_AN_EPOCH = 250
+FLAT_SHARE = 0.3
+
+
+class Budget(Frozen):
+    unit: Literal["seconds", "steps"]
+    amount: float
+
+    @classmethod
+    def of(cls, train: TrainConfig) -> Self:
+        if train.time is not None:
+            return cls(unit="seconds", amount=train.time)
+        return cls(unit="steps", amount=train.steps or STEPS_AN_EPOCH * (train.epochs or 0))
+
+    @property
+    def seconds(self) -> float | None:
+        return self.amount if self.unit == "seconds" else None
+
+    def __str__(self) -> str:
+        return format_duration(self.amount) if self.seconds else f"{self.amount:.0f} steps"
+
+
+class State(Frozen):
+    """Where a run stands. A larger budget starts a new leg, with a schedule of its own."""
+
+    budget: Budget
+    step: int = 0
+    seconds: float = 0.0
+    skipped_steps: int = 0
+    leg_step: int = 0
+    leg_seconds: float = 0.0
+
+    @property
+    def spent(self) -> float:
+        return self.seconds if self.budget.seconds else self.step
+
+    @property
+    def progress(self) -> float:
+        """How much of this leg is done, from 0 to 1."""
+        start = self.leg_seconds if self.budget.seconds else self.leg_step
+        return min(1.0, (self.spent - start) / (self.budget.amount - start))
+
+    @property
+    def is_finished(self) -> bool:
+        return self.spent >= self.budget.amount
+
+    def advanced(self, applied: bool, seconds: float) -> Self:
+        skipped = self.skipped_steps + (not applied)
+        return self.replace(step=self.step + 1, seconds=seconds, skipped_steps=skipped)
+
+    def lr(self, recipe: Recipe) -> float:
+        """A short warm-up, a flat part, then a straight line to zero."""
+        warmup = min(1.0, (self.step - self.leg_step + 1) / recipe.warmup_steps)
+        return recipe.lr * warmup * min(1.0, (1 - self.progress) / (1 - FLAT_SHARE))
+
+    def with_budget(self, budget: Budget) -> Self:
+        if budget == self.budget:
+            return self
+        state = self.replace(budget=budget, leg_step=self.step, leg_seconds=self.seconds)
+        if state.is_finished or (
+            budget.unit == self.budget.unit and budget.amount < self.budget.amount
+        ):
+            raise InputError(
+                f"this run has a budget of {self.budget} and is at step {self.step}, and "
+                f"{budget} is less. train.time, train.steps or train.epochs may only grow. "
+                "To start again, use --restart."
+            )
+        return state
