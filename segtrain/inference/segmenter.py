@@ -1,0 +1,179 @@
+"""The one path from an image to labels, for `predict`, `validate` and the Python API."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from segtrain.data.preprocessing import Frame, working_slices
+from segtrain.device import Device, Precision, is_out_of_memory, safer_precision
+from segtrain.errors import InputError, SegtrainError
+from segtrain.events import Alarm, Note, OnEvent, Progress
+from segtrain.geometry import Volume
+from segtrain.inference.decoding import OnProbabilities, decode
+from segtrain.inference.ensemble import Team, form_teams
+from segtrain.inference.placement import Placement, placements, window_bytes
+from segtrain.inference.streaming import DiskSlab, Slab, stream_scores
+from segtrain.labels import LabelMap
+from segtrain.model.modelfile import Model
+
+T = TypeVar("T")
+DEFAULT_OVERLAP = 0.5
+MOST_WORKING_VOXELS = 2**33
+LARGE_SCAN_VOXELS = 2**22  # Smaller scans are done before a progress bar could be read.
+
+
+class _NotFiniteError(Exception):
+    pass
+
+
+class Segmenter:
+    def __init__(
+        self,
+        models: Sequence[Model],
+        device: Device,
+        precision: Precision,
+        on_event: OnEvent,
+        *,
+        tta: bool = False,
+        overlap: float = DEFAULT_OVERLAP,
+        scratch: Path | None = None,
+    ) -> None:
+        if not 0 <= overlap <= 0.9:
+            raise InputError(f"the overlap is {overlap}. Give a share from 0 to 0.9.")
+        self.plan, self.teams = models[0].plan, form_teams(models)
+        self.trained_on = frozenset().union(*(model.trained_on for model in models))
+        chosen = (set(model.plan.largest_component_only) for model in models)
+        self.largest_component_only = tuple(sorted(set.intersection(*chosen)))
+        self.device, self.precision, self.on_event = device, precision, on_event
+        self.tta, self.overlap, self.scratch = tta, overlap, scratch
+        self._steps_down = 0
+        if tta and not any(model.plan.recipe.mirror for model in models):
+            on_event(Note("The model was trained without mirroring, so TTA changes nothing."))
+        device.tune(precision, self.plan.network.slices is None, on_event)
+        for model in models:
+            device.place(model.network.eval())
+
+    def frame(self, image: Volume) -> Frame:
+        channels = self.plan.preprocessing.channels
+        if len(image.array) != len(channels):
+            raise InputError(
+                f"the scan has {len(image.array)} channels, and the model takes {len(channels)} "
+                f"({', '.join(channel.name for channel in channels)}). Give them as one 4D file, "
+                "as _0000 siblings, or with --channel NAME=PATTERN."
+            )
+        frame = Frame.of(image, self.plan.preprocessing)
+        if math.prod(frame.shape) > MOST_WORKING_VOXELS:
+            raise InputError(
+                f"at the model's spacing the scan would have {math.prod(frame.shape):,} voxels, "
+                f"over the limit of {MOST_WORKING_VOXELS:,}. Check its spacing and units."
+            )
+        return frame
+
+    def segment(self, image: Volume, on_probabilities: OnProbabilities | None = None) -> LabelMap:
+        """The labels on the image's grid, before stray components are removed."""
+        frame = self.frame(image)
+
+        def attempt(placement: Placement) -> LabelMap:
+            return decode(self.scores(image, frame, placement), frame, self.plan, on_probabilities)
+
+        return self._persevering(attempt, frame.shape, math.prod(frame.box_shape[1:]))
+
+    def scores(self, image: Volume, frame: Frame, placement: Placement) -> Iterator[Tensor]:
+        """The models' mean logits on the working grid, as slices of (row, column, class)."""
+        streams = [self._team_scores(team, image, frame, placement) for team in self.teams]
+        sizes = [len(team.models) for team in self.teams]
+        for done, parts in enumerate(zip(*streams, strict=True), start=1):
+            shares = (part.mul_(n / sum(sizes)) for part, n in zip(parts, sizes, strict=True))
+            scores = parts[0] if len(parts) == 1 else reduce(Tensor.add_, shares)
+            if not scores.sum().isfinite():
+                raise _NotFiniteError
+            if math.prod(frame.shape) > LARGE_SCAN_VOXELS:
+                self.on_event(Progress("Slices", done, frame.shape[0]))
+            yield scores
+
+    def rehearse(self, shape: Sequence[int]) -> Placement:
+        """Score one batch of windows beside the slab of a scan of this shape, to see it fit."""
+        team = self.teams[0]
+
+        def attempt(placement: Placement) -> Placement:
+            slab = self._slab(team, shape, placement) if placement.slab == "device" else None
+            size = (placement.window_batch, team.plan.network.in_channels, *team.plan.patch)
+            team.logits(torch.zeros(size, dtype=torch.float16), self.device, self.precision, ())
+            del slab
+            return placement
+
+        return self._persevering(attempt, shape, math.prod(shape[1:]))
+
+    @torch.no_grad()
+    def _persevering(
+        self, attempt: Callable[[Placement], T], shape: Sequence[int], source_pixels: int
+    ) -> T:
+        """Try again in less memory, or in a safer precision. What worked is kept."""
+        slab_bytes = sum(4 * math.prod(_slab_shape(team, shape)) for team in self.teams)
+        slice_bytes = 4 * max(math.prod(shape[1:]), source_pixels) * self.plan.network.out_channels
+        plans = [team.plan for team in self.teams]
+        options = placements(plans, slab_bytes, slice_bytes, self.device, self.precision)
+        while True:
+            try:
+                return attempt(options[min(self._steps_down, len(options) - 1)])
+            except _NotFiniteError:
+                self._use_safer_precision()
+                continue
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            self._step_down(options)
+
+    def _team_scores(
+        self, team: Team, image: Volume, frame: Frame, placement: Placement
+    ) -> Iterator[Tensor]:
+        mirror = frame.axes if self.tta else ()
+        return stream_scores(
+            working_slices(image, frame, team.plan.preprocessing.channels),
+            frame.shape,
+            team.plan.patch,
+            team.plan.network.output_shape(team.plan.patch),
+            partial(team.logits, device=self.device, precision=self.precision, mirror=mirror),
+            self._slab(team, frame.shape, placement),
+            self.overlap,
+            placement.window_batch,
+        )
+
+    def _slab(self, team: Team, shape: Sequence[int], placement: Placement) -> Slab:
+        shape = _slab_shape(team, shape)
+        if placement.slab == "disk":
+            return DiskSlab(shape, self.scratch)
+        place = self.device.handle if placement.slab == "device" else "cpu"
+        return Slab(torch.zeros(shape, device=place))
+
+    def _step_down(self, options: list[Placement]) -> None:
+        self.device.release_memory()
+        if self._steps_down + 1 >= len(options):
+            self._steps_down = 0
+            needed_gib = window_bytes(self.plan, self.precision) / 2**30
+            raise SegtrainError(
+                f"out of memory on {self.device.name}, even one window at a time, which takes "
+                f"about {needed_gib:.2g} GB. Free the device, raise --memory, or use --device cpu."
+            )
+        self._steps_down += 1
+        self.on_event(Note(f"Out of memory. Going on with {options[self._steps_down]}."))
+
+    def _use_safer_precision(self) -> None:
+        safer = safer_precision(self.precision, self.device.kind, self.device.has_bf16)
+        if safer is None:
+            raise SegtrainError(
+                "the model's scores are not finite, even in fp32. Its training has diverged: "
+                "train again with a lower train.lr."
+            )
+        self.on_event(Alarm(f"The scores overflow in {self.precision}. Going on in {safer}."))
+        self.precision = safer
+
+
+def _slab_shape(team: Team, shape: Sequence[int]) -> tuple[int, ...]:
+    depth = min(team.plan.network.output_shape(team.plan.patch)[0], shape[0])
+    return depth, *shape[1:], team.plan.network.out_channels
