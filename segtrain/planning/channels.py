@@ -1,0 +1,89 @@
+"""Each channel's modality, and how its intensities are normalised."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from segtrain.config import DataConfig, Window
+from segtrain.data.cases import Dataset
+from segtrain.data.survey import Intensities
+from segtrain.errors import InputError
+from segtrain.plan import Channel, Modality, Scaling
+from segtrain.planning.fingerprint import Fingerprint
+from segtrain.planning.reasons import BY_HAND, Reasons
+
+MOSTLY_ZERO_SHARE = 0.25
+
+
+def plan_channels(
+    data: DataConfig, dataset: Dataset, fingerprint: Fingerprint, reasons: Reasons
+) -> tuple[Channel, ...]:
+    count = len(fingerprint.surveys[0].channels)
+    names = dataset.channels
+    if len(names) != count:
+        names = ("image",) if count == 1 else tuple(map(str, range(count)))
+    for key, setting in (("modality", data.modality), ("window", data.window)):
+        if isinstance(setting, dict) and (unknown := setting.keys() - set(names)):
+            raise InputError(
+                f"data.{key} names the channel {min(unknown)!r}. The channels are "
+                f"{', '.join(names)}."
+            )
+
+    channels = []
+    for number, name in enumerate(names):
+        found = [survey.channels[number] for survey in fingerprint.surveys]
+        asked = (
+            data.modality.get(name, "auto") if isinstance(data.modality, dict) else data.modality
+        )
+        declared = dataset.modalities[number] if number < len(dataset.modalities) else None
+        modality = reasons.choose(f"data.modality ({name})", asked, *_modality(declared, found))
+        window = data.window.get(name) if isinstance(data.window, dict) else data.window
+        channel = Channel(name=name, modality=modality, scaling=None)
+        if window:
+            channel, reason = channel.replace(scaling=_windowed(window)), BY_HAND
+        elif modality == "ct":
+            channel = channel.replace(scaling=_fitted(fingerprint.foreground_values(number), found))
+            reason = (
+                "CT values are absolute: the classes' 0.5th to 99.5th percentiles, with a margin"
+            )
+        elif np.median([own.zero_share for own in found]) > MOSTLY_ZERO_SHARE:
+            channel = channel.replace(nonzero_only=True)
+            reason = "the scale varies by scan, and much of each scan is exactly zero"
+        else:
+            reason = "the scale varies by scan"
+        reasons.record(f"data.window ({name})", _describe(channel), reason)
+        channels.append(channel)
+    return tuple(channels)
+
+
+def _modality(declared: Modality | None, found: Sequence[Intensities]) -> tuple[Modality, str]:
+    if declared:
+        return declared, "dataset.json says so"
+    if in_files := Counter(own.modality for own in found if own.modality):
+        return in_files.most_common(1)[0][0], "the DICOM headers say so"
+    if sum(own.has_air for own in found) > len(found) / 2:
+        return "ct", "most scans reach down to the Hounsfield value of air"
+    return "mr", "no header says, and the values are not a CT's"
+
+
+def _windowed(window: Window) -> Scaling:
+    low, high = window.center - window.width / 2, window.center + window.width / 2
+    return Scaling(low=low, high=high, mean=window.center, deviation=window.width / math.sqrt(12))
+
+
+def _fitted(foreground: np.typing.NDArray[np.float64], found: Sequence[Intensities]) -> Scaling:
+    """A window on the classes. The margin keeps them apart from what is just darker or brighter."""
+    low, high = np.percentile(foreground, [0.5, 99.5]).tolist()
+    usual_range = float(np.median([own.high - own.low for own in found]))
+    margin = max((high - low) / 4, usual_range / 100, 1e-3)
+    return _windowed(
+        Window(center=round((low + high) / 2, 3), width=round(high - low + 2 * margin, 3))
+    )
+
+
+def _describe(channel: Channel) -> str:
+    if channel.scaling:
+        return f"{channel.scaling.low:.4g} to {channel.scaling.high:.4g}"
+    return "z-score by scan" + ", of the voxels that are not zero" * channel.nonzero_only

@@ -1,0 +1,114 @@
+"""What a data set is like, as far as planning needs to know. Axes are (slice, row, column)."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from segtrain.data.cache import working_geometry
+from segtrain.data.classes import regions_of
+from segtrain.data.survey import Region, Survey
+from segtrain.geometry import AXES, Array, Axis, working_axes
+from segtrain.plan import Familiar, Labelling
+
+# Two classes differ only by side if they are about as large, and lie apart along one axis, the
+# same way round, in most scans.
+SIDED_VOLUME_RATIO = 3.0
+SIDED_AGREEMENT = 0.8
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    surveys: Sequence[Survey]
+    labelling: Labelling
+
+    @cached_property
+    def slice_axis(self) -> Axis:
+        """The axis that most scans allow. SI wins a tie, as it does when all are isotropic."""
+        votes = Counter(a for s in self.surveys for a in AXES if s.grid.slice_axis(a) == a)
+        return max(reversed(AXES), key=lambda axis: votes[axis])
+
+    @cached_property
+    def spacings_mm(self) -> Array:
+        return np.array([working_geometry(survey, self.slice_axis)[1] for survey in self.surveys])
+
+    @cached_property
+    def extents_mm(self) -> Array:
+        shapes = [working_geometry(survey, self.slice_axis)[0] for survey in self.surveys]
+        return np.asarray(self.spacings_mm * shapes)
+
+    @cached_property
+    def _regions(self) -> list[list[list[Region]]]:
+        """By case and class."""
+        classes = self.labelling.classes
+        return [[regions_of(survey, c.sources) for c in classes] for survey in self.surveys]
+
+    @cached_property
+    def thinnest_mm(self) -> Array:
+        """Along each axis, the mean length of a straight line through the thinnest class."""
+        by_class: dict[int, list[Array]] = {}
+        for survey, classes in zip(self.surveys, self._regions, strict=True):
+            order = [AXES.index(a) for a in working_axes(survey.grid.slice_axis(self.slice_axis))]
+            for number, regions in enumerate(classes):
+                if regions:
+                    runs = np.sum([region.runs for region in regions], axis=0)
+                    chords_mm = sum(r.voxels for r in regions) / runs * survey.spacing_mm
+                    by_class.setdefault(number, []).append(chords_mm[order])
+        return np.asarray(np.min([np.median(c, axis=0) for c in by_class.values()], axis=0))
+
+    def foreground_values(self, channel: int) -> Array:
+        regions = (region for survey in self.surveys for region in survey.regions)
+        return np.concatenate([region.samples[channel] for region in regions])
+
+    @cached_property
+    def sided_pairs(self) -> dict[Axis, tuple[str, str]]:
+        """For each axis that mirroring would swap two classes along, one such pair."""
+        shape = (len(self.surveys), len(self.labelling.classes))
+        voxels, centres_mm = np.full(shape, np.nan), np.full((*shape, 3), np.nan)
+        for index in np.ndindex(shape):
+            if regions := self._regions[index[0]][index[1]]:
+                sizes = [region.voxels for region in regions]
+                voxels[index] = sum(sizes)
+                centres_mm[index] = np.average([r.centre_mm for r in regions], 0, sizes)
+        widths_mm = np.cbrt(voxels * [[np.prod(s.spacing_mm)] for s in self.surveys])
+
+        pairs: dict[Axis, tuple[str, str]] = {}
+        for one, other in itertools.combinations(range(shape[1]), 2):
+            sizes_mm = [w[np.isfinite(w)] for w in (widths_mm[:, one], widths_mm[:, other])]
+            if not all(map(len, sizes_mm)):
+                continue
+            smaller_mm, larger_mm = sorted(float(np.median(size)) for size in sizes_mm)
+            if (larger_mm / smaller_mm) ** 3 > SIDED_VOLUME_RATIO:
+                continue
+            offsets_mm = _offsets(centres_mm[:, one], centres_mm[:, other])
+            usual_mm = np.median(offsets_mm, axis=0)
+            axis = int(np.abs(usual_mm).argmax())
+            agreement = np.mean(np.sign(offsets_mm[:, axis]) == np.sign(usual_mm[axis]))
+            if abs(usual_mm[axis]) > smaller_mm / 2 and agreement >= SIDED_AGREEMENT:
+                names = self.labelling.names
+                pairs.setdefault(AXES[axis], (names[one], names[other]))
+        return pairs
+
+    @property
+    def familiar(self) -> Familiar:
+        def ends(values: Array) -> tuple[tuple[float, ...], tuple[float, ...]]:
+            return tuple(values.min(0).round(3).tolist()), tuple(values.max(0).round(3).tolist())
+
+        by_channel = zip(*(survey.channels for survey in self.surveys), strict=True)
+        ranges = [([c.low for c in own], [c.high for c in own]) for own in by_channel]
+        return Familiar(
+            spacing_mm=ends(self.spacings_mm),
+            extent_mm=ends(self.extents_mm),
+            intensity=tuple((min(low), max(low), min(high), max(high)) for low, high in ranges),
+        )
+
+
+def _offsets(ones_mm: Array, others_mm: Array) -> Array:
+    """From one class to another in each scan that has both, or else between their usual places."""
+    offsets_mm = ones_mm - others_mm
+    if (together := np.isfinite(offsets_mm[:, 0])).any():
+        return np.asarray(offsets_mm[together])
+    return np.asarray(np.nanmedian(ones_mm, axis=0) - others_mm[np.isfinite(others_mm[:, 0])])

@@ -1,0 +1,26 @@
+"""The record of a plan's choices."""
+
+from typing import Any, Literal, TypeVar
+
+from segtrain.plan import Decision
+
+T = TypeVar("T")
+BY_HAND = "set in the config"
+
+
+class Reasons:
+    def __init__(self) -> None:
+        self.decisions: list[Decision] = []
+
+    def record(self, setting: str, value: object, reason: str) -> None:
+        if isinstance(value, bool):
+            value = "yes" if value else "no"
+        elif isinstance(value, (tuple, list)):
+            value = ", ".join(map(str, value)) or "none"
+        self.decisions.append(Decision(setting=setting, value=str(value), reason=reason))
+
+    def choose(self, setting: str, asked: T | Literal["auto"], chosen: T, reason: str) -> T:
+        """What the config asks for, or the planner's choice where it says `auto`."""
+        value: Any = chosen if asked == "auto" else asked
+        self.record(setting, value, reason if asked == "auto" else BY_HAND)
+        return value  # type: ignore[no-any-return]

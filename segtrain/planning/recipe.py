@@ -1,0 +1,124 @@
+"""The loss, the optimiser and the augmentation."""
+
+import math
+
+from segtrain.config import Config
+from segtrain.errors import InputError
+from segtrain.events import Alarm, OnEvent
+from segtrain.geometry import AXES, Axis
+from segtrain.model.losses import term_count
+from segtrain.plan import Labelling, Objective, Recipe
+from segtrain.planning.fingerprint import Fingerprint
+from segtrain.planning.reasons import BY_HAND, Reasons
+from segtrain.planning.sizing import Size
+
+# For a run of up to a thousand steps: the learning rate, the weight decay, the clipping norm.
+OPTIMIZERS = {
+    "muon": (0.01, 0.05, 1.0),
+    "adamw": (0.003, 0.05, 1.0),
+    "adam": (0.002, 0.0, 1.0),
+    "sgd": (0.01, 3e-5, 12.0),
+}
+# From this many looks at each training scan, a model starts to learn the scans by heart.
+MIRROR_FROM_PASSES, STRONG_FROM_PASSES = 25, 100
+FINE_TUNING_LR_SHARE = 0.3
+VALIDATION_SHARE = 0.02  # of the training time
+
+
+def plan_activation(config: Config, labelling: Labelling, reasons: Reasons) -> str:
+    if labelling.arrangement == "exclusive":
+        usual = ("softmax", "the classes exclude one another")
+        usual = ("sigmoid", "there is one class") if len(labelling.classes) == 1 else usual
+        return reasons.choose("loss.activation", config.loss.activation, *usual)
+    if config.loss.activation == "softmax":
+        raise InputError(
+            f"loss.activation is softmax, which gives a voxel one class, but the classes are "
+            f"{labelling.arrangement}. Use sigmoid or auto."
+        )
+    reason = f"the classes are {labelling.arrangement}"
+    return reasons.choose("loss.activation", config.loss.activation, "sigmoid", reason)
+
+
+def plan_loss(config: Config, activation: str, size: Size, reasons: Reasons) -> Objective:
+    is_partial = bool(size.network.slices) or size.coverage < 0.25
+    reason = "a patch shows most of a scan"
+    if is_partial:
+        reason = "a sample shows little of a scan, and often lacks a class"
+    equal = (1.0,) * term_count(config.loss.type)
+    return Objective.model_validate(
+        {
+            "type": config.loss.type,
+            "activation": activation,
+            "batch_dice": reasons.choose(
+                "loss.batch_dice", config.loss.batch_dice, is_partial, reason
+            ),
+            "weights": reasons.choose("loss.weights", config.loss.weights, equal, "equal"),
+        }
+    )
+
+
+def plan_recipe(
+    config: Config,
+    fingerprint: Fingerprint,
+    size: Size,
+    steps: int,
+    reasons: Reasons,
+    on_event: OnEvent,
+) -> Recipe:
+    train = config.train
+    reason = "in short runs it reaches a given Dice several times sooner than AdamW or SGD"
+    optimizer = reasons.choose("train.optimizer", train.optimizer, "muon", reason)
+    lr, weight_decay, clip_norm = OPTIMIZERS[optimizer]
+    if optimizer != "sgd":
+        lr *= min(1.0, (1000 / steps) ** 0.25)
+    reason = f"for {optimizer} over about {steps:,} steps"
+    if train.init_from:
+        lr, reason = lr * FINE_TUNING_LR_SHARE, f"{reason}, lowered for fine-tuning"
+    lr = reasons.choose("train.lr", train.lr, float(f"{lr:.2g}"), reason)
+
+    slices_a_scan = float((fingerprint.extents_mm / fingerprint.spacings_mm)[:, 0].mean())
+    share = size.coverage / (slices_a_scan if size.network.slices else 1)
+    passes = steps * size.batch_size * share / len(fingerprint.surveys)
+    seen = (
+        f"each scan is seen about {passes:,.0f} times" if passes >= 2 else "no scan is seen twice"
+    )
+    strength = "strong" if passes >= STRONG_FROM_PASSES else "light"
+    augment = reasons.choose("train.augment", train.augment, strength, seen)
+    wants_mirror = augment == "strong" or (augment == "light" and passes >= MIRROR_FROM_PASSES)
+    usual: tuple[Axis, ...] = AXES if augment == "strong" else ("LR",) if wants_mirror else ()
+    return Recipe.model_validate(
+        {
+            "batch_size": size.batch_size,
+            "optimizer": optimizer,
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "clip_norm": clip_norm,
+            "warmup_steps": min(500, max(math.ceil(min(steps / 10, 15)), steps // 100)),
+            "augment": augment,
+            "mirror": _mirror(config, fingerprint, usual, seen, reasons, on_event),
+            # Ten validations, each batch of which costs a third of a step.
+            "validation_batches": min(50, max(1, round(VALIDATION_SHARE * steps * 3 / 10))),
+        }
+    )
+
+
+def _mirror(
+    config: Config,
+    fingerprint: Fingerprint,
+    usual: tuple[Axis, ...],
+    reason: str,
+    reasons: Reasons,
+    on_event: OnEvent,
+) -> tuple[Axis, ...]:
+    wanted, reason = (
+        (usual, reason) if config.train.mirror == "auto" else (config.train.mirror, BY_HAND)
+    )
+    for axis in wanted:
+        if pair := fingerprint.sided_pairs.get(axis):
+            swap = f"{pair[0]} and {pair[1]} would swap sides along {axis}"
+            reason = f"{reason}; {swap}"
+            if config.train.mirror != "auto":
+                on_event(Alarm(f"train.mirror has {axis}, which is left out: {swap}."))
+    axes = tuple(axis for axis in wanted if axis not in fingerprint.sided_pairs)
+    reasons.record("train.mirror", axes, reason)
+    return axes

@@ -1,0 +1,127 @@
+"""Spacing, network, patch and batch, chosen together to fill a step of a given cost."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from segtrain.config import Config
+from segtrain.geometry import Array
+from segtrain.plan import Network
+from segtrain.planning.architecture import Family, rounded_patch, training_flops
+from segtrain.planning.fingerprint import Fingerprint
+
+# The top stage's features, and the step's cost from which each is used.
+WIDTHS = ((8, 0.0), (12, 8e9), (16, 2e10), (24, 1.5e11), (32, 6e11))
+FULL_BLOCKS_FROM_FLOPS, RESIDUAL_FROM_FLOPS = 1.5e12, 1.2e13
+THICK_SLICE_RATIO = 3
+FULL_PATCH_VOXELS = {"unet3d": 128**3, "unet2.5d": 512**2}
+LARGEST_PATCH_VOXELS = {"unet3d": 192**3, "unet2.5d": 768**2}
+BATCH_LIMITS = {"unet3d": (2, 8), "unet2.5d": (8, 64)}
+# A patch that shows less of a scan than this lacks context, and a coarser spacing is worth more.
+WANTED_COVERAGE = 0.4
+VOXELS_ACROSS_THINNEST = 8
+
+
+@dataclass(frozen=True)
+class Size:
+    spacing_mm: Array  # with the median where scans keep their own
+    network: Network
+    patch: tuple[int, ...]
+    batch_size: int
+    coverage: float  # the share of the median scan, or slice, that a patch shows
+    coarsened: bool = False
+
+    @property
+    def step_flops(self) -> float:
+        return self.batch_size * training_flops(self.network, self.patch)
+
+
+def choose_family(config: Config, channels: int, outputs: int, step_flops: float) -> Family:
+    model = config.model
+    is_3d = model.type == "unet3d"
+    width = max(width for width, least_flops in WIDTHS if step_flops >= least_flops)
+    widest = width * (10 if is_3d else 16)
+    features = tuple(min(width * 2**level, widest) for level in range(6 if is_3d else 7))
+    is_auto = model.features == "auto"
+    is_large = is_auto and step_flops >= RESIDUAL_FROM_FLOPS
+    return Family(
+        in_channels=channels,
+        out_channels=outputs,
+        slices=None if is_3d else model.slices,
+        norm=model.norm,
+        features=features if model.features == "auto" else model.features,
+        all_stages=not is_auto,
+        slim=is_auto and step_flops < FULL_BLOCKS_FROM_FLOPS,
+        residual=is_large if model.residual == "auto" else model.residual,
+    )
+
+
+def usual_spacing(config: Config, fingerprint: Fingerprint) -> Array:
+    """The median. Thick slices take their 10th percentile, so that thinner ones are not wasted."""
+    spacing_mm = np.median(fingerprint.spacings_mm, axis=0)
+    if isinstance(config.data.spacing, tuple):
+        spacing_mm[-len(config.data.spacing) :] = config.data.spacing[::-1]
+    elif spacing_mm[0] > THICK_SLICE_RATIO * spacing_mm[1:].max():
+        spacing_mm[0] = np.percentile(fingerprint.spacings_mm[:, 0], 10)
+    return np.asarray(spacing_mm.round(4))
+
+
+def choose_size(
+    config: Config, fingerprint: Fingerprint, family: Family, step_flops: float, ranks: int
+) -> Size:
+    """The size at the usual spacing, or at a coarser one if the patch would see too little."""
+    extent_mm = np.median(fingerprint.extents_mm, axis=0)
+    finest_mm = usual_spacing(config, fingerprint)
+    size = _size_at(finest_mm, extent_mm, config, family, step_flops, ranks)
+    if config.data.spacing != "auto" or config.train.patch != "auto":
+        return size
+    scan_voxels = math.prod(size.network.output_shape((extent_mm / finest_mm).tolist()))
+    wanted = min(WANTED_COVERAGE, 0.7 * FULL_PATCH_VOXELS[config.model.type] / scan_voxels)
+    coarsest_mm = np.maximum(finest_mm, fingerprint.thinnest_mm / VOXELS_ACROSS_THINNEST)
+    if family.slices:
+        coarsest_mm[0] = finest_mm[0]
+    least_mm = float(finest_mm.min())
+    while size.coverage < wanted and least_mm < coarsest_mm.max():
+        least_mm *= 1.1
+        spacing_mm = np.clip(round(least_mm, 2), finest_mm, coarsest_mm).round(4)
+        size = _size_at(spacing_mm, extent_mm, config, family, step_flops, ranks)
+    return replace(size, coarsened=bool((size.spacing_mm > finest_mm).any()))
+
+
+def _size_at(
+    spacing_mm: Array,
+    extent_mm: Array,
+    config: Config,
+    family: Family,
+    step_flops: float,
+    ranks: int,
+) -> Size:
+    shape = extent_mm / spacing_mm
+    least_batch, most_batch = BATCH_LIMITS[config.model.type]
+    if config.train.batch_size != "auto":
+        least_batch = most_batch = config.train.batch_size
+    else:
+        least_batch, most_batch = (ranks * math.ceil(n / ranks) for n in (least_batch, most_batch))
+
+    def sized(wanted: Array, up: bool) -> Size:
+        network = family.network(wanted.tolist(), spacing_mm.tolist())
+        patch = rounded_patch(network, wanted.tolist(), up)
+        batch = int(step_flops / training_flops(network, patch)) // ranks * ranks
+        shown = float(np.minimum(1, patch / shape)[bool(family.slices) :].prod())
+        return Size(spacing_mm, network, patch, min(max(batch, least_batch), most_batch), shown)
+
+    if config.train.patch != "auto":
+        return sized(np.array([*config.train.patch, 1][2::-1], float), up=True)
+
+    def is_too_large(size: Size) -> bool:
+        voxels = math.prod(size.network.output_shape(size.patch))
+        return size.step_flops > step_flops or voxels > LARGEST_PATCH_VOXELS[config.model.type]
+
+    # The patch keeps the scan's proportions, but a very long scan does not make it a rod.
+    wanted = np.minimum(extent_mm, 2 * np.median(extent_mm)) / spacing_mm
+    size = sized(np.maximum(wanted, 1), up=True)
+    while is_too_large(size) and wanted[1:].max() > 16:
+        size = sized(np.maximum(wanted, np.minimum(shape, 8)), up=False)
+        wanted = wanted * 0.97
+    return size

@@ -1,0 +1,86 @@
+"""Fine-tuning: what a source model fixes of a plan, and which of its weights are reused."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from segtrain.config import Config
+from segtrain.errors import InputError
+from segtrain.events import Note, OnEvent
+from segtrain.model.modelfile import Model, read_model
+from segtrain.model.unet import UNet
+from segtrain.plan import Channel, Plan, format_axes
+from segtrain.runs import find_run, model_files
+
+
+def read_source(config: Config, on_event: OnEvent) -> Model | None:
+    if config.train.init_from is None:
+        return None
+    first, *others = model_files(find_run(config.train.init_from, on_event), on_event)
+    if others:
+        raise InputError(f"train.init_from has several folds. Name one, such as {first.parent}.")
+    return read_model(first)
+
+
+def refuse_misfit(config: Config, channels: tuple[Channel, ...], source: Plan) -> None:
+    if differences := list(_differences(config, channels, source)):
+        raise InputError(
+            f"{config.train.init_from} does not fit: {'; '.join(differences)}. Fine-tuning keeps "
+            "the network and the preprocessing. Leave such settings out, or choose another model."
+        )
+
+
+def _differences(config: Config, channels: tuple[Channel, ...], source: Plan) -> Iterator[str]:
+    theirs = source.preprocessing.channels
+    if [c.modality for c in channels] != [c.modality for c in theirs]:
+        ours, its = (", ".join(c.modality for c in own) for own in (channels, theirs))
+        yield f"its channels are [{its}], and the data's are [{ours}]"
+    elif config.data.window and [c.scaling for c in channels] != [c.scaling for c in theirs]:
+        yield "its data.window is another"
+    network = source.network
+    own = {
+        "type": "unet2.5d" if network.slices else "unet3d",
+        "slices": network.slices or config.model.slices,
+        "features": tuple(stage.features for stage in network.stages),
+        "norm": network.norm,
+        "residual": network.residual,
+    }
+    for key in sorted(config.model.model_fields_set):
+        if (asked := getattr(config.model, key)) not in ("auto", own[key]):
+            yield f"its model.{key} is {own[key]}, not {asked}"
+    spacing_mm = [step for step in source.preprocessing.spacing_mm[::-1] if step]
+    asked_mm = () if config.data.spacing == "native" else config.data.spacing
+    if asked_mm != "auto" and (
+        len(asked_mm) != len(spacing_mm) or not np.allclose(asked_mm, spacing_mm, rtol=1e-3)
+    ):
+        yield f"its data.spacing is {format_axes(source.preprocessing.spacing_mm)}"
+
+
+def reuse_weights(network: UNet, plan: Plan, source: Model, on_event: OnEvent) -> None:
+    """Copy all but the head, and of the head, the classes that have the same name."""
+    weights = source.network.state_dict()
+    head = {name: t.clone() for name, t in network.state_dict().items() if name.startswith("head.")}
+    ours, theirs = _outputs(plan), _outputs(source.plan)
+    shared = [
+        name
+        for name in ours
+        if name in theirs and plan.loss.activation == source.plan.loss.activation
+    ]
+    with torch.no_grad():
+        for key, tensor in head.items():
+            for name in shared:
+                tensor[ours.index(name)] = weights[key][theirs.index(name)]
+    network.load_state_dict(weights | head)
+    reused = [name for name in plan.labelling.names if name in shared]
+    new = [name for name in plan.labelling.names if name not in shared]
+    on_event(
+        Note(
+            "Reused the source model's preprocessing, encoder and decoder. Outputs reused: "
+            f"{', '.join(reused) or 'none'}. Outputs that start afresh: {', '.join(new) or 'none'}."
+        )
+    )
+
+
+def _outputs(plan: Plan) -> list[str | None]:
+    return [*[None] * (plan.loss.activation == "softmax"), *plan.labelling.names]
