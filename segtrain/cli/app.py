@@ -1,0 +1,249 @@
+"""The commands. Each imports its workflow when it runs, so that `--help` needs no torch."""
+
+import enum
+from dataclasses import asdict
+from importlib.metadata import version as installed_version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from segtrain.cli import tables
+from segtrain.cli.display import displaying, out
+from segtrain.config import load_config
+from segtrain.errors import InputError, SegtrainError
+
+app = typer.Typer(
+    help="Train 3D and 2.5D U-Nets on medical scans, in the time and memory that you have.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Format = enum.StrEnum("Format", ["nifti", "nrrd", "seg", "rtstruct"])
+RUN_HELP = "A run folder or a model file. Default: the newest run under ./runs."
+ConfigArgument = Annotated[str, Argument(metavar="CONFIG", help="A YAML file or a data folder.")]
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.time=10m.")
+]
+RunArgument = Annotated[Path | None, Argument(metavar="[RUN]", help=RUN_HELP)]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+DeviceOption = Annotated[str, Option(help="auto, cuda, cuda:N, mps or cpu.")]
+PrecisionOption = Annotated[str, Option(help="auto, fp16, bf16 or fp32.")]
+MemoryOption = Annotated[str, Option(help="The most device memory to use, such as 8GB.")]
+Preview = Annotated[bool, Option("--preview", help="Draw each mask over its scan, as a PNG.")]
+
+
+@app.callback(invoke_without_command=True)
+def options(
+    debug: Annotated[bool, Option("--debug", help="Show a traceback with any error.")] = False,
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
+        out.print(f"segtrain {installed_version('segtrain')}")
+        raise typer.Exit
+
+
+@app.command()
+def train(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    restart: Annotated[bool, Option("--restart", help="Move the old run aside.")] = False,
+    cv: Annotated[bool, Option("--cv", help="Train every fold, or only data.fold if set.")] = False,
+) -> None:
+    """Check the data, plan, train and validate. Run again, it resumes."""
+    loaded = load_config(config, overrides or ())
+    from segtrain.training.ranks import is_leader
+    from segtrain.workflows.train import train
+
+    with displaying() as display:
+        result = train(loaded, restart=restart, cv=cv, on_event=display)
+    if is_leader():
+        tables.print_result(result)
+
+
+@app.command()
+def validate(
+    run: RunArgument = None,
+    data: Annotated[str | None, Option(help="A config or folder to score instead.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="The results' folder.")] = None,
+    predictions: Annotated[Path | None, Option(help="Score this folder's masks instead.")] = None,
+    preview: Preview = False,
+    device: DeviceOption = "auto",
+    precision: PrecisionOption = "auto",
+    memory: MemoryOption = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Score whole scans: the run's held-out cases, or other data."""
+    from segtrain.workflows.validate import validate
+
+    with displaying() as display:
+        result = validate(
+            run,
+            data,
+            output,
+            predictions=predictions,
+            preview=preview,
+            device=device,
+            precision=precision,
+            memory=memory,
+            on_event=display,
+        )
+    if as_json:
+        tables.print_json(result.metrics)
+    else:
+        tables.print_result(result)
+
+
+@app.command()
+def predict(
+    inputs: Annotated[
+        list[str] | None,
+        Argument(metavar="INPUT...", help="Files, DICOM folders, trees of scans or patterns."),
+    ] = None,
+    run: Annotated[list[Path] | None, Option(help=f"{RUN_HELP} Repeat it to combine.")] = None,
+    output: Annotated[Path, Option("--output", "-o", help="The masks' folder.")] = Path(
+        "predictions"
+    ),
+    format: Annotated[Format, Option(case_sensitive=False, help="Of the masks.")] = Format.nifti,
+    channel: Annotated[
+        list[str] | None, Option(metavar="NAME=PATTERN", help="Where one channel's files are.")
+    ] = None,
+    tta: Annotated[bool, Option("--tta", help="Average over training's mirrorings.")] = False,
+    overlap: Annotated[float, Option(help="Of neighbouring windows, from 0 to 0.9.")] = 0.5,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Write each class's probability too.")
+    ] = False,
+    preview: Preview = False,
+    skip_existing: Annotated[
+        bool, Option("--skip-existing", help="Pass over scans that have a mask.")
+    ] = False,
+    device: DeviceOption = "auto",
+    precision: PrecisionOption = "auto",
+    memory: MemoryOption = "auto",
+) -> None:
+    """Write a mask for each scan, on that scan's grid."""
+    if not inputs and not channel:
+        raise InputError("there is no scan to predict. Give one: segtrain predict volume.nii.gz")
+    if malformed := [text for text in channel or () if "=" not in text]:
+        raise InputError(f"--channel {malformed[0]} has no name. Write it as NAME=PATTERN.")
+    from segtrain.workflows.predict import predict
+
+    with displaying() as display:
+        predict(
+            inputs or (),
+            run,
+            output,
+            format=format.value,  # type: ignore[arg-type]
+            channels=dict(text.split("=", 1) for text in channel or ()),
+            tta=tta,
+            overlap=overlap,
+            probabilities=probabilities,
+            preview=preview,
+            skip_existing=skip_existing,
+            device=device,
+            precision=precision,
+            memory=memory,
+            on_event=display,
+            on_prediction=tables.print_prediction,
+        )
+
+
+@app.command()
+def init(
+    data: Annotated[Path, Argument(metavar="DATA", help="A folder of scans and masks.")],
+    output: Annotated[Path | None, Option("--output", "-o", help="Default: config.yaml.")] = None,
+) -> None:
+    """Write a short config for a folder."""
+    from segtrain.workflows.init import init
+
+    with displaying() as display:
+        tables.print_path("Wrote", init(data, output, display))
+
+
+@app.command()
+def check(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """List every problem in the data, and draw each mask over its image."""
+    loaded = load_config(config, overrides or ())
+    from segtrain.workflows.check import check
+
+    with displaying() as display:
+        result = check(loaded, display)
+    if as_json:
+        tables.print_json(result.to_json())
+    else:
+        tables.print_check(result)
+    if result.errors:
+        raise InputError(f"the data cannot be trained on. Errors, listed above: {result.errors}.")
+
+
+@app.command()
+def plan(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show what `train` would do, why, and where the memory goes."""
+    loaded = load_config(config, overrides or ())
+    from segtrain.workflows.plan import plan
+
+    with displaying() as display:
+        outlook = plan(loaded, display)
+    if as_json:
+        tables.print_json(outlook.to_json())
+    else:
+        tables.print_outlook(outlook)
+
+
+@app.command()
+def convert(
+    source: Annotated[Path, Argument(metavar="INPUT", help="An image or a mask.")],
+    output: Annotated[Path, Argument(metavar="OUTPUT", help="A .nii.gz, .nii, .nrrd or .mha.")],
+    like: Annotated[Path | None, Option(metavar="IMAGE", help="Use this image's grid.")] = None,
+) -> None:
+    """Write an image or a mask as segtrain reads it."""
+    from segtrain.workflows.convert import convert
+
+    with displaying() as display:
+        for path in convert(source, output, like, display):
+            tables.print_path("Wrote", path)
+
+
+@app.command()
+def export(
+    output: Annotated[Path, Option("--output", "-o", metavar="MODEL.onnx", help="The file.")],
+    run: RunArgument = None,
+) -> None:
+    """Write the network as ONNX, with its preprocessing recipe."""
+    from segtrain.workflows.export import export
+
+    with displaying() as display:
+        export(run, output, display)
+    tables.print_path("Wrote", output)
+
+
+@app.command()
+def selftest(device: DeviceOption = "auto", as_json: AsJson = False) -> None:
+    """Prove the engine on this machine's device."""
+    from segtrain.workflows.selftest import selftest
+
+    with displaying() as display:
+        name, verdicts = selftest(device, display)
+    if as_json:
+        tables.print_json({"device": name, "checks": [asdict(verdict) for verdict in verdicts]})
+    else:
+        tables.print_verdicts(name, verdicts)
+    if failed := [verdict.check for verdict in verdicts if not verdict.passed]:
+        raise SegtrainError(f"the self-test failed: {', '.join(failed)}.")
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path, Argument(metavar="[FOLDER]", help="Where to.")] = Path("segtrain-demo"),
+) -> None:
+    """Make phantom scans, then train, validate and predict."""
+    from segtrain.workflows.demo import demo
+
+    with displaying() as display:
+        result, prediction = demo(folder, display)
+    tables.print_result(result)
+    tables.print_prediction(prediction)

@@ -1,0 +1,100 @@
+"""Events on stderr: a bar on a terminal, and plain lines anywhere else."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+from rich.text import Text
+
+from segtrain.events import Alarm, Event, Note, Progress
+
+LINE_EVERY_SECONDS = 10
+
+# Markup is off everywhere: names from users stay text.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def plain(value: object) -> str:
+    """Text that cannot steer a terminal, or fail to be encoded."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value))
+
+
+def say(label: str, style: str, message: object, console: Console = err) -> None:
+    text = plain(message).replace("\n", "\n" + " " * len(label))
+    console.print(Text.assemble((label, style), text))
+
+
+class Display:
+    def __init__(self) -> None:
+        self._started: dict[str, tuple[float, float]] = {}  # by task: when, and at how much done
+        self._last_line = time.monotonic()
+        self._tasks: dict[str, bars.TaskID] = {}
+        self._bars = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(bar_width=20),
+            bars.TextColumn("{task.fields[text]}", markup=False),
+            console=err,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=out.is_terminal,
+        )
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Note(message):
+                say("", "", message)
+            case Alarm(message):
+                say("warning: ", "bold yellow", message)
+            case Progress():
+                self._show(event)
+
+    def close(self) -> None:
+        if err.is_terminal:
+            self._bars.stop()
+
+    def _show(self, event: Progress) -> None:
+        now, is_finished = time.monotonic(), event.done >= event.total
+        since, first_done = self._started.setdefault(event.task, (now, event.done))
+        parts = [f"{min(1, event.done / event.total):.0%}", event.detail]
+        if not is_finished and event.done > first_done:
+            left = (now - since) * (event.total - event.done) / (event.done - first_done)
+            parts.append(f"{_clock(left)} left")
+        text = ", ".join(filter(None, parts))
+        if err.is_terminal:
+            self._draw(event, text, is_finished)
+        is_due = not err.is_terminal and now - self._last_line >= LINE_EVERY_SECONDS
+        if is_due or (is_finished and event.detail):
+            self._last_line = now
+            say("", "", f"{event.task}: {text}")
+        if is_finished:
+            del self._started[event.task]
+
+    def _draw(self, event: Progress, text: str, is_finished: bool) -> None:
+        if event.task not in self._tasks:
+            self._tasks[event.task] = self._bars.add_task(event.task, text=text)
+            self._bars.start()
+        task = self._tasks[event.task]
+        self._bars.update(task, completed=event.done, total=event.total, text=text)
+        if is_finished:
+            self._bars.remove_task(self._tasks.pop(event.task))
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        if minutes >= 60
+        else f"{minutes}:{seconds:02}"
+    )
+
+
+@contextmanager
+def displaying() -> Iterator[Display]:
+    display = Display()
+    try:
+        yield display
+    finally:
+        display.close()

@@ -1,0 +1,132 @@
+"""Results on stdout."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from segtrain.cli.display import out, plain, say
+from segtrain.config import format_bytes
+
+if TYPE_CHECKING:
+    from segtrain.workflows.batch import Prediction
+    from segtrain.workflows.check import CheckResult
+    from segtrain.workflows.plan import Outlook
+    from segtrain.workflows.reporting import Result
+    from segtrain.workflows.selftest import Verdict
+
+SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
+PIPED_WIDTH = 160
+
+
+def print_json(value: object) -> None:
+    out.print(json.dumps(value, indent=2))
+
+
+def print_path(label: str, path: Path) -> None:
+    here = Path.cwd()
+    out.print(plain(f"{label} {path.relative_to(here) if path.is_relative_to(here) else path}"))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: bool = False) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for number, title in enumerate(header):
+        table.add_column(title, justify="right" if numeric and number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    if not out.is_terminal:
+        out.width = PIPED_WIDTH
+    out.print("", table, "", sep="\n", soft_wrap=False)
+
+
+def _number(value: float | None, digits: int = 3) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def _interval(ends: Sequence[float] | None) -> str:
+    return f"{ends[0]:.3f} to {ends[1]:.3f}" if ends else "-"
+
+
+def print_result(result: "Result") -> None:
+    if metrics := result.metrics:
+        rows: list[Sequence[object]] = [
+            (
+                name,
+                _number(own["dice"]["mean"]),
+                _interval(own["dice"]["interval"]),
+                _number(own["hd95_mm"]["mean"], 1),
+                *(own["outcomes"][outcome] for outcome in ("found", "missed", "spurious")),
+            )
+            for name, own in metrics["classes"].items()
+        ]
+        _table(
+            ("class", "Dice", "95% interval", "HD95 mm", "found", "missed", "spurious"), rows, True
+        )
+        out.print(f"Mean Dice {_number(metrics['mean_dice'], 4)} on {len(metrics['cases'])} cases.")
+    else:
+        out.print("Nothing was held out, so there are no scores.")
+    print_path("Report:", result.folder / "report.html")
+
+
+def print_prediction(prediction: "Prediction") -> None:
+    volumes = ", ".join(f"{name} {ml:,.2f} ml" for name, ml in prediction.volumes_ml.items())
+    place = prediction.masks[0].parent if len(prediction.masks) > 1 else prediction.masks[0]
+    out.print(plain(f"{place}: {volumes}"))
+
+
+def print_check(result: "CheckResult") -> None:
+    from segtrain.data.checks import said_once
+
+    summary: dict[str, Any] = result.summary
+    split = ", ".join(f"{count} {side}" for side, count in summary["split"].items() if count)
+    out.print(
+        f"{summary['cases']} cases, {summary['readable']} readable" + f": {split}" * bool(split)
+    )
+    if summary["readable"]:
+        out.print(f"Channels: {summary['channels']}. Empty masks: {summary['empty_masks']}.")
+        spreads = (
+            (key, *(" x ".join(f"{n:g}" for n in axes) for axes in summary[key].values()))
+            for key in ("shape", "spacing_mm")
+        )
+        _table(("LR x AP x SI", "least", "median", "most"), spreads)
+        classes = summary["classes"].items()
+        rows = ((name, c["value"], c["cases"], _number(c["median_ml"], 2)) for name, c in classes)
+        _table(("class", "value", "cases", "median ml"), rows, numeric=True)
+    errors = [finding for finding in result.findings if finding.severity == "error"]
+    for finding in said_once(f for f in result.findings if f.severity != "error") + errors:
+        say(f"{finding.severity}: ", SEVERITY_STYLES[finding.severity], finding, out)
+    if not result.findings:
+        out.print("No problems found.")
+    if result.contact_sheets:
+        print_path("See that each mask lies on its anatomy:", result.contact_sheets[0].parent)
+
+
+def print_outlook(outlook: "Outlook") -> None:
+    device, footprint = outlook.device, outlook.fit.footprint
+    _table(
+        ("setting", "value", "why"),
+        ((d.setting, d.value, d.reason) for d in outlook.plan.decisions),
+    )
+    parts = {
+        "weights": footprint.weights,
+        "gradients": footprint.gradients,
+        "optimiser state": footprint.optimizer,
+        **{f"activations: {stage}": size for stage, size in footprint.activations.items()},
+        "peak of a training step": footprint.peak,
+        "one validation window, at most": outlook.validation_window_bytes,
+    }
+    _table(("memory", "estimated"), ((k, format_bytes(v)) for k, v in parts.items()), numeric=True)
+    out.print(
+        f"It fits {device.name}, whose {format_bytes(device.memory_bytes)} leave "
+        f"{format_bytes(device.room_bytes)} for tensors: {outlook.fit.execution}."
+    )
+
+
+def print_verdicts(device_name: str, verdicts: Sequence["Verdict"]) -> None:
+    out.print(f"Self-test on {device_name}")
+    rows = ((v.check, "pass" if v.passed else "FAIL", v.detail) for v in verdicts)
+    _table(("check", "result", "found"), rows)

@@ -1,0 +1,123 @@
+"""Many scans through one model, with reading and writing overlapping the network."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from segtrain.data.images import read_image
+from segtrain.data.inputs import PredictionInput
+from segtrain.errors import SegtrainError
+from segtrain.evaluation.figures import cut_views, write_preview
+from segtrain.events import Alarm
+from segtrain.inference.components import keep_largest
+from segtrain.inference.probabilities import gathering
+from segtrain.inference.segmenter import Segmenter
+from segtrain.io import SUFFIXES, MaskFormat, Scan, Source, check_writable, class_paths
+from segtrain.labels import LabelMap
+from segtrain.threads import map_ahead
+from segtrain.workflows.predictor import unfamiliar
+from segtrain.workflows.scoring import save_labels
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What `predict` returns for a scan."""
+
+    name: str
+    masks: list[Path]  # one file, or one a class if classes overlap
+    volumes_ml: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """While one scan is in the network, the next is read and the last is written."""
+
+    segmenter: Segmenter
+    format: MaskFormat = "nifti"
+    probabilities: bool = False
+    preview: bool = False
+
+    def outcomes(
+        self, scans: Sequence[PredictionInput]
+    ) -> Iterator[tuple[PredictionInput, Prediction | SegtrainError]]:
+        reads = map_ahead(lambda scan: _caught(partial(self._read, scan)), scans, ahead=1)
+        writing: tuple[PredictionInput, Future[Prediction | SegtrainError]] | None = None
+        with closing(reads), ThreadPoolExecutor(1) as writer:
+            for scan in scans:
+                write = self._segmented(scan, next(reads))
+                if writing:
+                    yield writing[0], writing[1].result()
+                writing = scan, writer.submit(_caught, write)
+            if writing:
+                yield writing[0], writing[1].result()
+
+    def is_written(self, scan: PredictionInput) -> bool:
+        labelling = self.segmenter.plan.labelling
+        paths = [scan.output]
+        if labelling.arrangement == "overlapping" and self.format in ("nifti", "nrrd"):
+            paths = class_paths(scan.output, labelling.names)
+        paths += [self._beside(scan, ".probabilities.nii.gz")] * self.probabilities
+        paths += [self._beside(scan, ".png")] * self.preview
+        return all(path.exists() for path in paths)
+
+    def _read(self, scan: PredictionInput) -> tuple[Scan, tuple[str, ...]]:
+        image, modalities = read_image(scan.images)
+        check_writable(image.source, self.format)
+        self.segmenter.frame(image.volume)
+        return image, image.warnings + unfamiliar(image.volume, modalities, self.segmenter.plan)
+
+    def _segmented(
+        self, scan: PredictionInput, read: tuple[Scan, tuple[str, ...]] | SegtrainError
+    ) -> Callable[[], Prediction] | SegtrainError:
+        return (
+            read
+            if isinstance(read, SegtrainError)
+            else _caught(partial(self._segment, scan, *read))
+        )
+
+    def _segment(
+        self, scan: PredictionInput, image: Scan, warnings: Sequence[str]
+    ) -> Callable[[], Prediction]:
+        """Run the network. The result writes the mask, and holds the image no longer."""
+        segmenter, labelling = self.segmenter, self.segmenter.plan.labelling
+        for warning in warnings:
+            segmenter.on_event(Alarm(f"{scan.name}: {warning}"))
+        with ExitStack() as stack:
+            scores = None
+            if self.probabilities:
+                frame, classes = segmenter.frame(image.volume), len(labelling.classes)
+                scores = stack.enter_context(gathering(frame, classes, scan.output.parent))
+            labels = segmenter.segment(image.volume, scores.add if scores else None)
+            if scores:
+                scores.write(self._beside(scan, ".probabilities.nii.gz"), image.source)
+        labels = keep_largest(labels, segmenter.largest_component_only)
+        if self.preview:
+            views = cut_views(image.volume, None, labels)
+            write_preview(self._beside(scan, ".png"), views, scan.name, labelling.names)
+        return partial(self._write, scan, labels, image.source)
+
+    def _write(self, scan: PredictionInput, labels: LabelMap, source: Source) -> Prediction:
+        labelling = self.segmenter.plan.labelling
+        masks = save_labels(scan.output, labels, labelling, source, self.format)
+        volumes_ml = (labels.class_voxels * labels.grid.voxel_ml).tolist()
+        return Prediction(scan.name, masks, dict(zip(labelling.names, volumes_ml, strict=True)))
+
+    def _beside(self, scan: PredictionInput, suffix: str) -> Path:
+        return scan.output.with_name(scan.output.name.removesuffix(SUFFIXES[self.format]) + suffix)
+
+
+def _caught(work: Callable[[], T] | SegtrainError) -> T | SegtrainError:
+    """The result of the work, or its failure, or that of an earlier stage."""
+    if isinstance(work, SegtrainError):
+        return work
+    try:
+        return work()
+    except SegtrainError as error:
+        # A fresh one, since the traceback would keep the scan's voxels alive.
+        return type(error)(str(error))

@@ -1,0 +1,34 @@
+"""`segtrain demo`: the main job, on phantom scans."""
+
+from pathlib import Path
+
+from segtrain.config import load_config
+from segtrain.data.phantoms import write_phantoms
+from segtrain.errors import InputError
+from segtrain.events import Note, OnEvent
+from segtrain.files import read_text, write_text
+from segtrain.workflows.batch import Prediction
+from segtrain.workflows.predict import predict
+from segtrain.workflows.reporting import Result
+from segtrain.workflows.train import train
+
+CASES = 20
+HEADING = "# Written by `segtrain demo`.\n"
+CONFIG = f"{HEADING}name: demo\ndata: phantoms\ntrain:\n  time: 1m\n"
+
+
+def demo(folder: Path, on_event: OnEvent) -> tuple[Result, Prediction]:
+    path = folder / "config.yaml"
+    if not (path.is_file() and read_text(path).startswith(HEADING)):
+        if folder.is_file() or path.exists() or (folder / "phantoms").exists():
+            raise InputError(f"the demo would write over files in {folder}. Name a new folder.")
+        write_text(path, CONFIG)
+    write_phantoms(folder / "phantoms", CASES)
+    on_event(Note(f"Made {CASES} phantom CT scans, and {path}."))
+    config = load_config(path).model_copy(update={"output": folder.resolve() / "runs"})
+    result = train(config, on_event=on_event)
+    scan = folder / "phantoms" / "imagesTs" / "new_scan.nii.gz"
+    [prediction] = predict(
+        scan, result.run, folder / "predictions", preview=True, on_event=on_event
+    )
+    return result, prediction

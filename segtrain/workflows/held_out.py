@@ -1,0 +1,111 @@
+"""Validation of a run on the cases that it held out, alone or pooled over its folds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from segtrain.data.cases import Case
+from segtrain.data.checks import some
+from segtrain.data.discovery import find_cases
+from segtrain.errors import InputError
+from segtrain.events import Note
+from segtrain.inference.segmenter import Segmenter
+from segtrain.io import Scan
+from segtrain.labels import LabelMap
+from segtrain.model.modelfile import Model, read_model, write_model
+from segtrain.runs import Run
+from segtrain.workflows.reporting import Result, publish
+from segtrain.workflows.resuming import stored_config
+from segtrain.workflows.scoring import Predict, Scorer, Scores
+from segtrain.workflows.status import AlarmLog
+
+MakeSegmenter = Callable[[Sequence[Model]], Segmenter]
+
+
+def held_out_cases(run: Run) -> list[Case]:
+    ids = [case for part in run.folds() or [run] for case in _held_out_ids(part)]
+    if not ids:
+        return []
+    remedy = f"If the data has moved, correct data.root in {run.config}, or use --data."
+    try:
+        cases = {case.id: case for case in find_cases(stored_config(run).data).cases}
+    except InputError as error:
+        raise InputError(f"{error} {remedy}") from error
+    if missing := [case for case in ids if case not in cases]:
+        raise InputError(f"the held-out cases {some(missing)} are no longer there. {remedy}")
+    return [cases[case] for case in ids]
+
+
+def _held_out_ids(run: Run) -> list[str]:
+    split = run.read_plan().split if run.model.exists() else None
+    return list(split.val) if split else []
+
+
+def validate_run(
+    run: Run,
+    folder: Path,
+    make_segmenter: MakeSegmenter,
+    log: AlarmLog,
+    *,
+    preview: bool = False,
+    choose_filter: bool = False,
+) -> Result:
+    """Predict each held-out case with the model that did not train on it, and score them all."""
+    parts = [part for part in run.folds() or [run] if part.model.exists()]
+    owners = {case: part for part in parts for case in _held_out_ids(part)}
+    loaded: dict[Run, Segmenter] = {}
+
+    def segmenter_of(case: Case) -> Segmenter:
+        if (part := owners[case.id]) not in loaded:
+            loaded.clear()
+            loaded[part] = make_segmenter([read_model(part.model)])
+        return loaded[part]
+
+    def predict(case: Case, scan: Scan) -> LabelMap:
+        return segmenter_of(case).segment(scan.volume)
+
+    return _validate(run, parts, folder, predict, log, preview, choose_filter)
+
+
+def pool_folds(run: Run, log: AlarmLog) -> Result:
+    """Score the masks that the folds saved, together, and choose the filter on them all."""
+    labelling = run.read_plan().labelling
+    scorers = {
+        case: Scorer(labelling, "world", fold.validation, log)
+        for fold in run.folds()
+        for case in _held_out_ids(fold)
+    }
+
+    def saved(case: Case, scan: Scan) -> LabelMap:
+        return scorers[case.id].saved(case, scan)
+
+    return _validate(run, run.folds(), run.validation, saved, log, False, True)
+
+
+def _validate(
+    run: Run,
+    parts: Sequence[Run],
+    folder: Path,
+    predict: Predict,
+    log: AlarmLog,
+    preview: bool,
+    choose_filter: bool,
+) -> Result:
+    plan, cases = read_model(parts[0].model).plan, held_out_cases(run)
+    scorer = Scorer(plan.labelling, stored_config(run).data.align, folder, log, preview)
+    largest_only = () if choose_filter else plan.largest_component_only
+    scores: Scores | None = None
+    if cases:
+        scores = scorer.score(cases, predict, largest_only, try_filter=choose_filter)
+    if scores and scores.would_gain:
+        largest_only = scores.would_gain
+        names = ", ".join(plan.labelling.names[number] for number in largest_only)
+        log(Note(f"Keeping only the largest component helps, and is now done, for: {names}."))
+        scores = scorer.score(cases, scorer.saved, largest_only)
+    for part in parts if choose_filter else ():
+        model = read_model(part.model)
+        if model.plan.largest_component_only != largest_only:
+            chosen = model.plan.replace(largest_component_only=largest_only)
+            write_model(part.model, replace(model, plan=chosen))
+    examples = scorer.examples(cases, scores.final, scorer.saved) if scores else []
+    return publish(folder, run.folder, plan.labelling, scores, examples, largest_only, log)

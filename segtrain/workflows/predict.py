@@ -1,0 +1,76 @@
+"""`segtrain predict`: a mask for each scan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from segtrain.data.inputs import find_inputs
+from segtrain.errors import InputError, SegtrainError
+from segtrain.events import Note, OnEvent, Progress, log_event
+from segtrain.inference.segmenter import DEFAULT_OVERLAP, Segmenter
+from segtrain.io import SUFFIXES, MaskFormat
+from segtrain.workflows.batch import Batch, Prediction
+from segtrain.workflows.predictor import Runs, load_models, open_device
+
+
+def predict(
+    inputs: str | Path | Sequence[str | Path] = (),
+    run: Runs = None,
+    output: str | Path = "predictions",
+    *,
+    format: MaskFormat = "nifti",
+    channels: Mapping[str, str] | None = None,
+    tta: bool = False,
+    overlap: float = DEFAULT_OVERLAP,
+    probabilities: bool = False,
+    preview: bool = False,
+    skip_existing: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+    memory: str | int = "auto",
+    on_event: OnEvent = log_event,
+    on_prediction: Callable[[Prediction], None] | None = None,
+) -> list[Prediction]:
+    """Write a mask for each scan in `inputs`: files, DICOM folders, trees of scans or patterns.
+
+    If some scans fail, the rest are written, and then a `SegtrainError` lists the failures.
+    `on_prediction` is called as each mask is written.
+    """
+    if format not in SUFFIXES:
+        raise InputError(f"the format {format!r} is unknown. Use {', '.join(SUFFIXES)}.")
+    folder, models = Path(output).expanduser(), load_models(run, on_event)
+    names = [channel.name for channel in models[0].plan.preprocessing.channels]
+    texts = [str(inputs)] if isinstance(inputs, (str, Path)) else list(map(str, inputs))
+    scans = find_inputs(texts, channels or {}, names, folder, SUFFIXES[format])
+    hardware = open_device(device, precision, memory, on_event)
+    segmenter = Segmenter(models, *hardware, on_event, tta=tta, overlap=overlap, scratch=folder)
+    batch = Batch(segmenter, format, probabilities, preview)
+    if skip_existing:
+        count, scans = len(scans), [scan for scan in scans if not batch.is_written(scan)]
+        on_event(Note(f"Skipping {count - len(scans)} of {count} scans, whose masks exist."))
+
+    predictions, failures = [], {}
+    for done, (scan, outcome) in enumerate(batch.outcomes(scans), start=1):
+        if isinstance(outcome, SegtrainError):
+            failures[scan.name] = outcome
+        else:
+            predictions.append(outcome)
+            if on_prediction:
+                on_prediction(outcome)
+        on_event(Progress("Predicting", done, len(scans)))
+    _raise_failures(failures, len(scans))
+    return predictions
+
+
+def _raise_failures(failures: Mapping[str, SegtrainError], count: int) -> None:
+    if not failures:
+        return
+    kind = (
+        InputError if all(isinstance(e, InputError) for e in failures.values()) else SegtrainError
+    )
+    lines = [f"{name}: {error}" for name, error in failures.items()]
+    if count > 1:
+        heading = (
+            f"{len(failures)} of {count} scans failed, and {count - len(failures)} were written:"
+        )
+        lines = [heading, *(f"- {line}" for line in lines)]
+    raise kind("\n".join(lines))

@@ -1,0 +1,137 @@
+"""`segtrain train`: one run, or every fold of a cross-validation."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from segtrain.config import Config, apply_overrides, dump_config, load_config
+from segtrain.data.cases import Dataset
+from segtrain.data.discovery import find_cases
+from segtrain.data.splits import fold_count, without_fixed_validation
+from segtrain.data.study import study_data
+from segtrain.device import Device, find_device
+from segtrain.errors import InputError
+from segtrain.events import Note, OnEvent, ignore_event, log_event
+from segtrain.files import write_text
+from segtrain.plan import Plan
+from segtrain.planning.planner import make_plan
+from segtrain.planning.transfer import read_source
+from segtrain.runs import Run
+from segtrain.training.ranks import Ranks, is_leader, join_ranks
+from segtrain.training.trainer import check_tensorboard
+from segtrain.workflows.fitting import Fitting
+from segtrain.workflows.held_out import pool_folds
+from segtrain.workflows.reporting import Result
+from segtrain.workflows.resuming import changed_keys, refuse_other_config
+from segtrain.workflows.status import AlarmLog, announce
+
+
+def train(
+    config: Config | str | Path | Mapping[str, Any],
+    *,
+    restart: bool = False,
+    cv: bool = False,
+    on_event: OnEvent = log_event,
+) -> Result:
+    """Check the data, plan, train and validate. Called again, it resumes.
+
+    `config` is a loaded config, or anything that `load_config` takes. `restart` moves an old run
+    of the same name aside. `cv` trains every fold, or only `data.fold` if that is set.
+    """
+    config = config if isinstance(config, Config) else load_config(config)
+    on_event = on_event if is_leader() else ignore_event
+    check_tensorboard(config.engine)
+    device = find_device(config.engine.device, config.engine.memory, on_event)
+    dataset = find_cases(config.data)
+    run = Run(config.output / config.name)
+    if not restart and (run.checkpoint.exists() if cv else run.folds()):
+        raise InputError(
+            f"{run.folder} was trained {'without' if cv else 'with'} --cv. Do the same, or use "
+            "--restart, or give this run another name with name=NAME."
+        )
+    with join_ranks(device) as ranks:
+        if cv:
+            return _cross_validate(run, config, dataset, device, ranks, restart, on_event)
+        with _held_by_leader(run, ranks):
+            return Fitting(run, config, dataset, device, ranks, AlarmLog(on_event)).complete(
+                restart
+            )
+
+
+@contextmanager
+def _held_by_leader(run: Run, ranks: Ranks) -> Iterator[None]:
+    with ExitStack() as stack:
+        ranks.from_leader(lambda: stack.enter_context(run.locked()))
+        yield
+
+
+def _cross_validate(
+    run: Run,
+    config: Config,
+    dataset: Dataset,
+    device: Device,
+    ranks: Ranks,
+    restart: bool,
+    on_event: OnEvent,
+) -> Result:
+    if config.data.fold == "all":
+        raise InputError("--cv holds each fold out in turn, and data.fold is `all`. Drop one.")
+    dataset = without_fixed_validation(dataset)
+    count = fold_count(dataset, config.data.folds)
+    is_one_fold = "fold" in config.data.model_fields_set
+    log = AlarmLog(on_event)
+
+    def plan_together() -> Plan:
+        with run.locked(wait=True):
+            if restart and not is_one_fold:
+                for fold in run.folds():
+                    with fold.locked():  # Refuses if a fold is being trained.
+                        pass
+                run.set_aside(on_event)
+            return _shared_plan(run, config, dataset, count, device, ranks.count, log)
+
+    def pool() -> Result | None:
+        with run.locked(wait=True):
+            if left := [fold.folder.name for fold in run.folds() if not fold.metrics.exists()]:
+                on_event(Note(f"The pooled result waits for {', '.join(left)}."))
+                return None
+            return pool_folds(run, log)
+
+    plan = ranks.from_leader(plan_together)
+    for number in [config.data.fold] if is_one_fold else range(count):
+        on_event(Note(f"Fold {number}, of 0 to {count - 1}."))
+        fold, own = run.fold(number), apply_overrides(config, [f"data.fold={number}"])
+        with _held_by_leader(fold, ranks):
+            fitting = Fitting(fold, own, dataset, device, ranks, log, plan)
+            result = fitting.complete(restart and is_one_fold)
+    return ranks.from_leader(pool) or result
+
+
+def _shared_plan(
+    run: Run,
+    config: Config,
+    dataset: Dataset,
+    folds: int,
+    device: Device,
+    ranks: int,
+    log: AlarmLog,
+) -> Plan:
+    """One plan for all folds, made by the first job to come, so that they predict together."""
+    if any(fold.checkpoint.exists() for fold in run.folds()):
+        refuse_other_config(run, config, ignoring=frozenset(["data.fold"]))
+        write_text(run.config, dump_config(config))
+        return run.read_plan()
+    if run.plan.exists():
+        before = load_config(run.config)
+        if before.train == config.train and set(changed_keys(before, config)) <= {"data.fold"}:
+            return run.read_plan()
+    study = study_data(config, dataset, log)
+    announce(study.findings, log)
+    source = read_source(config, log)
+    plan = make_plan(config, study, device, log, source.plan if source else None, ranks)
+    write_text(run.config, dump_config(config))
+    run.write_plan(plan.replace(split=None))
+    for number in range(folds):
+        run.fold(number).folder.mkdir(exist_ok=True)
+    return plan

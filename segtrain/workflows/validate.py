@@ -1,0 +1,147 @@
+"""`segtrain validate`: scores a model, or another tool's masks, on held-out or other cases."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from segtrain.config import Config, load_config
+from segtrain.data.cases import Case
+from segtrain.data.checks import check_reading, some
+from segtrain.data.classes import declared_classes, find_labelling, present_classes
+from segtrain.data.discovery import find_cases
+from segtrain.data.masks import MaskReading, folded
+from segtrain.data.predictions import find_predictions
+from segtrain.data.study import mask_reading, survey_all
+from segtrain.data.survey import survey_case
+from segtrain.errors import InputError
+from segtrain.events import Alarm, OnEvent, log_event
+from segtrain.inference.segmenter import Segmenter
+from segtrain.io import Scan, safe_name
+from segtrain.labels import LabelMap
+from segtrain.model.modelfile import Model
+from segtrain.plan import Labelling
+from segtrain.runs import Run, find_run
+from segtrain.workflows.held_out import held_out_cases, validate_run
+from segtrain.workflows.predictor import load_models, open_device
+from segtrain.workflows.reporting import Result, publish
+from segtrain.workflows.resuming import stored_config
+from segtrain.workflows.scoring import Scorer, read_labels
+from segtrain.workflows.status import AlarmLog, announce
+
+
+def validate(
+    run: str | Path | None = None,
+    data: Config | str | Path | None = None,
+    output: str | Path | None = None,
+    *,
+    predictions: str | Path | None = None,
+    preview: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+    memory: str | int = "auto",
+    on_event: OnEvent = log_event,
+) -> Result:
+    """Score whole scans on their own grids, and write the metrics, the report and the masks.
+
+    The cases are those that `run` held out, or those of `data` (a config or a folder; its `test`
+    rows if it has any). With `predictions`, the masks in that folder are scored and no model runs.
+    """
+    log = AlarmLog(on_event)
+    config = data if data is None or isinstance(data, Config) else load_config(data)
+    path = None if predictions and config and run is None else find_run(run, log)
+    models = load_models(path, log) if path else []
+    label = Path(predictions).resolve().name if predictions else config.name if config else None
+    folder = _output_folder(path, output, label)
+
+    def make_segmenter(models: Sequence[Model]) -> Segmenter:
+        return Segmenter(models, *hardware, log, scratch=folder)
+
+    if not predictions:
+        hardware = open_device(device, precision, memory, log)
+    if config:
+        cases, labelling = _other_cases(config, models, not predictions, log)
+    else:
+        assert path is not None
+        cases, labelling = _own_cases(path), models[0].plan.labelling
+        if not predictions:
+            with Run(path).locked():
+                return validate_run(Run(path), folder, make_segmenter, log, preview=preview)
+        config = stored_config(Run(path))
+
+    scorer = Scorer(labelling, config.data.align, folder, log, preview)
+    if predictions:
+        files = find_predictions(Path(predictions).expanduser(), cases, labelling)
+
+        def read(case: Case, scan: Scan) -> LabelMap:
+            return read_labels(files[case.id], scan, labelling, scorer.align)
+
+        scores = scorer.score(cases, read, save=False)
+        examples = scorer.examples(cases, scores.final, read)
+        return publish(folder, None, labelling, scores, examples, (), log)
+
+    segmenter = make_segmenter(models)
+    largest_only = segmenter.largest_component_only
+    scores = scorer.score(cases, lambda _, scan: segmenter.segment(scan.volume), largest_only)
+    examples = scorer.examples(cases, scores.final, scorer.saved)
+    return publish(folder, path, labelling, scores, examples, largest_only, log)
+
+
+def _output_folder(run: Path | None, output: str | Path | None, label: str | None) -> Path:
+    """`label` names other data or masks, whose results never replace the held-out ones."""
+    home = run if run and run.is_dir() else Path()
+    if output is None:
+        return home / (f"validation-{safe_name(label)}" if label else "validation")
+    folder = Path(output).expanduser()
+    owner = Run(folder.resolve().parent)
+    if label and folder.resolve() == owner.validation and owner.plan.exists():
+        raise InputError(f"{folder} holds a run's held-out results. Choose another folder with -o.")
+    return folder
+
+
+def _own_cases(path: Path) -> list[Case]:
+    if cases := path.is_dir() and held_out_cases(Run(path)):
+        return cases
+    cause = "held nothing out" if path.is_dir() else "is a model file, which names no cases"
+    raise InputError(f"{path} {cause}. Give the data to score with --data.")
+
+
+def _other_cases(
+    config: Config, models: Sequence[Model], model_runs: bool, log: AlarmLog
+) -> tuple[list[Case], Labelling]:
+    """The cases, all read once so that every problem is known before the first is scored."""
+    dataset = find_cases(config.data)
+    cases = [case for case in dataset.cases if case.split == "test"] or list(dataset.cases)
+    declared, reading = declared_classes(config.data, dataset), mask_reading(config, dataset)
+    if models:
+        labelling = _in_this_data(models[0].plan.labelling, declared or {}, reading.ignore)
+        reading = MaskReading.for_classes(labelling, config.data.align)
+    surveys, findings = survey_all(cases, lambda case: survey_case(case, reading)[0], log)
+    announce([*dataset.findings, *findings, *check_reading(surveys)], log)
+    if not models:
+        labelling = find_labelling(declared, reading.ignore, surveys.values())[0]
+
+    if unwanted := {source for survey in surveys.values() for source, _ in survey.unwanted}:
+        log(Alarm(f"In no class, and so scored as background: {some(sorted(unwanted, key=str))}."))
+    if not any(present_classes(survey, labelling) for survey in surveys.values()):
+        log(Alarm("No mask holds any of the classes. Give their values or names in data.classes."))
+    trained_on = frozenset().union(*(model.trained_on for model in models if model_runs))
+    if seen := [case for case, survey in surveys.items() if survey.image_digest in trained_on]:
+        log(
+            Alarm(
+                f"{len(seen)} of these {len(cases)} cases were trained on ({some(seen)}), so the "
+                "scores are higher than new scans will get."
+            )
+        )
+    return cases, labelling
+
+
+def _in_this_data(
+    labelling: Labelling, declared: Mapping[str, Sequence[int | str]], ignore: int | None
+) -> Labelling:
+    """The model's classes. Where the data declares one of the same name, its values are used."""
+    by_name = {folded([name]): tuple(sources) for name, sources in declared.items()}
+    classes = (
+        c.replace(sources=by_name.get(folded([c.name]), c.sources)) for c in labelling.classes
+    )
+    return labelling.replace(
+        classes=tuple(classes), ignore=labelling.ignore if ignore is None else ignore
+    )
