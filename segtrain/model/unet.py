@@ -7,28 +7,13 @@ import torch
 from monai.networks.blocks.dynunet_block import UnetResBlock, get_conv_layer
 from monai.networks.layers.factories import Norm
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from segtrain.model.norm import GroupNorm
 from segtrain.plan import Network, Stage
 
 LEAK = 0.01
 GROUPS = 8
-
-
-class GroupNorm(nn.GroupNorm):
-    """Group norm, which is instance norm with a group a channel, by the best kernel there is."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        # On a CPU, only the group kernel keeps channels-last. On a GPU, cuDNN's is the faster.
-        if self.num_groups == self.num_channels and input.device.type != "cpu":
-            return functional.instance_norm(input, weight=self.weight, bias=self.bias)
-        if input.dtype == self.weight.dtype:
-            return functional.group_norm(input, self.num_groups, self.weight, self.bias)
-        # Autocast would widen the result to fp32 and double the activations. Sums stay in fp32.
-        with torch.autocast(input.device.type, enabled=False):
-            weight, bias = self.weight.to(input.dtype), self.bias.to(input.dtype)
-            return functional.group_norm(input, self.num_groups, weight, bias)
 
 
 Norm.add_factory_callable("segtrain_group", lambda _dims: GroupNorm)

@@ -1,0 +1,15 @@
+# Four-channel MR of 240 x 240 x 155, seven classes, generalised Dice: the job whose gradients
+# vanish when a model is cast to fp16. Point data.root at a Decathlon or nnU-Net folder.
+data:
+  root: brain_mri
+  modality: mr
+model:
+  type: unet3d
+  features: [32, 64, 128, 256, 320]
+loss:
+  type: generalized_dice
+  batch_dice: true
+train:
+  time: 4h
+  patch: [128, 128, 128]
+  batch_size: 2
