@@ -1,0 +1,118 @@
+import math
+
+import pytest
+import torch
+from monai import losses as monai
+from torch.nn import functional
+
+from segtrain.model.losses import IGNORED, Loss
+from segtrain.plan import Objective
+
+TYPES = ["dice", "dice_ce", "generalized_dice", "dice_focal", "tversky"]
+CLASSES = 3
+
+
+def make_loss(kind, activation, batch_dice=False, weights=None):
+    weights = weights or (1.0,) * (2 if kind in ("dice_ce", "dice_focal") else 1)
+    spec = Objective(type=kind, activation=activation, batch_dice=batch_dice, weights=weights)
+    return Loss(spec, CLASSES)
+
+
+def value(loss, logits, labels):
+    return loss(loss.sums(logits, labels))
+
+
+def example(activation, shape=(6, 7, 8)):
+    """Logits, labels as segtrain takes them, and the one-hot target that MONAI takes."""
+    generator = torch.Generator().manual_seed(0)
+    outputs = CLASSES + (activation == "softmax")
+    logits = torch.randn(2, outputs, *shape, generator=generator).requires_grad_()
+    if activation == "sigmoid":
+        target = torch.rand(logits.shape, generator=generator) < 0.3
+        return logits, target.short(), target.float()
+    numbers = torch.randint(outputs, (2, 1, *shape), generator=generator)
+    return logits, numbers.short(), functional.one_hot(numbers[:, 0]).movedim(-1, 1).float()
+
+
+def monais(kind, activation, batch_dice, logits, target):
+    is_softmax = activation == "softmax"
+    options = {"include_background": not is_softmax, activation: True, "batch": batch_dice}
+    if kind == "generalized_dice":
+        return monai.GeneralizedDiceLoss(**options)(logits, target)
+    if kind == "tversky":
+        return monai.TverskyLoss(alpha=0.3, beta=0.7, **options)(logits, target)
+    dice = monai.DiceLoss(**options)(logits, target)
+    if kind == "dice_focal":
+        # MONAI averages over the classes too, of which softmax has one term that is not zero.
+        focal = monai.FocalLoss(gamma=2, use_softmax=is_softmax)(logits, target)
+        return dice + focal * (logits.shape[1] if is_softmax else 1)
+    if kind == "dice_ce" and is_softmax:
+        return monai.DiceCELoss(**options)(logits, target)
+    return dice + (kind == "dice_ce") * functional.binary_cross_entropy_with_logits(logits, target)
+
+
+@pytest.mark.parametrize("batch_dice", [False, True])
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("kind", TYPES)
+def test_value_and_gradient_are_monais(kind, activation, batch_dice):
+    logits, labels, target = example(activation)
+    ours = value(make_loss(kind, activation, batch_dice), logits, labels)
+    theirs = monais(kind, activation, batch_dice, logits, target)
+    assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
+    gradients = [torch.autograd.grad(loss, logits)[0] for loss in (ours, theirs)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-8)
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("kind", TYPES)
+def test_ignored_voxels_count_as_if_cut_away(kind, activation):
+    logits, labels, _ = example(activation)
+    loss = make_loss(kind, activation)
+    expected = value(loss, logits[..., :5], labels[..., :5])
+    labels[..., 5:] = IGNORED
+    found = value(loss, logits, labels)
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert not torch.autograd.grad(found, logits)[0][..., 5:].any()
+
+
+@pytest.mark.parametrize("batch_dice", [False, True])
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("kind", TYPES)
+def test_an_empty_target_punishes_false_positives(kind, activation, batch_dice):
+    logits, labels, _ = example(activation)
+    loss, empty = make_loss(kind, activation, batch_dice), torch.zeros_like(labels)
+    raised = torch.zeros_like(logits)
+    raised[:, -CLASSES:] = 1
+    few, many = (value(loss, logits + shift * raised, empty) for shift in (-6.0, 0.0))
+    assert many > few + 0.01
+    assert (torch.autograd.grad(many, logits)[0] * raised).sum() > 1e-3
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_half_precision_logits_are_reduced_in_fp32(kind):
+    logits, labels, _ = example("softmax", (64, 64, 64))
+    loss, half = make_loss(kind, "softmax"), logits.detach().half()
+    assert value(loss, half, labels).item() == value(loss, half.float(), labels).item()
+
+
+def test_a_batch_with_nothing_labelled_is_finite_and_moves_nothing():
+    logits, labels, _ = example("softmax")
+    found = value(make_loss("dice_ce", "softmax"), logits, torch.full_like(labels, IGNORED))
+    assert found.item() == 0
+    assert not torch.autograd.grad(found, logits)[0].any()
+
+
+def test_weights_scale_their_terms():
+    logits, labels, target = example("softmax")
+    options = {"include_background": False, "softmax": True, "lambda_dice": 2.0, "lambda_ce": 0.5}
+    ours = value(make_loss("dice_ce", "softmax", weights=(2.0, 0.5)), logits, labels)
+    assert ours.item() == pytest.approx(monai.DiceCELoss(**options)(logits, target).item())
+
+
+def test_a_learned_weight_is_bounded():
+    logits, labels, _ = example("softmax")
+    loss = make_loss("dice_ce", "softmax", weights="learned")
+    terms = loss.terms(loss.sums(logits, labels)).sum().item()
+    assert value(loss, logits, labels).item() == pytest.approx(terms)
+    loss.log_variances.data.fill_(-1e4)
+    assert value(loss, logits, labels).item() == pytest.approx(math.exp(3) * terms - 6)

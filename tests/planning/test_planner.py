@@ -1,0 +1,132 @@
+import math
+
+import numpy as np
+import pytest
+
+from segtrain.data.phantoms import phantom
+from segtrain.errors import InputError
+from segtrain.events import Alarm, Note
+from segtrain.plan import Plan
+from segtrain.planning import effort
+from segtrain.planning.architecture import training_flops
+from tests.plans import ball, planned, write_cases
+
+
+def phantoms(folder, shape, spacing_mm, count=2):
+    pairs = [phantom(n, shape) for n in range(count)]
+    return write_cases(folder, [(image.array[0], mask.array) for image, mask in pairs], spacing_mm)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return phantoms(tmp_path_factory.mktemp("small"), (40, 36, 24), (1, 1, 1))
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return phantoms(tmp_path_factory.mktemp("large"), (192, 192, 160), (1, 1, 1), count=1)
+
+
+@pytest.fixture
+def speed(monkeypatch):
+    """A device of 100 GFLOP/s."""
+    monkeypatch.setattr(effort, "measure_speed", lambda *_: 1e11)
+
+
+def step_flops(plan):
+    return plan.recipe.batch_size * training_flops(plan.network, plan.patch)
+
+
+def test_a_budget_in_steps_consults_no_clock(small, monkeypatch):
+    monkeypatch.setattr(effort, "time", None)
+    assert planned(small, "train.epochs=2")[1] == planned(small)[1]
+
+
+def test_every_auto_has_a_reason_and_the_plan_survives_json(small):
+    plan = planned(small)[1]
+    settings = {decision.setting.split(" (")[0] for decision in plan.decisions if decision.reason}
+    assert settings >= {
+        *("data.spacing", "data.window", "data.modality", "model.features", "model.residual"),
+        *("loss.activation", "loss.batch_dice", "loss.weights", "train.patch", "train.batch_size"),
+        *("train.optimizer", "train.lr", "train.augment", "train.mirror", "cache"),
+    }
+    assert Plan.parse(plan.model_dump_json(), "plan.json") == plan
+
+
+def test_a_larger_budget_buys_more_steps_larger_steps_and_a_finer_spacing(large, speed):
+    seconds = (120, 1200, 36000)
+    plans = [planned(large, f"train.time={time}s")[1] for time in seconds]
+    costs = list(map(step_flops, plans))
+    steps = [time * 1e11 / cost for time, cost in zip(seconds, costs, strict=True)]
+    assert costs == sorted(set(costs))
+    assert 400 < steps[0] < steps[1] < steps[2]
+    assert math.prod(plans[0].preprocessing.spacing_mm) > math.prod(
+        plans[2].preprocessing.spacing_mm
+    )
+
+
+def test_a_day_on_a_large_gpu_gets_a_large_residual_encoder(large):
+    plan = planned(large, "train.time=24h", "engine.device=cuda", "engine.memory=40GB")[1]
+    assert plan.network.residual
+    assert [stage.features for stage in plan.network.stages] == [32, 64, 128, 256, 320, 320]
+    assert [stage.encoder_depth for stage in plan.network.stages] == [1, 3, 4, 6, 6, 6]
+    assert math.prod(plan.patch) >= 128**3
+    assert plan.preprocessing.spacing_mm == (1, 1, 1)
+
+
+def test_a_thin_class_keeps_the_spacing_fine(tmp_path, speed):
+    mask = np.zeros((160, 160, 100))
+    mask[40:44, 60:64, 10:90] = 1
+    plan = planned(write_cases(tmp_path, [(mask + 1, mask)]), "train.time=1m")[1]
+    assert plan.preprocessing.spacing_mm[1:] == (1, 1)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_thick_slices_become_the_slice_axis_and_are_not_convolved_at_first(tmp_path, axis):
+    shape, spacing_mm = (tuple(np.roll(v, axis).tolist()) for v in ((10, 64, 64), (8.0, 1.5, 1.5)))
+    plan = planned(phantoms(tmp_path, shape, spacing_mm))[1]
+    assert plan.preprocessing.slice_axis == ("LR", "AP", "SI")[axis]
+    assert plan.preprocessing.spacing_mm == (8, 1.5, 1.5)
+    assert (plan.network.stages[0].kernel, plan.network.stages[1].stride) == ((1, 3, 3), (1, 2, 2))
+
+
+def test_classes_that_differ_only_by_side_are_never_mirrored_into_each_other(tmp_path):
+    mask = ball((32, 32, 32), (8, 16, 16), 4) + 2 * ball((32, 32, 32), (24, 16, 16), 4)
+    data, events = write_cases(tmp_path, [((mask > 0) + 1, mask)] * 2), []
+    assert planned(data, "train.augment=strong")[1].recipe.mirror == ("AP", "SI")
+    plan = planned(data, "train.mirror=[LR,SI]", on_event=events.append)[1]
+    assert plan.recipe.mirror == ("SI",)
+    assert any(isinstance(e, Alarm) and "swap sides along LR" in e.message for e in events)
+
+
+def test_a_patch_that_the_strides_do_not_divide_is_rounded_and_that_is_said(small):
+    events = []
+    settings = ["train.patch=[37,30,21]", "model.features=[4,8,16]"]
+    assert planned(small, *settings, on_event=events.append)[1].patch == (24, 32, 40)
+    assert Note("train.patch is rounded to 40 x 32 x 24, which the strides divide.") in events
+
+
+@pytest.mark.parametrize(("time", "is_said"), [("1s", True), ("2m", False)])
+def test_a_budget_too_small_is_planned_for_and_said(small, speed, time, is_said):
+    events = []
+    planned(small, f"train.time={time}", on_event=events.append)
+    assert any("too small for a useful model" in event.message for event in events) == is_said
+
+
+def test_a_ct_window_holds_the_classes_and_cuts_off_the_air(small):
+    [channel] = planned(small)[1].preprocessing.channels
+    assert channel.modality == "ct"
+    assert -200 < channel.scaling.low < 55 - 2 * 18
+    assert 110 + 2 * 18 < channel.scaling.high < 300
+
+
+def test_softmax_is_refused_for_classes_that_turn_out_to_nest(tmp_path):
+    masks = [ball((16, 16, 16), (8, 8, 8), radius) for radius in (6, 3)]
+    data = write_cases(tmp_path, [(mask + 1, mask) for mask in masks])
+    (tmp_path / "mask_0.nii").rename(tmp_path / "organ_0.nii")
+    (tmp_path / "mask_1.nii").rename(tmp_path / "core_0.nii")
+    (tmp_path / "image_1.nii").unlink()
+    data |= {"labels": "{class}_{n}.nii"}
+    assert planned(data)[1].loss.activation == "sigmoid"
+    with pytest.raises(InputError, match="the classes are nested"):
+        planned(data, "loss.activation=softmax")

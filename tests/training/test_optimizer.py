@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from segtrain.training.optimizer import Muon, orthogonalised
+
+
+def randn(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("shape", [(8, 216), (64, 64), (40, 9)])
+def test_the_iteration_acts_on_the_singular_values_alone(shape):
+    matrix = randn(*shape)
+    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    torch.testing.assert_close(
+        orthogonalised(matrix), (left * values @ right).float(), atol=2e-3, rtol=0
+    )
+
+
+def test_a_gradient_of_low_rank_or_of_nothing_gives_a_bounded_update():
+    assert torch.linalg.matrix_norm(orthogonalised(randn(64, 1) @ randn(1, 1728)), 2) < 1.3
+    assert not orthogonalised(torch.zeros(4, 9)).any()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
+def test_filters_move_as_under_torchs_muon_and_the_rest_as_under_adamw(layout):
+    start = randn(8, 4, 3, 3, 3)
+    filters, matrix = start.clone(memory_format=layout), start.flatten(1).clone()
+    ours_bias, their_bias = torch.zeros(8), torch.zeros(8)
+    groups = [{"params": [filters], "orthogonal": True}, {"params": [ours_bias]}]
+    optimizers = [
+        Muon(groups, 0.01, weight_decay=0.1),
+        torch.optim.Muon([matrix], 0.01, 0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([their_bias], 0.01, weight_decay=0.1),
+    ]
+    for step in range(4):
+        gradient = randn(*start.shape, seed=step + 1)
+        filters.grad, matrix.grad = gradient.clone(memory_format=layout), gradient.flatten(1)
+        ours_bias.grad, their_bias.grad = randn(8, seed=step), randn(8, seed=step)
+        for optimizer in optimizers:
+            optimizer.step()
+    # Torch's iterates in bf16.
+    assert (filters.flatten(1) - matrix).norm() < 0.03 * (matrix - start.flatten(1)).norm()
+    torch.testing.assert_close(ours_bias, their_bias)
