@@ -47,6 +47,10 @@ def _number(value: float | None, digits: int = 3) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
 
+def _cases(count: int) -> str:
+    return f"{count} case" + "s" * (count != 1)
+
+
 def _interval(ends: Sequence[float] | None) -> str:
     return f"{ends[0]:.3f} to {ends[1]:.3f}" if ends else "-"
 
@@ -66,7 +70,9 @@ def print_result(result: "Result") -> None:
         _table(
             ("class", "Dice", "95% interval", "HD95 mm", "found", "missed", "spurious"), rows, True
         )
-        out.print(f"Mean Dice {_number(metrics['mean_dice'], 4)} on {len(metrics['cases'])} cases.")
+        out.print(
+            f"Mean Dice {_number(metrics['mean_dice'], 4)} on {_cases(len(metrics['cases']))}."
+        )
     else:
         out.print("Nothing was held out, so there are no scores.")
     print_path("Report:", result.folder / "report.html")
@@ -84,7 +90,7 @@ def print_check(result: "CheckResult") -> None:
     summary: dict[str, Any] = result.summary
     split = ", ".join(f"{count} {side}" for side, count in summary["split"].items() if count)
     out.print(
-        f"{summary['cases']} cases, {summary['readable']} readable" + f": {split}" * bool(split)
+        f"{_cases(summary['cases'])}, {summary['readable']} readable" + f": {split}" * bool(split)
     )
     if summary["readable"]:
         out.print(f"Channels: {summary['channels']}. Empty masks: {summary['empty_masks']}.")

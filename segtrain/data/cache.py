@@ -93,7 +93,7 @@ def fill_cache(
     headers = {case: _read_header(path) for case, path in paths.items()}
     missing = [case for case in cases if headers[case.id] is None]
     needed_bytes = sum(cached_bytes(surveys[case.id], plan.preprocessing) for case in missing)
-    _require_room(folder, needed_bytes, plan.preprocessing)
+    _require_room(folder, needed_bytes, [surveys[case.id] for case in cases], plan.preprocessing)
 
     written = map_ahead(lambda case: _write(paths[case.id], case, plan, align), missing)
     for done, (case, header) in enumerate(zip(missing, written, strict=True), start=1):
@@ -110,19 +110,31 @@ def _read_header(path: Path) -> Header | None:
     return None
 
 
-def _require_room(folder: Path, needed_bytes: int, spec: Preprocessing) -> None:
+def _require_room(
+    folder: Path, needed_bytes: int, surveys: Sequence[Survey], spec: Preprocessing
+) -> None:
     free_bytes = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
     if needed_bytes <= 0.95 * free_bytes:
         return
     remedy = "Free some room or set engine.cache to another disk"
-    if scaled := [step for step in spec.spacing_mm if step]:
-        factor = (needed_bytes / max(1, 0.8 * free_bytes)) ** (1 / len(scaled))
-        fitting = format_axes(step * factor for step in scaled).replace(" x ", ",")
-        remedy += f", or set data.spacing=[{fitting}], which fits"
+    if fitting := _spacing_that_fits(surveys, spec, 0.8 * free_bytes):
+        remedy += f", or set data.spacing={format_axes(fitting).replace(' x ', ',')}, which fits"
     raise InputError(
         f"the cache needs {format_bytes(needed_bytes)}, and the disk of {folder} has "
         f"{format_bytes(free_bytes)} free. {remedy}."
     )
+
+
+def _spacing_that_fits(
+    surveys: Sequence[Survey], spec: Preprocessing, room_bytes: float
+) -> tuple[float, ...] | None:
+    own_mm = np.median([working_geometry(s, spec.slice_axis)[1] for s in surveys], axis=0)
+    start_mm = [step or float(own) for step, own in zip(spec.spacing_mm, own_mm, strict=True)]
+    for factor in np.geomspace(1, 16, 30).tolist():
+        spacing_mm = tuple(float(f"{step * factor:.3g}") for step in start_mm)
+        if sum(cached_bytes(s, spec.replace(spacing_mm=spacing_mm)) for s in surveys) <= room_bytes:
+            return spacing_mm
+    return None
 
 
 def _write(path: Path, case: Case, plan: Plan, align: Align) -> Header:

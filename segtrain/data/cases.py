@@ -19,6 +19,11 @@ class Case:
     group: str  # the id, unless `data.group` is set
     split: Literal["train", "val", "test"] | None = None
 
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        labels = [self.labels] if isinstance(self.labels, Path) else (self.labels or {}).values()
+        return (*self.images, *labels)
+
 
 @dataclass(frozen=True)
 class Dataset:

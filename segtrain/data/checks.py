@@ -37,12 +37,13 @@ def check_reading(surveys: Surveys) -> Iterator[Finding]:
         yield from (Finding("note", note, case=case) for note in survey.notes)
 
 
-def check_channels(surveys: Surveys, names: Sequence[str]) -> Iterator[Finding]:
+def check_channels(surveys: Surveys, expected: int | None) -> Iterator[Finding]:
+    """With no number `expected`, that of most cases is."""
     counts = Counter(len(survey.channels) for survey in surveys.values())
-    expected = len(names) if len(names) > 1 else counts.most_common(1)[0][0]
     for case, survey in surveys.items():
+        expected = expected or counts.most_common(1)[0][0]
         if len(survey.channels) != expected:
-            message = f"The image has {len(survey.channels)} channels, and {expected} are expected."
+            message = f"The image's number of channels is {len(survey.channels)}, not {expected}."
             yield Finding("error", message, "Mend it, or leave it out with data.exclude.", case)
 
 
@@ -92,20 +93,37 @@ def check_classes(surveys: Surveys, labelling: Labelling, split: Split) -> Itera
 
 def check_leaks(surveys: Surveys, split: Split) -> Iterator[Finding]:
     """The same scan, or the same patient, on both sides of the split."""
-
-    def identities(case: str) -> Iterator[tuple[str, str]]:
-        yield "has the same image as", surveys[case].image_digest
-        if patient := surveys[case].patient:
-            yield "has the same DICOM patient id as", patient
-        if named := PATIENT_IN_ID.search(case):
-            yield "seems, by its name, to be the same patient as", named[0].casefold()
-
-    trained = {identity: case for case in split.train for identity in identities(case)}
+    trained = {own: case for case in split.train for own in _identities(case, surveys)}
     for case in (*split.val, *split.test):
-        if shared := [identity for identity in identities(case) if identity in trained]:
+        if shared := [own for own in _identities(case, surveys) if own in trained]:
             yield Finding(
                 "warning",
                 f"It is held out, but {shared[0][0]} {trained[shared[0]]}, which is trained on.",
                 "Its score will be too high. Set data.group to keep such cases together.",
                 case,
             )
+
+
+def check_groups(cases: Sequence[Case], surveys: Surveys) -> Iterator[Finding]:
+    """The same scan or patient in two groups of `cases`, which another fold would part."""
+    first: dict[tuple[str, str], Case] = {}
+    pairs: dict[str, None] = {}
+    for case in cases:
+        for identity in _identities(case.id, surveys):
+            if (other := first.setdefault(identity, case)).group != case.group:
+                pairs[f"{other.id} with {case.id}"] = None
+    if pairs:
+        yield Finding(
+            "warning",
+            f"Some cases seem to be the same scan or patient: {some(pairs)}. Other folds may train "
+            "on one and score the other.",
+            "Set data.group to keep such cases together.",
+        )
+
+
+def _identities(case: str, surveys: Surveys) -> Iterator[tuple[str, str]]:
+    yield "has the same image as", surveys[case].image_digest
+    if patient := surveys[case].patient:
+        yield "has the same DICOM patient id as", patient
+    if named := PATIENT_IN_ID.search(case):
+        yield "seems, by its name, to be the same patient as", named[0].casefold()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from segtrain.geometry import Array, Grid
 from segtrain.io import Mask, Scan, read_mask
+from segtrain.io.masks import as_label
 from segtrain.labels import LabelMap, Painter, count_codes, look_up
 from segtrain.plan import Labelling, Source
 
@@ -80,7 +81,7 @@ def read_regions(files: LabelFiles, scan: Scan, reading: MaskReading) -> Regions
     notes: dict[str, None] = {}
     unlabelled = -1
     for name, path in named.items():
-        mask = read_mask(path, grid, scan.source, reading.align)
+        mask = read_mask(path, grid, scan.source, reading.align, reading.ignore)
         if name is None and mask.values is not None:
             return _regions_of_values(mask, mask.values.array, grid, reading)
         warnings |= dict.fromkeys(mask.warnings)
@@ -110,7 +111,7 @@ def _parts(
     if mask.values is not None:
         yield name, mask.values.array != 0
         if reading.ignore is not None:
-            yield None, mask.values.array == reading.ignore
+            yield None, mask.values.array == as_label(reading.ignore)
     for segment in mask.segments:
         options: list[Source] = [name] if name is not None else [segment.name, segment.number]
         if chosen := [option for option in options if reading.wants(option)]:
@@ -132,7 +133,7 @@ def _regions_of_values(mask: Mask, values: Array, grid: Grid, reading: MaskReadi
     ignored = None
     for index in np.flatnonzero(counts):
         value = int(distinct[index])
-        if value == reading.ignore:
+        if value == as_label(reading.ignore):
             table[index] = ignored = len(sources)
             sources.append(frozenset())
         elif value and reading.wants(value):

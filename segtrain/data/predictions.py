@@ -16,6 +16,8 @@ def find_predictions(
     folder: Path, cases: Sequence[Case], labelling: Labelling
 ) -> dict[str, LabelFiles]:
     """Each case's mask: a file named as the case, or the masks in a folder of its name."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give --predictions a folder of masks.")
     named: dict[str, Path] = {}
     below: defaultdict[str, list[Path]] = defaultdict(list)
     for path in sorted(folder.rglob("*")):

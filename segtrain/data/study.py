@@ -10,7 +10,7 @@ from segtrain.data import checks
 from segtrain.data.cases import Case, Dataset
 from segtrain.data.classes import declared_classes, find_labelling, present_classes
 from segtrain.data.masks import MaskReading, folded
-from segtrain.data.splits import Split, split_cases
+from segtrain.data.splits import Split, fold_count, split_cases
 from segtrain.data.survey import Survey, remembered_survey
 from segtrain.errors import Finding, InputError
 from segtrain.events import OnEvent, Progress
@@ -90,12 +90,18 @@ def study_data(
         by_user = config.data.classes is not None
         findings += overlaps
         findings += checks.check_reading(surveys)
-        findings += checks.check_channels(surveys, dataset.channels)
+        # One name may stand for a 4D file of any number of channels.
+        named = len(dataset.channels)
+        findings += checks.check_channels(surveys, named if named > 1 else None)
         findings += checks.check_unwanted(readable, surveys, labelling, by_user)
         try:
             split = _split(config, dataset, surveys, labelling)
-            findings += checks.check_classes(surveys, labelling, split)
+            if split.train:  # Or none could be read, which is said already.
+                findings += checks.check_classes(surveys, labelling, split)
             findings += checks.check_leaks(surveys, split)
+            if split.val and fold_count(dataset, config.data.folds) > 1:
+                trained = set(split.train)
+                findings += checks.check_groups([c for c in readable if c.id in trained], surveys)
         except InputError as error:
             findings.append(Finding("error", str(error)))
     return Study(dataset, surveys, labelling, split, findings)

@@ -125,14 +125,14 @@ def short_hash(value: object) -> str:
 
 
 def _signature(case: Case, reading: MaskReading) -> list[object]:
-    labels = {"": case.labels} if isinstance(case.labels, Path) else dict(case.labels or {})
     stats: list[object] = []
     with suppress(OSError):  # Reading the case will say what is wrong.
-        for path in (*case.images, *labels.values()):
+        for path in case.paths:
             for stat in map(Path.stat, scan_files(path)):
                 stats.append((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
     wanted = reading.wanted and sorted(map(repr, reading.wanted))
-    return [SURVEY_VERSION, case.images, labels, stats, wanted, reading.ignore, reading.align]
+    files = [case.images, case.labels]
+    return [SURVEY_VERSION, files, stats, wanted, reading.ignore, reading.align]
 
 
 def _digest(array: Array, dtype: np.typing.DTypeLike) -> str:

@@ -11,10 +11,9 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from segtrain.errors import InputError
 from segtrain.evaluation.metrics import CaseScore, ClassScore, Outcome
 from segtrain.evaluation.surfaces import SURFACE_TOLERANCE_MM
-from segtrain.files import read_text, write_text
+from segtrain.files import write_text
 
 FORMAT_VERSION = 1
 RESAMPLES = 2000
@@ -141,30 +140,6 @@ def write_results(folder: Path, summary: Summary, extra: Mapping[str, Any] = {})
     write_text(folder / "cases.csv", _cases_csv(summary))
     content = {"format_version": FORMAT_VERSION, **extra, **summary.to_json()}
     write_text(folder / "metrics.json", json.dumps(content, indent=2, allow_nan=False) + "\n")
-
-
-def read_scores(folder: Path) -> list[CaseScore]:
-    """The scores that `write_results` wrote."""
-    path = folder / "metrics.json"
-    try:
-        content = json.loads(read_text(path))
-        if content["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {content['format_version']}, and this segtrain reads "
-                f"up to {FORMAT_VERSION}. Upgrade segtrain."
-            )
-        return [
-            CaseScore(
-                case["case"],
-                case["group"],
-                tuple(ClassScore(**case["classes"][name]) for name in content["classes"]),
-            )
-            for case in content["cases"]
-        ]
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{path} is damaged, or segtrain did not write it. Run `segtrain validate` again."
-        ) from error
 
 
 def _cases_csv(summary: Summary) -> str:

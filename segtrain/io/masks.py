@@ -19,22 +19,33 @@ FEW_VALUES = 64
 SAMPLE_SLICES = 16
 MIN_SAMPLE_VOXELS = 5000
 MAX_LABEL_VALUE = 2**32 - 1
+NEGATIVE_IGNORE = 2**16 - 1  # what an ignore value such as -1 is read as
 WHOLE_NUMBER_TOLERANCE = 0.01
 # Direction cosines that were rounded move a far corner by up to this share of the scan's length.
 ROUNDED_COSINE = 2e-3
 
 
 def read_mask(
-    path: Path, grid: Grid, source: Source, align: Literal["world", "index"] = "world"
+    path: Path,
+    grid: Grid,
+    source: Source,
+    align: Literal["world", "index"] = "world",
+    ignore: int | None = None,
 ) -> Mask:
-    """Read the mask of the image that has this grid and source."""
+    """Read the mask of the image that has this grid and source.
+
+    No label is negative but `ignore`, which comes back as `as_label(ignore)`.
+    """
     with reading(path):
         if not is_volume_file(path):
             from segtrain.io.dicom.annotations import read_annotation
 
             return read_annotation(*split_selector(path), grid, source)
         scan = read_scan(path)
-        labels = Volume(_label_values(path, scan.volume.array), scan.volume.grid)
+        array = scan.volume.array
+        if ignore is not None and ignore < 0:
+            array = np.where(array == ignore, np.uint16(NEGATIVE_IGNORE), array)
+        labels = Volume(_label_values(path, array), scan.volume.grid)
     if align == "world" and (same := _same_voxels(labels, grid)) is not None:
         return Mask(same, warnings=scan.warnings)
     if (by_slice := _on_uneven_slices(labels, grid, source, align)) is not None:
@@ -47,6 +58,10 @@ def read_mask(
     if labels.array.any() and not resampled.array.any():
         warnings += ("None of the mask's labelled voxels falls on a voxel of the image.",)
     return Mask(resampled, warnings=warnings, notes=(RESAMPLED,))
+
+
+def as_label(ignore: int | None) -> int | None:
+    return NEGATIVE_IGNORE if ignore is not None and ignore < 0 else ignore
 
 
 def holds_labels(volume: Volume) -> bool:
@@ -84,6 +99,10 @@ def _distinct_values(path: Path, array: Array) -> Array:
             valid = np.abs(found - whole) <= WHOLE_NUMBER_TOLERANCE
         valid &= (whole >= 0) & (whole <= MAX_LABEL_VALUE)
         if not valid.all():
+            if whole[0] < 0 <= whole[1:].min(initial=0) and whole[0] == found[0]:
+                remedy = (
+                    f"If it marks voxels that were not labelled, set data.ignore: {whole[0]:g}."
+                )
             raise InputError(
                 f"{path} holds the value {found[~valid][0]:g}, but labels are whole numbers "
                 f"from 0 up. {remedy}"

@@ -14,9 +14,10 @@ from segtrain.data.cases import Case
 from segtrain.data.classes import Classes, declared_classes, default_name, regions_of
 from segtrain.data.discovery import find_cases
 from segtrain.data.masks import MaskReading, Regions, folded
+from segtrain.data.splits import Split
 from segtrain.data.study import Study, study_data
 from segtrain.data.survey import Survey, survey_case
-from segtrain.errors import Finding
+from segtrain.errors import Finding, InputError
 from segtrain.evaluation.figures import ContactSheets, Views, cut_views
 from segtrain.events import OnEvent
 from segtrain.labels import LabelMap
@@ -42,7 +43,10 @@ class CheckResult:
 
 
 def check(config: Config, on_event: OnEvent) -> CheckResult:
-    dataset = find_cases(config.data)
+    try:
+        dataset = find_cases(config.data)
+    except InputError as error:
+        return CheckResult([Finding("error", str(error))], _counts(0, 0, Split((), (), ())), [])
     declared = declared_classes(config.data, dataset)
     pages = _Pages(config.output / f"{config.name}.check", declared or {}, dataset.cases)
 
@@ -87,13 +91,14 @@ class _Pages:
                     self.sheets.add(case, views)
 
 
+def _counts(cases: int, readable: int, split: Split) -> dict[str, Any]:
+    sides = {side: len(ids) for side, ids in asdict(split).items()}
+    return {"cases": cases, "readable": readable, "split": sides}
+
+
 def _summary(study: Study) -> dict[str, Any]:
-    surveys, split = list(study.surveys.values()), study.split
-    summary: dict[str, Any] = {
-        "cases": len(study.dataset.cases),
-        "readable": len(surveys),
-        "split": {"train": len(split.train), "val": len(split.val), "test": len(split.test)},
-    }
+    surveys = list(study.surveys.values())
+    summary = _counts(len(study.dataset.cases), len(surveys), study.split)
     if not surveys:
         return summary
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from segtrain.data.cases import Case
 from segtrain.data.checks import some
 from segtrain.data.discovery import find_cases
+from segtrain.data.survey import image_digest
 from segtrain.errors import InputError
-from segtrain.events import Note
+from segtrain.events import Alarm, Note, OnEvent
 from segtrain.inference.segmenter import Segmenter
 from segtrain.io import Scan
 from segtrain.labels import LabelMap
@@ -53,18 +54,34 @@ def validate_run(
     """Predict each held-out case with the model that did not train on it, and score them all."""
     parts = [part for part in run.folds() or [run] if part.model.exists()]
     owners = {case: part for part in parts for case in _held_out_ids(part)}
-    loaded: dict[Run, Segmenter] = {}
-
-    def segmenter_of(case: Case) -> Segmenter:
-        if (part := owners[case.id]) not in loaded:
-            loaded.clear()
-            loaded[part] = make_segmenter([read_model(part.model)])
-        return loaded[part]
+    loaded: dict[Run, tuple[Model, Segmenter]] = {}
+    waiting, seen = set(owners), []
 
     def predict(case: Case, scan: Scan) -> LabelMap:
-        return segmenter_of(case).segment(scan.volume)
+        if (part := owners[case.id]) not in loaded:
+            loaded.clear()
+            model = read_model(part.model)
+            loaded[part] = model, make_segmenter([model])
+        model, segmenter = loaded[part]
+        # A fine-tuned model has also seen all that its source saw.
+        if image_digest(scan.volume) in model.trained_on:
+            seen.append(case.id)
+        waiting.remove(case.id)
+        if not waiting:
+            warn_of_trained_on(seen, len(owners), log)
+        return segmenter.segment(scan.volume)
 
     return _validate(run, parts, folder, predict, log, preview, choose_filter)
+
+
+def warn_of_trained_on(seen: Sequence[str], count: int, on_event: OnEvent) -> None:
+    if seen:
+        on_event(
+            Alarm(
+                f"{len(seen)} of these {count} cases were trained on ({some(seen)}), so the "
+                "scores are higher than new scans will get."
+            )
+        )
 
 
 def pool_folds(run: Run, log: AlarmLog) -> Result:
@@ -79,7 +96,10 @@ def pool_folds(run: Run, log: AlarmLog) -> Result:
     def saved(case: Case, scan: Scan) -> LabelMap:
         return scorers[case.id].saved(case, scan)
 
-    return _validate(run, run.folds(), run.validation, saved, log, False, True)
+    # Once it is chosen, `validate` on a fold saves filtered masks, which cannot show its gain.
+    filters = {read_model(fold.model).plan.largest_component_only for fold in run.folds()}
+    is_chosen = len(filters) == 1 and any(filters)
+    return _validate(run, run.folds(), run.validation, saved, log, False, not is_chosen)
 
 
 def _validate(

@@ -9,7 +9,7 @@ from segtrain.config import format_duration
 from segtrain.evaluation.figures import Views
 from segtrain.evaluation.metrics import CaseScore
 from segtrain.evaluation.report import Report, write_report
-from segtrain.evaluation.summary import Summary, summarise, write_results
+from segtrain.evaluation.summary import FORMAT_VERSION, Summary, summarise, write_results
 from segtrain.events import Alarm
 from segtrain.plan import Labelling
 from segtrain.runs import Run
@@ -67,7 +67,7 @@ def publish(
     if unfiltered:
         extra["mean_dice_with_all_components"] = unfiltered.mean_dice
     write_results(folder, summary, extra)
-    return Result(run, folder, extra | summary.to_json())
+    return Result(run, folder, {"format_version": FORMAT_VERSION} | extra | summary.to_json())
 
 
 def _warn_of_missed_classes(summary: Summary, log: AlarmLog) -> None:

@@ -29,11 +29,13 @@ def save_labels(
 
 def read_labels(files: LabelFiles, scan: Scan, labelling: Labelling, align: Align) -> LabelMap:
     """A prediction that segtrain or another tool wrote: by value, by segment name or by file."""
+    # Where the reference masks number the classes in another way, a prediction's own values hold.
+    taken = {c.value for c in labelling.classes if labelling.arrangement != "overlapping"}
     targets = []
     for number, target in enumerate(labelling.classes):
         inner = (other.value for other in labelling.classes if number in other.inside)
-        sources = (*target.sources, target.name, target.value, *inner)
-        targets.append(target.replace(sources=sources))
+        others = (source for source in target.sources if source not in taken)
+        targets.append(target.replace(sources=(*others, target.name, target.value, *inner)))
     predicted = labelling.replace(classes=tuple(targets), ignore=None)
     return read_regions(files, scan, MaskReading.for_classes(predicted, align)).as_classes(
         predicted

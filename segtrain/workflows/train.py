@@ -1,7 +1,7 @@
 """`segtrain train`: one run, or every fold of a cross-validation."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from segtrain.data.discovery import find_cases
 from segtrain.data.splits import fold_count, without_fixed_validation
 from segtrain.data.study import study_data
 from segtrain.device import Device, find_device
-from segtrain.errors import InputError
+from segtrain.errors import InputError, refuse_errors
 from segtrain.events import Note, OnEvent, ignore_event, log_event
 from segtrain.files import write_text
 from segtrain.plan import Plan
@@ -23,7 +23,7 @@ from segtrain.training.trainer import check_tensorboard
 from segtrain.workflows.fitting import Fitting
 from segtrain.workflows.held_out import pool_folds
 from segtrain.workflows.reporting import Result
-from segtrain.workflows.resuming import changed_keys, refuse_other_config
+from segtrain.workflows.resuming import changed_keys, refuse_other_config, refuse_other_data
 from segtrain.workflows.status import AlarmLog, announce
 
 
@@ -84,16 +84,21 @@ def _cross_validate(
 
     def plan_together() -> Plan:
         with run.locked(wait=True):
-            if restart and not is_one_fold:
+            if restart and (not is_one_fold or run.checkpoint.exists()):
                 for fold in run.folds():
                     with fold.locked():  # Refuses if a fold is being trained.
                         pass
                 run.set_aside(on_event)
+            numbers = range(max(count, len(run.folds())))
+            trained = [n for n in numbers if run.fold(n).checkpoint.exists()]
+            if kept := [n for n in trained if not (restart and n == config.data.fold)]:
+                return _earlier_plan(run, config, dataset, kept[0], log)
             return _shared_plan(run, config, dataset, count, device, ranks.count, log)
 
     def pool() -> Result | None:
         with run.locked(wait=True):
-            if left := [fold.folder.name for fold in run.folds() if not fold.metrics.exists()]:
+            folds = map(run.fold, range(count))
+            if left := [fold.folder.name for fold in folds if not fold.metrics.exists()]:
                 on_event(Note(f"The pooled result waits for {', '.join(left)}."))
                 return None
             return pool_folds(run, log)
@@ -103,9 +108,22 @@ def _cross_validate(
         on_event(Note(f"Fold {number}, of 0 to {count - 1}."))
         fold, own = run.fold(number), apply_overrides(config, [f"data.fold={number}"])
         with _held_by_leader(fold, ranks):
-            fitting = Fitting(fold, own, dataset, device, ranks, log, plan)
+            fitting = Fitting(fold, own, dataset, device, ranks, AlarmLog(log), plan)
             result = fitting.complete(restart and is_one_fold)
     return ranks.from_leader(pool) or result
+
+
+def _earlier_plan(
+    run: Run, config: Config, dataset: Dataset, trained_fold: int, log: AlarmLog
+) -> Plan:
+    refuse_other_config(run, config, ignoring=frozenset(["data.fold"]))
+    # Other cases would make other folds, and the pooled result would mix the two.
+    its_config = apply_overrides(config, [f"data.fold={trained_fold}"])
+    study = study_data(its_config, dataset, log)
+    refuse_errors(study.findings)
+    refuse_other_data(run.fold(trained_fold), its_config, study.cohort)
+    write_text(run.config, dump_config(config))
+    return run.read_plan()
 
 
 def _shared_plan(
@@ -118,20 +136,20 @@ def _shared_plan(
     log: AlarmLog,
 ) -> Plan:
     """One plan for all folds, made by the first job to come, so that they predict together."""
-    if any(fold.checkpoint.exists() for fold in run.folds()):
-        refuse_other_config(run, config, ignoring=frozenset(["data.fold"]))
-        write_text(run.config, dump_config(config))
-        return run.read_plan()
-    if run.plan.exists():
-        before = load_config(run.config)
-        if before.train == config.train and set(changed_keys(before, config)) <= {"data.fold"}:
-            return run.read_plan()
     study = study_data(config, dataset, log)
     announce(study.findings, log)
+    if run.plan.exists():
+        before, plan = load_config(run.config), run.read_plan()
+        is_same = before.train == config.train and plan.labelling == study.labelling
+        if is_same and set(changed_keys(before, config)) <= {"data.fold"}:
+            return plan
     source = read_source(config, log)
     plan = make_plan(config, study, device, log, source.plan if source else None, ranks)
     write_text(run.config, dump_config(config))
     run.write_plan(plan.replace(split=None))
+    for fold in run.folds()[folds:]:  # Planned for, under another data.folds, but never begun.
+        with suppress(OSError):
+            fold.folder.rmdir()
     for number in range(folds):
         run.fold(number).folder.mkdir(exist_ok=True)
     return plan

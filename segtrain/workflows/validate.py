@@ -1,11 +1,13 @@
 """`segtrain validate`: scores a model, or another tool's masks, on held-out or other cases."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from segtrain.config import Config, load_config
 from segtrain.data.cases import Case
-from segtrain.data.checks import check_reading, some
+from segtrain.data.checks import check_channels, check_reading, some
 from segtrain.data.classes import declared_classes, find_labelling, present_classes
 from segtrain.data.discovery import find_cases
 from segtrain.data.masks import MaskReading, folded
@@ -13,14 +15,14 @@ from segtrain.data.predictions import find_predictions
 from segtrain.data.study import mask_reading, survey_all
 from segtrain.data.survey import survey_case
 from segtrain.errors import InputError
-from segtrain.events import Alarm, OnEvent, log_event
+from segtrain.events import Alarm, Note, OnEvent, log_event
 from segtrain.inference.segmenter import Segmenter
 from segtrain.io import Scan, safe_name
 from segtrain.labels import LabelMap
 from segtrain.model.modelfile import Model
 from segtrain.plan import Labelling
 from segtrain.runs import Run, find_run
-from segtrain.workflows.held_out import held_out_cases, validate_run
+from segtrain.workflows.held_out import held_out_cases, validate_run, warn_of_trained_on
 from segtrain.workflows.predictor import load_models, open_device
 from segtrain.workflows.reporting import Result, publish
 from segtrain.workflows.resuming import stored_config
@@ -51,38 +53,44 @@ def validate(
     models = load_models(path, log) if path else []
     label = Path(predictions).resolve().name if predictions else config.name if config else None
     folder = _output_folder(path, output, label)
+    if config:
+        cases, labelling = _other_cases(config, models, not predictions, log)
+        align = config.data.align
+    else:
+        assert path is not None
+        cases, labelling = _own_cases(path), models[0].plan.labelling
+        align = stored_config(Run(path)).data.align
+    scorer = Scorer(labelling, align, folder, log, preview)
+    if predictions:
+        return _score_files(Path(predictions).expanduser(), cases, scorer, log)
+
+    assert path is not None
+    _refuse_writing_over(folder, cases)
+    hardware = open_device(device, precision, memory, log)
 
     def make_segmenter(models: Sequence[Model]) -> Segmenter:
         return Segmenter(models, *hardware, log, scratch=folder)
 
-    if not predictions:
-        hardware = open_device(device, precision, memory, log)
-    if config:
-        cases, labelling = _other_cases(config, models, not predictions, log)
-    else:
-        assert path is not None
-        cases, labelling = _own_cases(path), models[0].plan.labelling
-        if not predictions:
-            with Run(path).locked():
-                return validate_run(Run(path), folder, make_segmenter, log, preview=preview)
-        config = stored_config(Run(path))
-
-    scorer = Scorer(labelling, config.data.align, folder, log, preview)
-    if predictions:
-        files = find_predictions(Path(predictions).expanduser(), cases, labelling)
-
-        def read(case: Case, scan: Scan) -> LabelMap:
-            return read_labels(files[case.id], scan, labelling, scorer.align)
-
-        scores = scorer.score(cases, read, save=False)
-        examples = scorer.examples(cases, scores.final, read)
-        return publish(folder, None, labelling, scores, examples, (), log)
-
+    if not config:
+        # With another folder for the results, the run is only read, and may be read-only.
+        with Run(path).locked() if folder.resolve().parent == path.resolve() else nullcontext():
+            return validate_run(Run(path), folder, make_segmenter, log, preview=preview)
     segmenter = make_segmenter(models)
     largest_only = segmenter.largest_component_only
     scores = scorer.score(cases, lambda _, scan: segmenter.segment(scan.volume), largest_only)
     examples = scorer.examples(cases, scores.final, scorer.saved)
     return publish(folder, path, labelling, scores, examples, largest_only, log)
+
+
+def _score_files(masks: Path, cases: Sequence[Case], scorer: Scorer, log: AlarmLog) -> Result:
+    files = find_predictions(masks, cases, scorer.labelling)
+
+    def read(case: Case, scan: Scan) -> LabelMap:
+        return read_labels(files[case.id], scan, scorer.labelling, scorer.align)
+
+    scores = scorer.score(cases, read, save=False)
+    examples = scorer.examples(cases, scores.final, read)
+    return publish(scorer.folder, None, scorer.labelling, scores, examples, (), log)
 
 
 def _output_folder(run: Path | None, output: str | Path | None, label: str | None) -> Path:
@@ -92,9 +100,21 @@ def _output_folder(run: Path | None, output: str | Path | None, label: str | Non
         return home / (f"validation-{safe_name(label)}" if label else "validation")
     folder = Path(output).expanduser()
     owner = Run(folder.resolve().parent)
-    if label and folder.resolve() == owner.validation and owner.plan.exists():
+    is_own = not label and owner.folder == home.resolve()
+    if folder.resolve() == owner.validation and owner.plan.exists() and not is_own:
         raise InputError(f"{folder} holds a run's held-out results. Choose another folder with -o.")
     return folder
+
+
+def _refuse_writing_over(folder: Path, cases: Sequence[Case]) -> None:
+    """A data set's own masks often lie in `masks/` too, under the same names as the predictions."""
+    masks = (folder / "masks").resolve()
+    for path in (path for case in cases for path in case.paths):
+        if masks in (path.parent.resolve(), *path.resolve().parents):
+            raise InputError(
+                f"the predictions would be written among the data, beside {path}. "
+                "Choose another folder with -o."
+            )
 
 
 def _own_cases(path: Path) -> list[Case]:
@@ -114,7 +134,12 @@ def _other_cases(
     if models:
         labelling = _in_this_data(models[0].plan.labelling, declared or {}, reading.ignore)
         reading = MaskReading.for_classes(labelling, config.data.align)
+    if model_runs:
+        channels = [channel.name for channel in models[0].plan.preprocessing.channels]
+        cases = _with_channels_in_order(cases, dataset.channels, channels, log)
     surveys, findings = survey_all(cases, lambda case: survey_case(case, reading)[0], log)
+    if model_runs:
+        findings += check_channels(surveys, len(channels))
     announce([*dataset.findings, *findings, *check_reading(surveys)], log)
     if not models:
         labelling = find_labelling(declared, reading.ignore, surveys.values())[0]
@@ -124,14 +149,25 @@ def _other_cases(
     if not any(present_classes(survey, labelling) for survey in surveys.values()):
         log(Alarm("No mask holds any of the classes. Give their values or names in data.classes."))
     trained_on = frozenset().union(*(model.trained_on for model in models if model_runs))
-    if seen := [case for case, survey in surveys.items() if survey.image_digest in trained_on]:
-        log(
-            Alarm(
-                f"{len(seen)} of these {len(cases)} cases were trained on ({some(seen)}), so the "
-                "scores are higher than new scans will get."
-            )
-        )
+    seen = [case for case, survey in surveys.items() if survey.image_digest in trained_on]
+    warn_of_trained_on(seen, len(cases), log)
     return cases, labelling
+
+
+def _with_channels_in_order(
+    cases: list[Case], given: Sequence[str], wanted: Sequence[str], on_event: OnEvent
+) -> list[Case]:
+    """Channels that have the model's names are matched by name, and any others by position."""
+    ours, theirs = ([name.casefold() for name in names] for names in (given, wanted))
+    if ours == theirs or sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):
+        return cases
+    if any(len(case.images) != len(ours) for case in cases):
+        raise InputError(
+            f"the data's files hold the channels {some(given)}, and the model takes them as "
+            f"{some(wanted)}. Save them in that order, or as a file each."
+        )
+    on_event(Note(f"Taking the channels in the model's order: {some(wanted)}."))
+    return [replace(c, images=tuple(c.images[ours.index(n)] for n in theirs)) for c in cases]
 
 
 def _in_this_data(

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from segtrain.errors import InputError
-from segtrain.evaluation.summary import Estimate, read_scores, summarise, write_results
+from segtrain.evaluation.summary import Estimate, summarise, write_results
 from tests.evaluation.builders import case_score
 
 DICE = np.random.default_rng(0).beta(8, 2, 40).tolist()
@@ -41,15 +40,14 @@ def test_repeating_a_patients_scans_does_not_narrow_the_interval():
 def test_nothing_to_score_gives_null(scores, tmp_path):
     write_results(tmp_path, summarise(scores, ["liver"]))
     assert json.loads((tmp_path / "metrics.json").read_text())["mean_dice"] is None
-    assert read_scores(tmp_path) == scores
 
 
 def test_results_read_back_and_names_stay_text(tmp_path):
     scores = [case_score("=SUM(A1)", 0.5, None, group="@x"), case_score('007,"肝"', 0, 1 / 3)]
     write_results(tmp_path, summarise(scores, ["-liver", "tumour"]), {"run": "demo"})
-    assert read_scores(tmp_path) == scores
     content = json.loads((tmp_path / "metrics.json").read_text())
     assert (content["format_version"], content["run"]) == (1, "demo")
+    assert [case["case"] for case in content["cases"]] == ["=SUM(A1)", '007,"肝"']
     with (tmp_path / "cases.csv").open(encoding="utf-8", newline="") as file:
         rows = [list(row.values())[:5] for row in csv.DictReader(file)]
     assert rows[:3] == [
@@ -57,13 +55,3 @@ def test_results_read_back_and_names_stay_text(tmp_path):
         ["'=SUM(A1)", "'@x", "tumour", "absent", ""],
         ['007,"肝"', '007,"肝"', "'-liver", "missed", "0"],
     ]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [("{", "damaged"), ("[]", "damaged"), ("{}", "damaged"), ('{"format_version": 2}', "Upgrade")],
-)
-def test_unreadable_results_are_refused(tmp_path, text, message):
-    (tmp_path / "metrics.json").write_text(text)
-    with pytest.raises(InputError, match=message):
-        read_scores(tmp_path)

@@ -33,7 +33,7 @@ class _Chart:
 
 CHARTS = (
     _Chart("loss", "Training loss"),
-    _Chart("validation_dice", "Validation Dice"),
+    _Chart("validation_dice", "Dice on held-out patches"),
     _Chart("lr", "Learning rate"),
     _Chart("memory_bytes", "Memory (GiB)", unit=2**30, thin_by=np.max),
     _Chart("loss_scale", "Loss scale", logarithmic=True, thin_by=np.min),
@@ -54,7 +54,9 @@ def draw_curves(histories: Sequence[History]) -> bytes | None:
     if not charts:
         return None
     rows = math.ceil(len(charts) / COLUMNS)
-    figure = Figure(figsize=(10.5, 2.4 * rows), layout="constrained")
+    figure = Figure(figsize=(10.5, 2.5 * rows))
+    # Fixed margins, because an automatic layout draws everything twice.
+    figure.subplots_adjust(0.06, 0.18 / rows, 0.985, 1 - 0.11 / rows, wspace=0.24, hspace=0.46)
     for number, chart in enumerate(charts, start=1):
         _draw_chart(figure.add_subplot(rows, COLUMNS, number), chart, lines[chart])
     svg = io.BytesIO()
