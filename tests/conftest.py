@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,4 +17,29 @@ def shared_data():
     folder = Path(__file__).resolve().parents[2] / "shared" / "data"
     if not folder.is_dir():
         pytest.skip("the real scans in ../shared/data are absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def site_run(tmp_path_factory):
+    """A finished run of two classes, beside its data. Tests that write to it must copy it.
+
+    It trains on c0 to c2. The held-out c3 and c4 also show a stray speck that looks like the organ.
+    """
+    from tests.workflows import sites
+
+    root = sites.write_site(tmp_path_factory.mktemp("project") / "site", range(3))
+    for seed in (3, 4):
+        sites.write_case(root, f"c{seed}", *sites.with_a_stray(seed))
+    (root / "cases.csv").write_text("id,split\nc0,train\nc1,train\nc2,train\nc3,val\nc4,val\n")
+    return sites.trained(root, f"data.table={root / 'cases.csv'}", sites.CLASSES).run
+
+
+@pytest.fixture
+def project(site_run, tmp_path, monkeypatch):
+    """The working directory, with a copy of `site_run` in runs/site and of its data in site."""
+    folder = shutil.copytree(site_run.parents[1], tmp_path / "project")
+    config = folder / "runs" / "site" / "config.yaml"
+    config.write_text(config.read_text().replace(site_run.parents[1].as_posix(), folder.as_posix()))
+    monkeypatch.chdir(folder)
     return folder

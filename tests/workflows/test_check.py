@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from segtrain.events import ignore_event
+from segtrain.workflows.check import check
+from tests.workflows import sites
+from tests.workflows.sites import AFFINE, blocks, said, save, shaded
+
+
+@pytest.fixture
+def root(tmp_path):
+    return sites.write_site(tmp_path / "site", range(6))
+
+
+def checked(root, *overrides):
+    return check(sites.configured(root, *overrides), ignore_event)
+
+
+def test_clean_data_is_summarised_and_drawn(root):
+    save(root / "masks/c5.nii.gz", np.zeros(sites.SHAPE, np.uint8))
+    result = checked(root, sites.CLASSES, "data.folds=3")
+    assert not result.findings
+    assert result.summary["split"] == {"train": 4, "val": 2, "test": 0}
+    assert result.summary["spacing_mm"]["median"] == [2, 2, 3]
+    assert result.summary["empty_masks"] == 1
+    assert result.summary["classes"]["lesion"] == {
+        "value": 2,
+        "cases": 5,
+        "median_ml": pytest.approx(125 * 12 / 1000),
+    }
+    [sheet] = result.contact_sheets
+    with Image.open(sheet) as picture:
+        for colour in ("ff9f1c", "2ec4ff"):
+            assert (np.asarray(picture) == list(bytes.fromhex(colour))).all(axis=-1).sum() > 500
+
+
+def test_every_problem_is_found_in_one_pass(root):
+    (root / "images/c0.nii.gz").write_bytes((root / "images/c0.nii.gz").read_bytes()[:900])
+    save(root / "masks/c1.nii.gz", blocks(1)[:-1], AFFINE + 900 * np.eye(4, k=3))
+    save(root / "masks/c2.nii.gz", blocks(2), np.eye(4))
+    save(root / "images/c3.nii.gz", np.stack([shaded(blocks(3))] * 2, axis=-1))
+    result = checked(root)
+    errors = {f.case: str(f) for f in result.findings if f.severity == "error"}
+    assert sorted(errors) == ["c0", "c1", "c2", "c3"]
+    assert "does not overlap" in errors["c1"]
+    assert "data.align: index" in errors["c2"]
+    assert "channels is 2, not 1" in errors["c3"]
+    assert all("data.exclude" in error for error in errors.values())
+    assert not checked(root, "data.exclude=[c0, c1, c2, c3]").errors
+
+
+def test_with_no_readable_case_each_is_still_listed(root):
+    for path in root.glob("masks/*"):
+        path.write_bytes(b"")
+    result = checked(root)
+    assert (result.errors, result.summary["readable"], result.contact_sheets) == (6, 0, [])
+
+
+@pytest.mark.parametrize("fold", range(3))
+def test_one_scan_under_two_names_is_reported_wherever_the_folds_part_them(root, fold):
+    root = sites.write_site(root.parent / "few", range(2))
+    flipped = AFFINE @ np.array([[-1, 0, 0, 15], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
+    save(root / "images/copy.nii", shaded(blocks(0))[::-1], flipped)
+    save(root / "masks/copy.nii", blocks(0))
+    [warning] = said(checked(root, f"data.fold={fold}"), "warning")
+    assert all(part in warning for part in ("c0", "copy", "data.group"))
+
+
+def test_two_scans_of_a_patient_are_reported_until_they_are_grouped(root):
+    root = root.parent / "visits"
+    for seed, name in enumerate(["patient1_a", "patient1_b", "patient2_a", "patient2_b"]):
+        sites.write_case(root, name, shaded(blocks(seed), seed), blocks(seed))
+    assert "to be the same patient as" in said(checked(root), "warning")[0]
+    patterns = "data.images=images/{patient}_{visit}", "data.labels=masks/{patient}_{visit}"
+    assert not checked(root, *patterns, "data.group=patient").findings

@@ -1,0 +1,103 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from segtrain import predict, validate
+from segtrain.errors import InputError
+from segtrain.events import ignore_event
+from tests.workflows import sites
+from tests.workflows.sites import Heard, blocks, contents, dice, load, read_json, trained
+
+FOLDS = "data.folds=2"
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    """Fold 1 alone, as in an array job, and then the rest. Each gives its result and its events."""
+    root = sites.write_site(tmp_path_factory.mktemp("cv") / "site")
+    first, second = Heard(), Heard()
+    alone = trained(root, FOLDS, "data.fold=1", cv=True, on_event=first)
+    return (alone, first), (trained(root, FOLDS, cv=True, on_event=second), second)
+
+
+@pytest.fixture
+def run(jobs):
+    return jobs[1][0].run
+
+
+@pytest.fixture
+def copied(run, tmp_path):
+    return shutil.copytree(run.parents[1], tmp_path / "copy") / "site"
+
+
+def test_one_fold_at_a_time_and_then_the_rest_without_training_it_again(jobs):
+    (alone, first), (pooled, second) = jobs
+    assert alone.run == pooled.run / "fold_1"
+    assert first.notes("The pooled result waits for fold_0.")
+    assert len(second.notes("has spent its budget")) == 1
+
+
+def test_the_pooled_result_scores_each_case_once_by_the_fold_that_held_it_out(run):
+    pooled = read_json(run / "validation/metrics.json")
+    assert sorted(case["case"] for case in pooled["cases"]) == ["c0", "c1", "c2", "c3"]
+    dices = []
+    for fold in ("fold_0", "fold_1"):
+        split = read_json(run / fold / "plan.json")["split"]
+        assert len(split["train"].keys() - split["val"].keys()) == len(split["val"]) == 2
+        for case in split["val"]:
+            mask = load(run / fold / "validation/masks" / f"{case}.nii.gz")
+            dices += [dice(mask == n, blocks(int(case[1])) == n) for n in (1, 2)]
+    unfiltered = pooled.get("mean_dice_with_all_components", pooled["mean_dice"])
+    assert unfiltered == pytest.approx(np.mean(dices))
+    assert unfiltered > 0.85
+
+
+def test_validate_predicts_the_pooled_result_again(run, tmp_path):
+    result = validate(run, output=tmp_path, on_event=ignore_event)
+    assert result.metrics == read_json(run / "validation/metrics.json")
+
+
+def test_predicting_from_the_run_uses_all_folds(run, tmp_path):
+    scan = sites.save(tmp_path / "new.nii.gz", sites.shaded(blocks(9)))
+
+    def probabilities(model, name):
+        predict(scan, model, tmp_path / name, probabilities=True, on_event=ignore_event)
+        return np.stack([load(path) for path in sorted((tmp_path / name).rglob("*probab*"))])
+
+    folds, together = [run / "fold_0", run / "fold_1"], probabilities(run, "all")
+    np.testing.assert_array_equal(together, probabilities(folds, "repeated"))
+    for fold in folds:
+        assert np.abs(together - probabilities(fold, fold.name)).max() > 0.02
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cv", "message"),
+    [
+        ([], False, "was trained with --cv"),
+        (["data.fold=all"], True, "holds each fold out in turn"),
+        (["data.folds=3"], True, "data.folds was 2 and is now 3"),
+        (["data.fold=1", "loss.type=dice"], True, "loss.type was dice_ce"),
+    ],
+)
+def test_other_settings_are_refused(copied, overrides, cv, message):
+    before = contents(copied.parent / "runs/site")
+    with pytest.raises(InputError, match=message):
+        trained(copied, FOLDS, *overrides, cv=cv)
+    assert contents(copied.parent / "runs/site") == before
+
+
+def test_a_later_job_refuses_cases_that_the_earlier_folds_did_not_have(copied):
+    shutil.rmtree(copied.parent / "runs/site/fold_0")
+    sites.write_site(copied, [4])
+    with pytest.raises(InputError, match=r"fold_1 was trained on other data \(new: c4"):
+        trained(copied, FOLDS, "data.fold=0", cv=True)
+
+
+def test_restarting_a_plain_run_as_one_fold_moves_all_of_it_aside(project):
+    before, heard = contents(project / "runs/site"), Heard()
+    overrides = FOLDS, "data.fold=0", "train.steps=1"
+    trained(project / "site", *overrides, cv=True, restart=True, on_event=heard)
+    [old] = (project / "runs").glob("site.old-*")
+    assert contents(old) == before
+    assert heard.notes("waits for fold_1")
