@@ -36,7 +36,8 @@ class UNet(nn.Module):
         self.decoder = nn.ModuleList(map(blocks.decoder, spec.stages, spec.stages[1:]))
         self.head = get_conv_layer(blocks.dims, widths[1], spec.out_channels, 1, bias=True)
         for module in self.modules():
-            if isinstance(module, nn.modules.conv._ConvNd):
+            # A model file is read on the meta device, where this would import torch._dynamo.
+            if isinstance(module, nn.modules.conv._ConvNd) and not module.weight.is_meta:
                 nn.init.kaiming_normal_(module.weight, a=LEAK)
 
     def forward(self, images: Tensor) -> Tensor:
