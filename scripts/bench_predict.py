@@ -1,0 +1,180 @@
+"""Time and peak memory of `segtrain predict`, against nnU-Net and MONAI and as scans grow.
+
+Each predictor gets the same scan and network, with mirroring off, in a fresh process, from file to
+file. nnU-Net needs the environment that scripts/peers.sh makes. The jobs are:
+
+  peers       a one-layer network, so that only the pipelines are timed
+  scaling     segtrain alone: a longer scan, more classes, a noisy model
+  unet        a real U-Net, and the share of the time that is spent in it
+  validation  `segtrain validate` on ten times as many scans
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import torch
+from bench_predict_inputs import write_network, write_scan
+
+PEERS = Path(__file__).resolve().parent / "peers"
+JOBS = ("peers", "scaling", "unet", "validation")
+# A child's peak counts that of the process that started it, so a small one does.
+LAUNCHER = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(peak if sys.platform == "darwin" else 1024 * peak)
+sys.exit(status)
+"""
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_bytes: int
+    last_line: str
+
+    def __str__(self) -> str:
+        return f"{self.seconds:8.1f} s {self.peak_bytes / 1e9:6.2f} GB"
+
+
+def measure(*command: object) -> Cost:
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-c", LAUNCHER, *map(str, command)], capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed with {done.returncode}:\n{done.stderr}")
+    *_, last_line, peak = ["", *done.stdout.splitlines()]
+    return Cost(time.perf_counter() - start, int(peak), last_line)
+
+
+@dataclass(frozen=True)
+class Bench:
+    options: argparse.Namespace
+    folder: Path
+
+    def peers(self) -> None:
+        slices, classes = self.options.slices, self.options.classes
+        self._compare("nnU-Net", "layer", slices, classes)
+        # On the whole scan, MONAI's scores would take more memory than most machines have.
+        self._compare("MONAI", "layer", self.options.short, classes)
+
+    def unet(self) -> None:
+        ours = self._compare("nnU-Net", "unet", self.options.short, self.options.classes)
+        print(f"  {float(ours.last_line):.1%} of segtrain's time after start-up is in the network")
+
+    def scaling(self) -> None:
+        options = self.options
+        further_voxels = options.width**2 * (options.long - options.slices)
+        for kind, classes in (("layer", options.classes), ("layer", options.many_classes)):
+            short, long = (self._alone(kind, n, classes) for n in (options.slices, options.long))
+            print(
+                f"  each further voxel takes "
+                f"{(long.peak_bytes - short.peak_bytes) / further_voxels:.1f} bytes; "
+                f"{options.long / options.slices:.1f} times the slices take "
+                f"{long.seconds / short.seconds:.1f} times as long"
+            )
+        self._alone("noisy", options.long, options.classes)
+
+    def validation(self) -> None:
+        classes, shape = self.options.classes, (self.options.width // 4,) * 3
+        model = self._model("layer", classes) / "model.safetensors"
+        data = self.folder / "labelled"
+        for count in (self.options.scans, 10 * self.options.scans):
+            for seed in range(count):
+                image, mask = (data / part / f"{seed}.nii.gz" for part in ("imagesTr", "labelsTr"))
+                write_scan(image, shape, classes, seed, mask)
+            cost = measure(
+                *(sys.executable, "-m", "segtrain", "validate", model, "--data", data),
+                *("-o", self.folder / f"validation-{count}", "--device", self.options.device),
+            )
+            print(f"validating {count:3} scans of {'x'.join(map(str, shape))} {cost}")
+
+    def _alone(self, kind: str, slices: int, classes: int) -> Cost:
+        cost, _ = self._segtrain(kind, slices, classes)
+        print(f"{self._title(kind, slices, classes):48}{cost}")
+        return cost
+
+    def _compare(self, peer: str, kind: str, slices: int, classes: int) -> Cost:
+        print(self._title(kind, slices, classes))
+        ours, our_mask = self._segtrain(kind, slices, classes)
+        print(f"  segtrain {ours}")
+        python, script = {
+            "nnU-Net": (self.options.nnunet_python, "predict_nnunet.py"),
+            "MONAI": (sys.executable, "predict_monai.py"),
+        }[peer]
+        model, scan = self._model(kind, classes), self._scan(slices, classes)
+        mask = self.folder / "peer.nii.gz"
+        theirs = measure(python, PEERS / script, model, scan, mask, self.options.device)
+        one, other = (np.asarray(nibabel.load(path).dataobj) for path in (our_mask, mask))
+        print(f"  {peer:8} {theirs}")
+        print(
+            f"  segtrain is {theirs.seconds / ours.seconds:.2f} times as fast, in "
+            f"{ours.peak_bytes / theirs.peak_bytes:.1%} of the memory; "
+            f"the masks agree on {np.mean(one == other):.2%} of voxels"
+        )
+        return ours
+
+    def _segtrain(self, kind: str, slices: int, classes: int) -> tuple[Cost, Path]:
+        program = [PEERS / "predict_segtrain.py"] if kind == "unet" else ["-m", "segtrain"]
+        scan, model = self._scan(slices, classes), self._model(kind, classes) / "model.safetensors"
+        cost = measure(
+            *(sys.executable, *program, "predict", scan, "--run", model),
+            *("-o", self.folder / "masks", "--device", self.options.device),
+        )
+        return cost, self.folder / "masks" / scan.name
+
+    def _scan(self, slices: int, classes: int) -> Path:
+        path = self.folder / f"ct-{slices}-{classes}.nii.gz"
+        if not path.exists():
+            write_scan(path, (self.options.width, self.options.width, slices), classes)
+        return path
+
+    def _model(self, kind: str, classes: int) -> Path:
+        folder = self.folder / f"{kind}-{classes}"
+        if not folder.exists():
+            write_network(folder, kind, classes, self.options.patch)
+        return folder
+
+    def _title(self, kind: str, slices: int, classes: int) -> str:
+        network = {"layer": "one layer", "noisy": "a noisy model", "unet": "U-Net 32 to 320"}[kind]
+        return f"{self.options.width}x{self.options.width}x{slices}, {classes} classes, {network}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--width", type=int, default=512, help="of a slice, in voxels")
+    parser.add_argument("--slices", type=int, default=300, help="against nnU-Net")
+    parser.add_argument("--short", type=int, default=100, help="slices for MONAI and the U-Net")
+    parser.add_argument("--long", type=int, default=1000, help="slices for scaling")
+    parser.add_argument("--classes", type=int, default=30, help="with the background")
+    parser.add_argument("--many-classes", type=int, default=118)
+    parser.add_argument("--patch", type=int, default=128, help="a multiple of 32, from 64")
+    parser.add_argument("--scans", type=int, default=5, help="to validate, and then ten times that")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--nnunet-python", default=PEERS.parents[1] / ".venv-nnunet/bin/python")
+    options = parser.parse_args()
+    if {"peers", "unet"} & set(options.jobs) and not Path(options.nnunet_python).exists():
+        parser.error("nnU-Net is not installed. Run scripts/peers.sh, or give --nnunet-python.")
+    sys.stdout.reconfigure(line_buffering=True)
+    print(
+        f"{options.device}, {torch.get_num_threads()} threads, {options.patch}^3 windows. "
+        "Memory is the host's peak resident size."
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for job in options.jobs:
+            getattr(Bench(options, Path(folder)), job)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""The made-up CT scans and the networks that bench_predict.py hands to each predictor."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from segtrain import plan as plans
+from segtrain.geometry import Grid, Volume
+from segtrain.io import write_image
+from segtrain.model.modelfile import Model, write_model
+from segtrain.model.unet import LEAK, seeded_unet
+
+SPACING_MM, TARGET_MM = (0.8, 0.8, 1.0), 1.5
+AIR_HU, HU_A_CLASS, NOISE_HU = -1000, 40, 8
+UNET_FEATURES = (32, 64, 128, 256, 320, 320)
+
+
+def write_scan(
+    path: Path, shape: tuple[int, int, int], classes: int, seed: int = 0, mask: Path | None = None
+) -> None:
+    """A body in air, with an ellipsoid for each class. Class n is n * HU_A_CLASS bright."""
+    random = np.random.default_rng(seed)
+    x, y = np.meshgrid(*(np.linspace(-1, 1, n) for n in shape[:2]), sparse=True, indexing="ij")
+    body = np.where((x / 0.9) ** 2 + (y / 0.7) ** 2 < 1, 0, AIR_HU)
+    centres = random.uniform(-1, 1, (classes - 1, 3)) * [0.55, 0.4, 0.9]
+    radii = np.geomspace(0.3, 0.06, classes - 1)[:, None] * random.uniform(0.7, 1.3, centres.shape)
+    noise = random.normal(0, NOISE_HU, (7, *shape[:2]))
+    image, labels = np.empty(shape, np.int16, "F"), np.zeros(shape, np.uint8, "F")
+    for k, z in enumerate(np.linspace(-1, 1, shape[2])):
+        plane = labels[..., k]
+        for code, ((a, b, c), (p, q, r)) in enumerate(zip(centres, radii, strict=True), start=1):
+            if (left := 1 - ((z - c) / r) ** 2) > 0:
+                plane[((x - a) / p) ** 2 + ((y - b) / q) ** 2 < left] = code
+        hu = np.where(plane, HU_A_CLASS * plane.astype(np.int16), body)
+        image[..., k] = np.rint(hu + np.roll(noise[k % len(noise)], 13 * k))
+    grid = Grid(shape, np.diag([*SPACING_MM, 1]))
+    write_image(path, Volume(image, grid))
+    if mask:
+        write_image(mask, Volume(labels, grid))
+
+
+def write_network(folder: Path, kind: str, classes: int, patch: int) -> None:
+    """model.safetensors for segtrain, and the same as network.pt and recipe.json for the peers."""
+    plan = _plan(_stages(kind), "instance" if kind == "unet" else "batch", classes, patch)
+    network = seeded_unet(plan.network, seed=0).eval()
+    first, head = next(network.parameters()).data, network.head.conv
+    weights = dict(network.state_dict())
+    if kind == "layer":
+        # Each voxel gets the class of the nearest brightness. That is one linear layer, which a
+        # model file can hold only as x and -x, rectified and subtracted.
+        centres = torch.arange(classes) - classes / 2
+        weights = {"weight": centres.view(-1, 1, 1, 1, 1), "bias": -(centres**2) / 2}
+        first.view(-1).copy_(torch.tensor([1, -1]))
+        head.weight.data = weights["weight"] * first.transpose(0, 1) / (1 + LEAK)
+        head.bias.data = weights["bias"]
+    if kind == "noisy":
+        # Filters that sum to zero see the noise and not the anatomy: every voxel is a boundary.
+        first -= first.mean((2, 3, 4), keepdim=True)
+        head.bias.data.zero_()
+    write_model(folder / "model.safetensors", Model(plan, network))
+    torch.save(weights, folder / "network.pt")
+    recipe = {
+        "classes": classes,
+        "patch": patch,
+        "spacing_mm": TARGET_MM,
+        "features": UNET_FEATURES if kind == "unet" else None,
+        **plan.preprocessing.channels[0].scaling.model_dump(),
+    }
+    (folder / "recipe.json").write_text(json.dumps(recipe))
+
+
+def _stages(kind: str) -> list[plans.Stage]:
+    widths = {"layer": (2,), "noisy": (4,), "unet": UNET_FEATURES}[kind]
+    depth = 2 if kind == "unet" else 1
+    return [
+        plans.Stage(
+            features=features,
+            kernel=(1 if kind == "layer" else 3,) * 3,
+            stride=(2 if level else 1,) * 3,
+            encoder_depth=depth,
+            decoder_depth=depth,
+        )
+        for level, features in enumerate(widths)
+    ]
+
+
+def _plan(stages: list[plans.Stage], norm: str, classes: int, patch: int) -> plans.Plan:
+    top_hu = HU_A_CLASS * classes
+    scaling = plans.Scaling(low=AIR_HU - 100, high=top_hu, mean=top_hu / 2, deviation=HU_A_CLASS)
+    return plans.Plan(
+        seed=0,
+        preprocessing=plans.Preprocessing(
+            channels=[plans.Channel(name="CT", modality="ct", scaling=scaling)],
+            slice_axis="SI",
+            spacing_mm=(TARGET_MM,) * 3,
+        ),
+        labelling=plans.Labelling(
+            classes=[plans.Target(name=f"c{n}", sources=[n], value=n) for n in range(1, classes)]
+        ),
+        network=plans.Network(
+            in_channels=1, out_channels=classes, slices=None, stages=stages, norm=norm
+        ),
+        patch=(patch,) * 3,
+        loss=plans.Objective(type="dice_ce", activation="softmax", batch_dice=True, weights=(1, 1)),
+        recipe=plans.Recipe(
+            batch_size=2,
+            optimizer="adamw",
+            lr=0.001,
+            weight_decay=0,
+            clip_norm=1,
+            warmup_steps=0,
+            augment="none",
+            mirror=(),
+            validation_batches=1,
+        ),
+        familiar=plans.Familiar(
+            spacing_mm=(SPACING_MM[::-1],) * 2,
+            extent_mm=((10,) * 3, (2000,) * 3),
+            intensity=[(AIR_HU, AIR_HU, 0, top_hu)],
+        ),
+    )
