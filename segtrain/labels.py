@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from segtrain.geometry import Array, Grid
 
+Box = tuple[slice, ...]
+
 # np.bincount copies its input to 64 bits, so it is fed this many voxels at a time.
 CHUNK_VOXELS = 1 << 20
 
@@ -59,6 +61,31 @@ def look_up(table: Array, codes: Array) -> Array:
         for chunk, out in chunks:
             out[...] = table.take(chunk)
     return result
+
+
+def code_boxes(labels: LabelMap) -> dict[int, Box]:
+    """The bounding box of each code that occurs, other than the background."""
+    from scipy import ndimage
+
+    order = memory_order(labels.codes)
+    boxes = ndimage.find_objects(labels.codes.transpose(order), len(labels.members) - 1)
+    return {
+        code: tuple(box[order.index(axis)] for axis in range(3))
+        for code, box in enumerate(boxes, start=1)
+        if box is not None
+    }
+
+
+def enclosing(boxes: list[Box]) -> Box:
+    return tuple(
+        slice(min(side.start for side in sides), max(side.stop for side in sides))
+        for sides in zip(*boxes, strict=True)
+    )
+
+
+def memory_order(array: Array) -> list[int]:
+    """The axes from the longest stride to the shortest: the order that is quick to walk."""
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
 
 
 class Painter:

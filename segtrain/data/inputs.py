@@ -32,9 +32,11 @@ def find_inputs(
     channels: Sequence[str],
     output: Path,
     suffix: str,
+    companions: Sequence[str] = (),
 ) -> list[PredictionInput]:
     """Each scan once, with an output path of its own that is no input's.
 
+    `companions` are the suffixes of further files that each scan gets, and are kept free too.
     A path that is missing, or holds no scan, is returned too, so that it fails alone later.
     """
     found = [
@@ -53,7 +55,7 @@ def find_inputs(
     unique: dict[tuple[Path, ...], _Found] = {}
     for scan in found:
         unique.setdefault(tuple(map(_real, scan.images)), scan)
-    return list(_with_outputs(_told_apart(list(unique.values())), output, suffix))
+    return list(_with_outputs(_told_apart(list(unique.values())), output, [suffix, *companions]))
 
 
 def _real(path: Path) -> Path:
@@ -191,19 +193,24 @@ def _told_apart(scans: list[_Found]) -> list[_Found]:
     return renamed
 
 
-def _with_outputs(scans: list[_Found], output: Path, suffix: str) -> Iterator[PredictionInput]:
+def _with_outputs(
+    scans: list[_Found], output: Path, suffixes: Sequence[str]
+) -> Iterator[PredictionInput]:
     def key(path: Path) -> str:
         return str(_real(path)).casefold()
+
+    def keys(name: str) -> set[str]:
+        return {key(output / (name + suffix)) for suffix in suffixes}
 
     inputs = {key(image) for scan in scans for image in scan.images}
     taken = set(inputs)
     for scan in scans:
         wanted = "/".join(map(safe_name, scan.parts))
-        if key(output / (wanted + suffix)) in inputs:
+        if keys(wanted) & inputs:
             wanted += "_pred"
         name, copy = wanted, 1
-        while key(output / (name + suffix)) in taken:
+        while keys(name) & taken:
             copy += 1
             name = f"{wanted}_{copy}"
-        taken.add(key(output / (name + suffix)))
-        yield PredictionInput(name, scan.images, output / (name + suffix))
+        taken |= keys(name)
+        yield PredictionInput(name, scan.images, output / (name + suffixes[0]))

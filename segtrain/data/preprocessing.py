@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from segtrain.geometry import Array, Axis, Grid, Orientation, Volume, working_axes
+from segtrain.labels import Box
 from segtrain.plan import Channel, Preprocessing, Scaling
 
-Box = tuple[slice, ...]
 HALF_MAX = float(np.finfo(np.float16).max)
 
 

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from segtrain.geometry import Array
-from segtrain.labels import LabelMap, look_up
-
-Box = tuple[slice, ...]
+from segtrain.labels import Box, LabelMap, code_boxes, enclosing, look_up, memory_order
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,39 +36,15 @@ class BoxedMask:
 
 def class_masks(labels: LabelMap, truth: LabelMap | None = None) -> Iterator[BoxedMask | None]:
     """Each class in turn, less the voxels that `truth` ignores. None if no voxel has the class."""
-    code_boxes = _code_boxes(labels)
+    boxes = code_boxes(labels)
     for is_member in labels.members.T:
-        codes = [code for code in code_boxes if is_member[code]]
+        codes = [code for code in boxes if is_member[code]]
         if not codes:
             yield None
             continue
-        box = _enclosing([code_boxes[code] for code in codes])
+        box = enclosing([boxes[code] for code in codes])
         part = labels.codes[box]
         inside = part == codes[0] if len(codes) == 1 else look_up(is_member, part)
         if truth is not None and truth.ignored is not None:
             inside &= truth.codes[box] != truth.ignored
         yield BoxedMask(box, inside) if inside.any() else None
-
-
-def memory_order(array: Array) -> list[int]:
-    """The axes from the longest stride to the shortest: the order that is quick to walk."""
-    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-
-
-def _code_boxes(labels: LabelMap) -> dict[int, Box]:
-    from scipy import ndimage
-
-    order = memory_order(labels.codes)
-    boxes = ndimage.find_objects(labels.codes.transpose(order), len(labels.members) - 1)
-    return {
-        code: tuple(box[order.index(axis)] for axis in range(3))
-        for code, box in enumerate(boxes, start=1)
-        if box is not None
-    }
-
-
-def _enclosing(boxes: list[Box]) -> Box:
-    return tuple(
-        slice(min(side.start for side in sides), max(side.stop for side in sides))
-        for sides in zip(*boxes, strict=True)
-    )

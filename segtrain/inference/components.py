@@ -8,13 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from segtrain.geometry import Array, Grid, Orientation
-from segtrain.labels import LabelMap, count_codes, look_up
+from segtrain.labels import LabelMap, code_boxes, count_codes, enclosing, look_up
 
 # Smaller changes of Dice, in the mean and in any one case, are taken as noise.
 GAIN_DICE = 1e-4
 HARM_DICE = 0.01
-
-Box = tuple[slice, ...]
 
 
 def keep_largest(labels: LabelMap, classes: Collection[int]) -> LabelMap:
@@ -24,19 +22,15 @@ def keep_largest(labels: LabelMap, classes: Collection[int]) -> LabelMap:
     """
     if not classes:
         return labels
-    from scipy import ndimage
-
-    boxes = ndimage.find_objects(labels.codes, len(labels.members) - 1)
+    boxes = code_boxes(labels)
     members, codes = labels.members, labels.codes.copy(order="K")
     # Voxels only ever lose classes, so the boxes of the input hold throughout. Outer classes go
     # first, or an inner class could keep only a part that is then removed with its surroundings.
     for index in sorted(classes, key=lambda c: (-_nested_in(labels.members, c).sum(), c)):
-        own = [
-            box for box, has in zip(boxes, labels.members[1:, index], strict=True) if box and has
-        ]
+        own = [box for code, box in boxes.items() if labels.members[code, index]]
         if not own:
             continue
-        box = _enclosing(own)
+        box = enclosing(own)
         strays = _strays(look_up(members[:, index], codes[box]), labels.grid)
         old_codes = codes[box][strays]
         members, new_code = _without(members, old_codes, _nested_in(labels.members, index))
@@ -62,13 +56,6 @@ def _gains(before: Sequence[float | None], after: Sequence[float | None]) -> boo
 def _nested_in(members: NDArray[np.bool_], outer: int) -> NDArray[np.bool_]:
     """The classes that no code has without `outer`, which is one of them."""
     return np.asarray(~members[~members[:, outer]].any(axis=0))
-
-
-def _enclosing(boxes: list[Box]) -> Box:
-    return tuple(
-        slice(min(side.start for side in sides), max(side.stop for side in sides))
-        for sides in zip(*boxes, strict=True)
-    )
 
 
 def _strays(mask: NDArray[np.bool_], grid: Grid) -> NDArray[np.bool_]:

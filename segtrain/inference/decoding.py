@@ -5,6 +5,7 @@ neighbours of a voxel agree on the winner, interpolation cannot change it, so sc
 interpolated only at the boundaries.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -94,6 +95,7 @@ def _bracketed(
             held = {index: kept for index, kept in held.items() if index >= lower}
             held.update([next(numbered)])
         yield held[lower], held[upper], float(place - lower)
+    deque(numbered, maxlen=0)  # A coarse scan needs no last few, but their progress must end.
 
 
 def _interpolated(

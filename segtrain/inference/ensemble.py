@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from segtrain.device import Device, Precision
@@ -20,11 +21,17 @@ class Team:
     plan: Plan
     models: tuple[Model, ...]
 
+    @property
+    def window_shape(self) -> tuple[int, ...]:
+        return self.plan.network.output_shape(self.plan.patch)
+
     def logits(
         self, patches: Tensor, device: Device, precision: Precision, mirror: Sequence[Axis]
     ) -> Tensor:
         """The mean over models and mirrorings. `mirror` gives each array axis's name, for TTA."""
-        images = device.upload(patches).float()
+        # With one channel the layout is ambiguous, and a CPU would choose the slower one.
+        layout = torch.channels_last_3d if device.is_cpu else torch.contiguous_format
+        images = device.upload(patches).to(torch.float32, memory_format=layout)
         total: Tensor | None = None
         count = 0
         for model in self.models:

@@ -43,7 +43,8 @@ def differences(image: Volume, modalities: Sequence[Modality | None], plan: Plan
             least_span, most_span = least_high - most_low, most_high - least_low
             span = found.high - found.low
             is_usual = least_span / OWN_SCALE_RATIO <= span <= most_span * OWN_SCALE_RATIO
-        if not is_usual:
+        is_blank = found.low == found.high and most_low < least_high
+        if is_blank or not is_usual:
             yield (
                 f"its intensities in {channel.name} run from {found.low:.4g} to {found.high:.4g}, "
                 f"and theirs from {least_low:.4g} to between {least_high:.4g} and {most_high:.4g}"

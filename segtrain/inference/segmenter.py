@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from functools import reduce
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,13 +18,14 @@ from segtrain.inference.decoding import OnProbabilities, decode
 from segtrain.inference.ensemble import Team, form_teams
 from segtrain.inference.placement import Placement, placements, window_bytes
 from segtrain.inference.streaming import DiskSlab, Slab, stream_scores
+from segtrain.inference.windows import count_windows
 from segtrain.labels import LabelMap
 from segtrain.model.modelfile import Model
 
 T = TypeVar("T")
 DEFAULT_OVERLAP = 0.5
 MOST_WORKING_VOXELS = 2**33
-LARGE_SCAN_VOXELS = 2**22  # Smaller scans are done before a progress bar could be read.
+LARGE_SCAN_VOXELS = 2**21  # Smaller scans are done before a progress bar could be read.
 
 
 class _NotFiniteError(Exception):
@@ -87,13 +88,11 @@ class Segmenter:
         """The models' mean logits on the working grid, as slices of (row, column, class)."""
         streams = [self._team_scores(team, image, frame, placement) for team in self.teams]
         sizes = [len(team.models) for team in self.teams]
-        for done, parts in enumerate(zip(*streams, strict=True), start=1):
+        for parts in zip(*streams, strict=True):
             shares = (part.mul_(n / sum(sizes)) for part, n in zip(parts, sizes, strict=True))
             scores = parts[0] if len(parts) == 1 else reduce(Tensor.add_, shares)
             if not scores.sum().isfinite():
                 raise _NotFiniteError
-            if math.prod(frame.shape) > LARGE_SCAN_VOXELS:
-                self.on_event(Progress("Slices", done, frame.shape[0]))
             yield scores
 
     def rehearse(self, shape: Sequence[int]) -> Placement:
@@ -133,12 +132,24 @@ class Segmenter:
         self, team: Team, image: Volume, frame: Frame, placement: Placement
     ) -> Iterator[Tensor]:
         mirror = frame.axes if self.tta else ()
+        done, total = 0, count_windows(frame.shape, team.window_shape, self.overlap)
+        # The teams move through the scan together, so one of them speaks for all.
+        is_shown = team is self.teams[0] and math.prod(frame.shape) > LARGE_SCAN_VOXELS
+
+        def score(patches: Tensor) -> Tensor:
+            nonlocal done
+            logits = team.logits(patches, self.device, self.precision, mirror)
+            done += len(patches)
+            if is_shown:
+                self.on_event(Progress("Windows", done, total))
+            return logits
+
         return stream_scores(
             working_slices(image, frame, team.plan.preprocessing.channels),
             frame.shape,
             team.plan.patch,
-            team.plan.network.output_shape(team.plan.patch),
-            partial(team.logits, device=self.device, precision=self.precision, mirror=mirror),
+            team.window_shape,
+            score,
             self._slab(team, frame.shape, placement),
             self.overlap,
             placement.window_batch,
@@ -175,5 +186,4 @@ class Segmenter:
 
 
 def _slab_shape(team: Team, shape: Sequence[int]) -> tuple[int, ...]:
-    depth = min(team.plan.network.output_shape(team.plan.patch)[0], shape[0])
-    return depth, *shape[1:], team.plan.network.out_channels
+    return min(team.window_shape[0], shape[0]), *shape[1:], team.plan.network.out_channels

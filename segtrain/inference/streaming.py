@@ -110,12 +110,8 @@ class _Patches:
     def __init__(
         self, image: Iterator[Tensor], depth: int, patch: Sequence[int], context: int
     ) -> None:
-        self._image, self._depth, self._patch, self._context = (
-            enumerate(image),
-            depth,
-            patch,
-            context,
-        )
+        self._image = enumerate(image)
+        self._depth, self._patch, self._context = depth, patch, context
         self._held: dict[int, Tensor] = {}
 
     def cut(self, window: Window) -> Tensor:

@@ -1,6 +1,7 @@
 """Where the sliding windows lie, and how they are blended."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,10 @@ def spans_along(size: int, window: int, overlap: float) -> list[Span]:
     for place in places:
         total[place] += gaussian
     return [Span(p.start, p, slice(0, window), gaussian / total[p]) for p in places]
+
+
+def count_windows(shape: Sequence[int], window: Sequence[int], overlap: float) -> int:
+    return math.prod(len(spans_along(*axis, overlap)) for axis in zip(shape, window, strict=True))
 
 
 def windows_over(shape: Sequence[int], window: Sequence[int], overlap: float) -> Iterator[Window]:

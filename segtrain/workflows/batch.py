@@ -23,6 +23,7 @@ from segtrain.workflows.predictor import unfamiliar
 from segtrain.workflows.scoring import save_labels
 
 T = TypeVar("T")
+PROBABILITIES, PREVIEW = ".probabilities.nii.gz", ".png"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Batch:
     probabilities: bool = False
     preview: bool = False
 
+    @property
+    def companions(self) -> list[str]:
+        """The suffixes of the files that are written beside each mask."""
+        return [PROBABILITIES] * self.probabilities + [PREVIEW] * self.preview
+
     def outcomes(
         self, scans: Sequence[PredictionInput]
     ) -> Iterator[tuple[PredictionInput, Prediction | SegtrainError]]:
@@ -62,8 +68,7 @@ class Batch:
         paths = [scan.output]
         if labelling.arrangement == "overlapping" and self.format in ("nifti", "nrrd"):
             paths = class_paths(scan.output, labelling.names)
-        paths += [self._beside(scan, ".probabilities.nii.gz")] * self.probabilities
-        paths += [self._beside(scan, ".png")] * self.preview
+        paths += [self._beside(scan, suffix) for suffix in self.companions]
         return all(path.exists() for path in paths)
 
     def _read(self, scan: PredictionInput) -> tuple[Scan, tuple[str, ...]]:
@@ -95,11 +100,11 @@ class Batch:
                 scores = stack.enter_context(gathering(frame, classes, scan.output.parent))
             labels = segmenter.segment(image.volume, scores.add if scores else None)
             if scores:
-                scores.write(self._beside(scan, ".probabilities.nii.gz"), image.source)
+                scores.write(self._beside(scan, PROBABILITIES), image.source)
         labels = keep_largest(labels, segmenter.largest_component_only)
         if self.preview:
             views = cut_views(image.volume, None, labels)
-            write_preview(self._beside(scan, ".png"), views, scan.name, labelling.names)
+            write_preview(self._beside(scan, PREVIEW), views, scan.name, labelling.names)
         return partial(self._write, scan, labels, image.source)
 
     def _write(self, scan: PredictionInput, labels: LabelMap, source: Source) -> Prediction:
@@ -121,3 +126,5 @@ def _caught(work: Callable[[], T] | SegtrainError) -> T | SegtrainError:
     except SegtrainError as error:
         # A fresh one, since the traceback would keep the scan's voxels alive.
         return type(error)(str(error))
+    except MemoryError:
+        return SegtrainError("this machine ran out of memory. Free some, or crop the scan.")

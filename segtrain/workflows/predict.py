@@ -1,5 +1,6 @@
 """`segtrain predict`: a mask for each scan."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -38,12 +39,13 @@ def predict(
     if format not in SUFFIXES:
         raise InputError(f"the format {format!r} is unknown. Use {', '.join(SUFFIXES)}.")
     folder, models = Path(output).expanduser(), load_models(run, on_event)
-    names = [channel.name for channel in models[0].plan.preprocessing.channels]
-    texts = [str(inputs)] if isinstance(inputs, (str, Path)) else list(map(str, inputs))
-    scans = find_inputs(texts, channels or {}, names, folder, SUFFIXES[format])
+    _check_folder(folder)
     hardware = open_device(device, precision, memory, on_event)
     segmenter = Segmenter(models, *hardware, on_event, tta=tta, overlap=overlap, scratch=folder)
     batch = Batch(segmenter, format, probabilities, preview)
+    names = [channel.name for channel in models[0].plan.preprocessing.channels]
+    texts = [str(inputs)] if isinstance(inputs, (str, Path)) else list(map(str, inputs))
+    scans = find_inputs(texts, channels or {}, names, folder, SUFFIXES[format], batch.companions)
     if skip_existing:
         count, scans = len(scans), [scan for scan in scans if not batch.is_written(scan)]
         on_event(Note(f"Skipping {count - len(scans)} of {count} scans, whose masks exist."))
@@ -59,6 +61,15 @@ def predict(
         on_event(Progress("Predicting", done, len(scans)))
     _raise_failures(failures, len(scans))
     return predictions
+
+
+def _check_folder(folder: Path) -> None:
+    """Refuse now what would otherwise fail only after the network's work."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(
+            f"cannot write to {folder}: {nearest} is not a writable folder. Choose another with -o."
+        )
 
 
 def _raise_failures(failures: Mapping[str, SegtrainError], count: int) -> None:

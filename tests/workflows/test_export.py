@@ -1,0 +1,54 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from segtrain.cli.main import run
+from segtrain.inference import export
+from tests.inference.builders import saved, thresholding, untrained
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+@pytest.mark.parametrize(("slices", "folds"), [(None, 1), (3, 2)], ids=["3D", "2.5D folds"])
+def test_onnx_scores_equal_torchs_and_carry_the_recipe(tmp_path, slices, folds):
+    options = {"patch": (8, 12, 16), "spacing_mm": (3, 2, 1), "channels": ("a", "b")}
+    models = [untrained(seed, slices=slices, **options) for seed in range(folds)]
+    for number, model in enumerate(models):
+        saved(model, tmp_path / f"run/fold_{number}/model.safetensors")
+    path = tmp_path / "model.onnx"
+    assert run(["export", str(tmp_path / "run"), "-o", str(path)]) == 0
+
+    session = onnxruntime.InferenceSession(path)
+    image = 3 * torch.randn(3, 2, slices or 8, 12, 16, generator=torch.Generator().manual_seed(1))
+    with torch.no_grad():
+        expected = sum(model.network(image) for model in models).numpy() / folds
+    (logits,) = session.run(["logits"], {"image": image.numpy()})
+    np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0, strict=True)
+
+    metadata = session.get_modelmeta().custom_metadata_map
+    preprocessing = json.loads(metadata["segtrain.preprocessing"])
+    assert preprocessing["spacing_mm"] == [1, 2, 3]
+    assert preprocessing["channels"][1]["scaling"]["deviation"] == 100
+    assert json.loads(metadata["segtrain.classes"]) == {"organ": 3, "lesion": 7}
+    assert b"unet.py" not in path.read_bytes()
+
+
+def test_a_conversion_that_changes_the_scores_is_not_written(tmp_path, monkeypatch, capsys):
+    convert, wrong = export._convert, thresholding(((0, 0), (1, -0.501), (2, -2))).network
+    monkeypatch.setattr(export, "_convert", lambda _, example: convert(wrong, example))
+    model = saved(thresholding(), tmp_path / "model.safetensors")
+    assert run(["export", str(model), "-o", str(tmp_path / "out/model.onnx")]) == 1
+    assert "differ from torch's by 0.001" in capsys.readouterr().err
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("output", "message"), [("model.pt", "End it in .onnx"), ("model.onnx", "different patches")]
+)
+def test_what_cannot_be_exported_is_refused(tmp_path, capsys, output, message):
+    saved(untrained(), tmp_path / "fold_0/model.safetensors")
+    saved(untrained(patch=(4, 4, 4)), tmp_path / "fold_1/model.safetensors")
+    assert run(["export", str(tmp_path), "-o", str(tmp_path / output)]) == 2
+    assert message in capsys.readouterr().err
