@@ -5,10 +5,13 @@ the top, so that it is tested on machines with no GPU.
 """
 
 import ctypes
+import gc
 import importlib.util
 import itertools
 import os
+import platform
 import sys
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -53,8 +56,20 @@ def avoids_cudnn(cudnn_version: int | None, precision: Precision, is_3d: bool) -
     return is_3d and precision != "fp32" and 90800 <= (cudnn_version or 0) < 91500
 
 
-def allocator_settings(platform: str) -> str | None:
-    return "expandable_segments:True" if platform == "linux" else None
+def allocator_settings(system: str, release: str) -> str | None:
+    """Expandable segments curb fragmentation. Windows' driver, which WSL uses too, lacks them."""
+    is_linux = system == "linux" and "microsoft" not in release.lower()
+    return "expandable_segments:True" if is_linux else None
+
+
+def gpu_index(number: str, environment: Mapping[str, str]) -> int:
+    """The GPU that was named, or under torchrun this rank's own."""
+    if number and int(environment.get("LOCAL_WORLD_SIZE", "1")) > 1:
+        raise InputError(
+            f"the device is cuda:{number}, and ranks cannot share a GPU. Set the device to cuda, "
+            "and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    return int(number or environment.get("LOCAL_RANK", "0"))
 
 
 def compile_pays(kind: str, has_triton: bool, budget_seconds: float | None) -> bool:
@@ -94,9 +109,20 @@ def free_host_bytes() -> int:
         return free
 
 
+def first_line(error: BaseException) -> str:
+    """The gist of one of torch's long messages, as a sentence."""
+    line = str(error).strip().partition("\n")[0] or type(error).__name__
+    return line[:200].rstrip(".: ") + "."
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only torch's own GPU allocator raises OutOfMemoryError. The rest raise RuntimeError."""
-    signs = ("out of memory", "alloc_failed", "can't allocate memory", "not enough memory")
+    signs = (
+        *("out of memory", "can't allocate memory", "not enough memory"),
+        *("alloc_failed", "allocation_failed"),
+        # What torch says when no algorithm of cuDNN's could get its workspace.
+        *("unable to find an engine", "unable to find a valid cudnn algorithm"),
+    )
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or (
         isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
     )
@@ -161,8 +187,13 @@ class Device:
         """Set the process up for many passes of one shape."""
         if self.is_cpu:
             _keep_freed_memory()
-            if precision != "fp32":
+            if precision != "fp32" and precision not in self._said_slow:
+                self._said_slow.add(precision)
                 on_event(Note(f"{precision} is many times slower than fp32 on most CPUs."))
+
+    @cached_property
+    def _said_slow(self) -> set[Precision]:
+        return set()
 
     def cap(self, size_bytes: int) -> bool:
         """Make allocations past this size fail. False where that cannot be done."""
@@ -195,7 +226,8 @@ class Cuda(Device):
         """Copy through a fixed pool of pinned buffers, without waiting for the GPU."""
         result = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.handle)
         sources, targets = (
-            t.reshape(-1).view(torch.uint8).split(PINNED_BUFFER_BYTES) for t in (tensor, result)
+            t.contiguous().view(-1).view(torch.uint8).split(PINNED_BUFFER_BYTES)
+            for t in (tensor, result)
         )
         for source, target in zip(sources, targets, strict=True):
             buffer, copied = next(self._pinned)
@@ -225,7 +257,7 @@ class Cuda(Device):
             )
 
     def cap(self, size_bytes: int) -> bool:
-        torch.cuda.empty_cache()
+        self.release_memory()
         share = size_bytes / torch.cuda.get_device_properties(self.handle).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), self.handle)
         return True
@@ -240,6 +272,7 @@ class Cuda(Device):
         return torch.cuda.max_memory_allocated(self.handle)
 
     def release_memory(self) -> None:
+        gc.collect()  # A failed pass can leave tensors in cycles of frames.
         torch.cuda.empty_cache()
 
 
@@ -250,7 +283,7 @@ def find_device(
     limit_bytes = None if memory == "auto" else memory
     kind, _, number = asked.lower().partition(":")
     if kind in ("auto", "cuda") and (not number or number.isdigit()):
-        index = int(number or os.environ.get("LOCAL_RANK", "0"))
+        index = gpu_index(number, os.environ)
         built = torch.backends.cuda.is_built()
         reason = missing_gpu_reason(built, torch.cuda.device_count(), index)
         if reason is None:
@@ -274,10 +307,18 @@ def find_device(
 
 def _open_cuda(index: int, limit_bytes: int | None) -> Cuda:
     is_set = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ)
-    if not is_set and (settings := allocator_settings(sys.platform)):
+    if not is_set and (settings := allocator_settings(sys.platform, platform.release())):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
     handle = torch.device("cuda", index)
-    torch.cuda.set_device(handle)
+    try:
+        torch.cuda.set_device(handle)
+        # A GPU is counted even if it is full, its driver is too old, or torch has no code for it.
+        torch.ones(1, device=handle).item()
+    except RuntimeError as error:
+        raise InputError(
+            f"GPU {index} cannot be used: {first_line(error)} Check nvidia-smi, and that this "
+            "torch was built for the card and its driver. Or set the device to cpu."
+        ) from error
     ours_bytes = torch.cuda.memory_reserved(handle) + CONTEXT_BYTES
     usable_bytes = torch.cuda.mem_get_info(handle)[0] + ours_bytes
     return Cuda(

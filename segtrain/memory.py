@@ -58,9 +58,17 @@ def estimating() -> Iterator[Tally]:
         yield tally
 
 
+def count_peak(work: Callable[[], object]) -> int:
+    """The most bytes in the real tensors that operators return, without their inner scratch."""
+    with Tally() as tally:
+        work()
+    return tally.peak_bytes
+
+
 def measure_peak(work: Callable[[], object], device: Device) -> int:
     """The most bytes that `work` holds in new tensors at once, as the allocator reports it."""
     if not device.is_cpu:
+        device.release_memory()
         before = device.used_bytes()
         device.reset_peak()
         work()

@@ -88,7 +88,8 @@ class Run:
                 f"cannot write to {self.folder.parent}: {error.strerror}. Set output=FOLDER."
             ) from error
         try:
-            for leftover in self.folder.glob(f"{PARTIAL_PREFIX}*"):
+            pattern = f"{PARTIAL_PREFIX}*"
+            for leftover in (*self.folder.glob(pattern), *self.validation.rglob(pattern)):
                 leftover.unlink(missing_ok=True)
             yield
         finally:

@@ -66,7 +66,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         zipfile.BadZipFile,
         pickle.UnpicklingError,
         RuntimeError,
-        KeyError,
+        EOFError,
+        LookupError,
+        TypeError,
         ValueError,
     ) as error:
         raise InputError(

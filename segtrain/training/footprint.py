@@ -1,9 +1,12 @@
 """How much memory a step takes, found by running the real engine on fake tensors."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
+from torch import nn
+from torch.nn.functional import instance_norm
 
 from segtrain.config import format_bytes
 from segtrain.device import Device
@@ -29,10 +32,11 @@ class Footprint:
     activations: dict[str, int]  # what each stage keeps for the backward pass
 
 
-def blank_batch(plan: Plan, size: int) -> Batch:
+def blank_batch(plan: Plan, size: int, host: torch.device) -> Batch:
     layers = 1 if plan.loss.activation == "softmax" else len(plan.labelling.classes)
-    images = torch.zeros(size, plan.network.in_channels, *plan.patch, dtype=torch.float16)
-    labels = torch.zeros(size, layers, *plan.network.output_shape(plan.patch), dtype=torch.int16)
+    channels, output = plan.network.in_channels, plan.network.output_shape(plan.patch)
+    images = torch.zeros(size, channels, *plan.patch, dtype=torch.float16, device=host)
+    labels = torch.zeros(size, layers, *output, dtype=torch.int16, device=host)
     return Batch(images, labels, (Draw((), None, {}, False, 0),) * size, ("",) * size)
 
 
@@ -44,7 +48,8 @@ def estimate_footprint(plan: Plan, execution: Execution, device: Device) -> Foot
         network = UNet(plan.network)
         engine = Engine(plan, network, stand_in, execution, Ranks())
         engine.scaler = torch.amp.GradScaler("cpu", enabled=False)
-        engine.host = torch.device("cpu" if device.is_cpu else "meta")
+        if not device.is_cpu:
+            _as_on_an_accelerator(engine)
         weights = sum(weight.nbytes for weight in network.parameters())
 
         # A step after the first finds the optimiser's state already there.
@@ -55,7 +60,9 @@ def estimate_footprint(plan: Plan, execution: Execution, device: Device) -> Foot
         optimizer = tally.live_bytes - weights
 
         # A second micro-batch finds the first one's gradients. A third adds nothing.
-        batch = blank_batch(plan, min(plan.recipe.batch_size, 2 * execution.micro_batch))
+        batch = blank_batch(
+            plan, min(plan.recipe.batch_size, 2 * execution.micro_batch), engine.host
+        )
         marks = [("inputs", tally.live_bytes)]
         stages = [(f"encoder {n}", stage) for n, stage in enumerate(network.encoder)]
         stages += [(f"decoder {n}", stage) for n, stage in enumerate(network.decoder)]
@@ -72,6 +79,16 @@ def estimate_footprint(plan: Plan, execution: Execution, device: Device) -> Foot
         engine.loss.register_forward_pre_hook(lambda *_: mark("head and loss"))
         engine.compute_gradients(batch)
         return Footprint(tally.peak_bytes, weights, weights, optimizer, activations)
+
+
+def _as_on_an_accelerator(engine: Engine) -> None:
+    """Undo what the CPU does its own way. The meta device, which is not tallied, is the host."""
+    engine.host = torch.device("meta")
+    for weight in engine.network.parameters():
+        weight.data = weight.data.to(memory_format=torch.contiguous_format, copy=True)
+    for norm in engine.network.modules():
+        if isinstance(norm, nn.GroupNorm) and norm.num_groups == norm.num_channels:
+            norm.forward = partial(instance_norm, weight=norm.weight, bias=norm.bias)  # type: ignore[method-assign]
 
 
 def first_fitting(plan: Plan, rungs: list[Execution], device: Device) -> tuple[int, Footprint]:

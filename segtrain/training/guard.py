@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from segtrain.data.checks import some
-from segtrain.device import is_out_of_memory, safer_precision
+from segtrain.device import safer_precision
 from segtrain.errors import SegtrainError
 from segtrain.events import Alarm, Note, OnEvent
 from segtrain.training.engine import Engine, StepResult
 from segtrain.training.execution import SPLIT_STATISTICS, Execution
 from segtrain.training.footprint import does_not_fit
+from segtrain.training.ranks import Setback
 from segtrain.training.sampling import Batch
 
 T = TypeVar("T")
@@ -43,27 +44,44 @@ class Guard:
                 return result
 
     def within_memory(self, work: Callable[[], T]) -> T:
+        """Do `work`, in less memory or without the compiler if it must."""
         while True:
             try:
                 return work()
-            except torch._dynamo.exc.TorchDynamoException as error:
-                cause = str(error).strip().splitlines()[0]
-                self._on_event(Note(f"torch.compile cannot run here, so it is off: {cause}"))
-                self._engine.forward = self._engine.network
-                continue
+            except Setback as shared:
+                kind, cause = shared.kind, shared.cause
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                if (own := Setback.of(error)) is None:
                     raise
-            # Not in the handler: the error's traceback keeps the activations alive.
-            self._step_down()
+                kind, cause = own.kind, own.cause
+                if self._engine.ranks.count > 1:
+                    # The others have gone on to a later meeting. A retry would hang them all.
+                    raise SegtrainError(
+                        f"rank {self._engine.ranks.rank} failed where no retry is possible: "
+                        f"{cause} Lower engine.memory, and run the same command to resume."
+                    ) from error
+            # Not in a handler: the error's traceback keeps the activations alive.
+            if kind == "compiler":
+                self._stop_compiling(cause)
+            else:
+                self._step_down(cause)
 
-    def _step_down(self) -> None:
+    def _stop_compiling(self, cause: str) -> None:
+        engine = self._engine
+        if engine.forward is engine.network:
+            raise SegtrainError(f"torch's compiler failed, although it is off: {cause}")
+        engine.forward = engine.network
+        self._on_event(Note(f"torch.compile cannot run here, so it is off: {cause}"))
+
+    def _step_down(self, cause: str) -> None:
         engine = self._engine
         engine.optimizer.zero_grad()
         engine.device.release_memory()
         if not self._lower_rungs:
             advice = does_not_fit(engine.plan, engine.execution, engine.device)
-            raise SegtrainError(f"out of memory. The last checkpoint is intact. {advice}")
+            raise SegtrainError(
+                f"out of memory. The last checkpoint is intact. {advice}\nTorch says: {cause}"
+            )
         engine.use(self._lower_rungs.pop(0).replace(precision=engine.execution.precision))
         self._on_event(Alarm(f"Out of memory. Redoing the step, and going on: {engine.execution}."))
         if engine.execution.splits_statistics(engine.plan, engine.ranks.count):

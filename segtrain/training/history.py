@@ -90,7 +90,8 @@ class History:
         try:
             write_text(path, text.getvalue())
         except SegtrainError:
-            self._say_once("locked", f"Cannot write {path}. If a program has it open, close it.")
+            message = f"Cannot write {path}. If a program has it open, close it. No row is lost."
+            self._say_once("locked", message)
         if self._board:
             self._board.flush()
 

@@ -8,19 +8,34 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
+from torch._dynamo.exc import TorchDynamoException
 from torch.nn.parallel import DistributedDataParallel
 
-from segtrain.device import Device, is_out_of_memory
+from segtrain.device import Device, first_line, is_out_of_memory
 from segtrain.errors import SegtrainError
 
 T = TypeVar("T")
 # The others wait while the leader reads or validates a whole data set. A dead rank is noticed at
 # once, by its closed connection.
 LONGEST_WAIT = timedelta(hours=24)
+
+
+class Setback(Exception):
+    """A failure that the work can be redone after, and that every rank knows of."""
+
+    def __init__(self, kind: Literal["compiler", "memory"], cause: str) -> None:
+        super().__init__(kind, cause)
+        self.kind, self.cause = kind, cause
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Setback | None":
+        if isinstance(error, TorchDynamoException):
+            return cls("compiler", first_line(error))
+        return cls("memory", first_line(error)) if is_out_of_memory(error) else None
 
 
 class Ranks:
@@ -41,7 +56,7 @@ class Ranks:
         return tensor
 
     def together(self, work: Callable[[], T]) -> T:
-        """Do `work` on every rank. If it runs out of memory on any, it does so on all."""
+        """Do `work` on every rank. If it meets a `Setback` on any, all raise that."""
         return work()
 
     def from_leader(self, work: Callable[[], T]) -> T:
@@ -71,15 +86,15 @@ class _Group(Ranks):
         return total
 
     def together(self, work: Callable[[], T]) -> T:
-        results = []
+        own = None
         try:
-            results.append(work())
+            result = work()
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
+            if (own := Setback.of(error)) is None:
                 raise
-        if not all(self.gather(bool(results))):
-            raise torch.OutOfMemoryError("a rank ran out of memory")
-        return results[0]
+        if setbacks := [setback.args for setback in self.gather(own) if setback]:
+            raise Setback(*setbacks[0])
+        return result
 
     def from_leader(self, work: Callable[[], T]) -> T:
         outcome: Any = None
@@ -97,6 +112,10 @@ class _Group(Ranks):
         reducer = DistributedDataParallel(_Touch(parameters), gradient_as_bucket_view=True)
 
         def sum_gradients() -> None:
+            for weight in reducer.parameters():
+                # The strides can differ along axes of length 1, which the reducer warns of.
+                if weight.grad is not None:
+                    weight.grad = weight.grad.as_strided(weight.shape, weight.stride())
             with _noticing_a_lost_rank():
                 reducer(0.0).backward()
             torch._foreach_mul_([p.grad for p in reducer.parameters()], self.count)  # type: ignore[misc]
@@ -120,9 +139,11 @@ def _noticing_a_lost_rank() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         raise SegtrainError(
-            f"another rank stopped or cannot be reached ({str(error).splitlines()[0][:160]}). "
-            "See its log. The same command resumes from the last checkpoint."
+            "another rank stopped or cannot be reached. See its log. The same command resumes "
+            f"from the last checkpoint. The cause: {first_line(error)}"
         ) from error
 
 

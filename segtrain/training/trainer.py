@@ -106,9 +106,10 @@ class Trainer:
             contents = Checkpoint(
                 state, engine.execution, setting, engine.state_dict(), history.rows
             )
-            write_checkpoint(self.run.checkpoint, contents)
             history.write(self.run.history)
             self.on_save(state, engine.execution)
+            # Last, because nothing is written again once a checkpoint says that the run has ended.
+            write_checkpoint(self.run.checkpoint, contents)
 
         def save(state: State) -> None:
             self.ranks.from_leader(lambda: write(state))

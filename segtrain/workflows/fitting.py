@@ -61,7 +61,13 @@ class Fitting:
         start = self.ranks.from_leader(lambda: self._prepare(restart))
         network = seeded_unet(start.plan.network, start.plan.seed)
         if start.saved:
-            network.load_state_dict(start.saved.engine["network"])
+            try:
+                network.load_state_dict(start.saved.engine["network"])
+            except RuntimeError as error:
+                raise InputError(
+                    f"{self.run.checkpoint} holds another network than {self.run.plan} describes. "
+                    "Restore this run's own, or start again with --restart."
+                ) from error
         elif start.source:
             reuse_weights(network, start.plan, start.source, self.log)
         if not start.state.is_finished:
