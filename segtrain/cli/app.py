@@ -78,6 +78,11 @@ def validate(
     as_json: AsJson = False,
 ) -> None:
     """Score whole scans: the run's held-out cases, or other data."""
+    if run and run.suffix.lower() in (".yaml", ".yml"):
+        raise InputError(
+            f"{run} is a config, and RUN is a run folder or a model file. Leave it out to take "
+            f"the newest run, or score its data with --data {run}."
+        )
     from segtrain.workflows.validate import validate
 
     with displaying() as display:

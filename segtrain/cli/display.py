@@ -18,7 +18,7 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 
 def plain(value: object) -> str:
-    """Text that cannot steer a terminal, or fail to be encoded."""
+    """Text that cannot steer a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value))
 
 

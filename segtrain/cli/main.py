@@ -1,5 +1,6 @@
 """The entry point, and the one place where a failure becomes a message and an exit status."""
 
+import io
 import signal
 import sys
 import traceback
@@ -21,6 +22,9 @@ def _raise_signal(number: int, _frame: object) -> NoReturn:
 def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _raise_signal)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe on Windows is not UTF-8, and a class's name may be in any script.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
 
 

@@ -54,22 +54,13 @@ def validate_run(
     """Predict each held-out case with the model that did not train on it, and score them all."""
     parts = [part for part in run.folds() or [run] if part.model.exists()]
     owners = {case: part for part in parts for case in _held_out_ids(part)}
-    loaded: dict[Run, tuple[Model, Segmenter]] = {}
-    waiting, seen = set(owners), []
+    loaded: dict[Run, Segmenter] = {}
 
     def predict(case: Case, scan: Scan) -> LabelMap:
         if (part := owners[case.id]) not in loaded:
             loaded.clear()
-            model = read_model(part.model)
-            loaded[part] = model, make_segmenter([model])
-        model, segmenter = loaded[part]
-        # A fine-tuned model has also seen all that its source saw.
-        if image_digest(scan.volume) in model.trained_on:
-            seen.append(case.id)
-        waiting.remove(case.id)
-        if not waiting:
-            warn_of_trained_on(seen, len(owners), log)
-        return segmenter.segment(scan.volume)
+            loaded[part] = make_segmenter([read_model(part.model)])
+        return loaded[part].segment(scan.volume)
 
     return _validate(run, parts, folder, predict, log, preview, choose_filter)
 
@@ -115,8 +106,20 @@ def _validate(
     scorer = Scorer(plan.labelling, stored_config(run).data.align, folder, log, preview)
     largest_only = () if choose_filter else plan.largest_component_only
     scores: Scores | None = None
+    # A fine-tuned model has also seen all that its source saw.
+    trained_on: dict[str, frozenset[str]] = {}
+    for part in parts:
+        trained_on |= dict.fromkeys(_held_out_ids(part), read_model(part.model).trained_on)
+    seen = []
+
+    def watched(case: Case, scan: Scan) -> LabelMap:
+        if image_digest(scan.volume) in trained_on[case.id]:
+            seen.append(case.id)
+        return predict(case, scan)
+
     if cases:
-        scores = scorer.score(cases, predict, largest_only, try_filter=choose_filter)
+        scores = scorer.score(cases, watched, largest_only, try_filter=choose_filter)
+        warn_of_trained_on(seen, len(cases), log)
     if scores and scores.would_gain:
         largest_only = scores.would_gain
         names = ", ".join(plan.labelling.names[number] for number in largest_only)

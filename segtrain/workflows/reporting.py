@@ -48,6 +48,9 @@ def publish(
         _warn_of_missed_classes(summary, log)
     parts = (Run(run).folds() or [Run(run)]) if run and run.is_dir() else []
     statuses = [Status.read(part) for part in parts]
+    earlier = [alarm for status in statuses for alarm in status.alarms]
+    if parts and parts[0] in (parent := Run(parts[0].folder.parent)).folds():
+        earlier[:0] = Status.read(parent).alarms
     decisions = Run(run).read_plan().decisions if run and parts else ()
     filtered = [labelling.names[number] for number in largest_only]
     report = Report(
@@ -57,7 +60,7 @@ def publish(
         examples=examples,
         histories={part.folder.name: read_history(part.history) for part in parts},
         decisions=[(d.setting, d.value, d.reason) for d in decisions],
-        alarms=list(dict.fromkeys([*(a for s in statuses for a in s.alarms), *log.alarms])),
+        alarms=list(dict.fromkeys([*earlier, *log.alarms])),
         facts=_facts(statuses) + [("Largest component only", ", ".join(filtered))] * bool(filtered),
     )
     write_report(folder / "report.html", report)

@@ -24,7 +24,7 @@ from segtrain.workflows.fitting import Fitting
 from segtrain.workflows.held_out import pool_folds
 from segtrain.workflows.reporting import Result
 from segtrain.workflows.resuming import changed_keys, refuse_other_config, refuse_other_data
-from segtrain.workflows.status import AlarmLog, announce
+from segtrain.workflows.status import AlarmLog, Status, announce
 
 
 def train(
@@ -146,6 +146,7 @@ def _shared_plan(
     source = read_source(config, log)
     plan = make_plan(config, study, device, log, source.plan if source else None, ranks)
     write_text(run.config, dump_config(config))
+    Status(alarms=tuple(log.alarms)).write(run)  # For the reports, which other jobs may write.
     run.write_plan(plan.replace(split=None))
     for fold in run.folds()[folds:]:  # Planned for, under another data.folds, but never begun.
         with suppress(OSError):

@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import re
 import signal
@@ -60,6 +61,7 @@ def test_check_reports_as_json_even_when_it_finds_no_case(project, capsys):
         ("predict", 2, "no scan to predict"),
         ("predict --channel ct.nii", 2, "NAME=PATTERN"),
         ("validate site", 2, "is not a run folder"),
+        ("validate site.yaml", 2, "--data site.yaml"),
         ("validate --memory lots", 2, "lots"),
         ("validate --device abacus", 2, "abacus"),
         ("validate --precision fp7", 2, "fp7"),
@@ -93,6 +95,16 @@ def test_a_signal_exits_with_128_and_its_number(project, monkeypatch, number):
         for each, handler in handlers.items():
             signal.signal(each, handler)
     assert exit.value.code == 128 + number
+
+
+def test_a_name_that_stdout_cannot_encode_is_escaped(project, monkeypatch):
+    stdout = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    monkeypatch.setattr(sys, "stdout", stdout)
+    monkeypatch.setattr(sys, "argv", ["segtrain", "check", "site", "data.classes={肝: 1}"])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with pytest.raises(SystemExit, match="0"):
+        main.main()
+    assert rb"\u809d" in stdout.buffer.getvalue()
 
 
 def test_names_stay_text_and_progress_is_plain_lines(tmp_path, capsys):

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 from segtrain.config import load_config
@@ -19,3 +20,10 @@ def test_every_default_and_choice_in_the_schema_loads():
             assert config == load_config({"data": "x"})
             for word in (word for option in key["anyOf"] for word in option.get("enum", ())):
                 load_config({"data": "x", section: {name: word}})
+
+
+def test_the_reference_lists_every_key_and_no_other():
+    manual = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
+    sections = vars(load_config({"data": "x"})).items()
+    keys = [f"{name}.{k}" for name, own in sections for k in getattr(own, "__dict__", ())]
+    assert re.findall(r"^\| `(\w+\.\w+)` \|", manual, re.MULTILINE) == keys

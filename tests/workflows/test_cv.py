@@ -1,4 +1,6 @@
+import html
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import pytest
 from segtrain import predict, validate
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
+from segtrain.model.modelfile import read_model, write_model
 from tests.workflows import sites
 from tests.workflows.sites import Heard, blocks, contents, dice, load, read_json, trained
 
@@ -53,6 +56,12 @@ def test_the_pooled_result_scores_each_case_once_by_the_fold_that_held_it_out(ru
     assert unfiltered > 0.85
 
 
+def test_the_planners_alarms_reach_the_reports_of_later_jobs(jobs, run):
+    [alarm] = jobs[0][1].alarms("too small")
+    for part in (run, run / "fold_0"):
+        assert alarm in html.unescape((part / "validation/report.html").read_text("utf-8"))
+
+
 def test_validate_predicts_the_pooled_result_again(run, tmp_path):
     result = validate(run, output=tmp_path, on_event=ignore_event)
     assert result.metrics == read_json(run / "validation/metrics.json")
@@ -85,6 +94,26 @@ def test_other_settings_are_refused(copied, overrides, cv, message):
     with pytest.raises(InputError, match=message):
         trained(copied, FOLDS, *overrides, cv=cv)
     assert contents(copied.parent / "runs/site") == before
+
+
+def test_the_filter_is_chosen_on_all_folds_together_and_kept(copied):
+    run = copied.parent / "runs/site"
+    models = [run / f"fold_{number}/model.safetensors" for number in range(2)]
+    for path in models:
+        model = read_model(path)
+        write_model(path, replace(model, plan=model.plan.replace(largest_component_only=())))
+
+    def pooled(stray):
+        for path in run.glob("fold_*/validation/masks/*"):
+            mask = blocks(int(path.name[1]))
+            corner = np.argwhere(blocks(int(path.name[1]), 3) == 3)[0]
+            mask[tuple(corner + 2)] = stray if "fold_0" in path.parts else 0
+            sites.save(path, mask)
+        return trained(copied, FOLDS, cv=True).metrics
+
+    for metrics in (pooled(stray=2), pooled(stray=0)):
+        assert (metrics["largest_component_only"], metrics["mean_dice"]) == (["class_2"], 1)
+        assert [read_model(path).plan.largest_component_only for path in models] == [(1,), (1,)]
 
 
 def test_a_later_job_refuses_cases_that_the_earlier_folds_did_not_have(copied):
