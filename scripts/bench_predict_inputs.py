@@ -56,7 +56,7 @@ def write_network(folder: Path, kind: str, classes: int, patch: int) -> None:
         head.weight.data = weights["weight"] * first.transpose(0, 1) / (1 + LEAK)
         head.bias.data = weights["bias"]
     if kind == "noisy":
-        # Filters that sum to zero see the noise and not the anatomy: every voxel is a boundary.
+        # Filters that sum to zero see the noise and not the anatomy, so boundaries are everywhere.
         first -= first.mean((2, 3, 4), keepdim=True)
         head.bias.data.zero_()
     write_model(folder / "model.safetensors", Model(plan, network))

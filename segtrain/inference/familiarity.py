@@ -21,10 +21,8 @@ def differences(image: Volume, modalities: Sequence[Modality | None], plan: Plan
         ("field of view", spacing_mm * frame.box_shape, familiar.extent_mm),
     ):
         if (own * GEOMETRY_RATIO < np.array(least)).any() or (own / GEOMETRY_RATIO > most).any():
-            yield (
-                f"its {name} is {format_axes(own)} mm, and theirs {format_axes(least)} to "
-                f"{format_axes(most)}"
-            )
+            theirs = " to ".join(dict.fromkeys(map(format_axes, (least, most))))
+            yield f"its {name} is {format_axes(own)} mm, and theirs {theirs}"
 
     channels = zip(plan.preprocessing.channels, familiar.intensity, strict=True)
     for number, (channel, (least_low, most_low, least_high, most_high)) in enumerate(channels):

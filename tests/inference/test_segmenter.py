@@ -12,6 +12,7 @@ from segtrain.events import Alarm, Note, Progress
 from segtrain.geometry import Orientation, Volume
 from segtrain.inference import decoding, placement
 from segtrain.inference.placement import Placement
+from segtrain.memory import Tally
 from tests.inference.builders import (
     CPU,
     blobs,
@@ -252,3 +253,18 @@ def test_progress_counts_windows_and_ends_though_the_last_slices_are_not_needed(
     segmenter(model, on_event=events.append).segment(volume(blobs((12, 8, 2)), (1, 1, 5)))
     shown = [(event.done, event.total) for event in events if isinstance(event, Progress)]
     assert shown == [(done, 20) for done in range(1, 21)]
+
+
+@pytest.mark.parametrize("slices", [None, 3])
+def test_tensor_memory_does_not_grow_with_the_scan(monkeypatch, slices):
+    monkeypatch.setattr(placement, "CPU_BATCH_VOXELS", 1)
+    predictor = segmenter(untrained(patch=(8, 32, 32), slices=slices))
+
+    def peak_bytes(length):
+        image = volume(blobs((32, 32, length)))
+        with Tally() as tally:
+            predictor.segment(image)
+        return tally.peak_bytes
+
+    scores_of_one_slice = 4 * 3 * 32 * 32
+    assert peak_bytes(48) - peak_bytes(16) < scores_of_one_slice
