@@ -158,7 +158,7 @@ def rungs_give_one_gradient(bench: Bench) -> Outcome:
 
 
 def rungs_work_under_a_cap(bench: Bench) -> Outcome:
-    """Each rung takes less than the one above. Under a cap that it needs, a step gets down to it."""
+    """Each rung takes less than the one above. Under a cap that suits it, a step goes down."""
     device, rungs = bench.device, bench.rungs()
     # A CPU's kernels unfold a small lone sample into more scratch than its tensors take.
     measure = count_peak if device.is_cpu else partial(measure_peak, device=device)

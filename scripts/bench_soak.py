@@ -1,0 +1,142 @@
+"""Two costs of a long run: growth of memory, and the time of the guard and the bookkeeping.
+
+    python scripts/bench_soak.py memory [--steps 5000]
+    python scripts/bench_soak.py overhead DATA [--steps 300] [key=value ...]
+
+Both go through `segtrain.train`, and exit with status 1 if they miss their target.
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from segtrain import load_config, train
+from segtrain.data.cache import fill_cache
+from segtrain.data.discovery import find_cases
+from segtrain.data.phantoms import write_phantoms
+from segtrain.data.study import cache_folder, study_data
+from segtrain.device import find_device
+from segtrain.events import Alarm, Progress, ignore_event
+from segtrain.model.unet import seeded_unet
+from segtrain.runs import Run
+from segtrain.threads import map_ahead
+from segtrain.training.checkpoint import read_checkpoint
+from segtrain.training.engine import Engine
+from segtrain.training.history import read_history
+from segtrain.training.ranks import Ranks
+from segtrain.training.sampling import Sampler
+from segtrain.training.trainer import fit_execution
+
+MOST_GROWTH, MOST_OVERHEAD = 0.02, 0.03
+
+
+def print_alarms(event):
+    if isinstance(event, Alarm):
+        print(f"alarm: {event.message}", file=sys.stderr)
+
+
+def memory(folder, steps, overrides):
+    """Memory at the last step, against that a tenth of the way in."""
+    write_phantoms(folder / "data", 6, (24, 24, 16))
+    settings = {
+        "output": folder,
+        "data": folder / "data",
+        "model": {"features": [4, 8]},
+        "loss": {"weights": "learned"},
+        "train": {"steps": steps, "patch": 16, "batch_size": 2, "augment": "strong"},
+        "engine": {"save_every": "10s"},
+    }
+    result = train(load_config(settings, overrides), on_event=print_alarms)
+    run = Run(result.run)
+    rows = read_history(run.history)
+    early, last = next(row for row in rows if row["step"] >= steps / 10), rows[-1]
+    learned = read_checkpoint(run.checkpoint).engine["loss"]["log_variances"].tolist()
+    print(f"{steps} steps in {last['seconds']:.0f} s, mean Dice {result.mean_dice:.3f}")
+    print("learned log variances: " + ", ".join(f"{value:.2f}" for value in learned))
+    growths = []
+    for column in ("memory_bytes", "host_memory_bytes"):
+        growths.append(last[column] / early[column] - 1)
+        print(
+            f"{column}: {early[column] / 2**20:.1f} MiB at step {early['step']:.0f}, "
+            f"{last[column] / 2**20:.1f} MiB at the end ({growths[-1]:+.2%})"
+        )
+    return max(growths) <= MOST_GROWTH
+
+
+def bare_steps(config):
+    """Each `next` trains a twin of the run's network on the run's next batch, and no more."""
+    plan = Run(config.output / config.name).read_plan()
+    device = find_device(config.engine.device, config.engine.memory, ignore_event)
+    study = study_data(config, find_cases(config.data), ignore_event)
+    cases, align = study.cases(study.split.train), config.data.align
+    cached = fill_cache(cache_folder(config), cases, study.surveys, plan, align, ignore_event)
+    sampler = Sampler([cached[case] for case in study.split.train], plan)
+    execution = fit_execution(plan, config.engine, device, ranks=1).execution
+    parts = Engine(plan, seeded_unet(plan.network, plan.seed), device, execution, Ranks())
+    for batch in map_ahead(sampler.at, itertools.count(), 1):
+        images, labels = parts.augment(batch.images, batch.labels, batch.draws)
+        with device.autocast(execution.precision):
+            logits = parts.network(images)
+        loss = parts.loss(parts.loss.sums(logits, labels))
+        parts.scaler.scale(loss).backward()
+        parts.scaler.unscale_(parts.optimizer)
+        torch.nn.utils.clip_grad_norm_(parts.network.parameters(), plan.recipe.clip_norm)
+        parts.scaler.step(parts.optimizer)
+        parts.scaler.update()
+        parts.optimizer.zero_grad()
+        yield loss.item()
+
+
+def overhead(folder, data, steps, overrides):
+    """A bare step follows each real one, on the same batch, so that both meet the same noise."""
+    settings = {"output": folder, "data": data.resolve(), "train": {"steps": steps}}
+    config = load_config(settings, overrides)
+    twin, spans = bare_steps(config), []
+
+    def on_event(event):
+        print_alarms(event)
+        if isinstance(event, Progress) and event.task == "Training":
+            started = time.perf_counter()
+            next(twin)
+            spans.append((started, time.perf_counter()))
+
+    train(config, on_event=on_event)
+    twin.close()
+    real = [start - end for (_, end), (start, _) in itertools.pairwise(spans)]
+    bare = [end - start for start, end in spans[1:]]
+    ratios = [ours / theirs for ours, theirs in zip(real, bare, strict=True)]
+    low, median, high = statistics.quantiles(ratios, n=4)
+    print(f"median step: {statistics.median(real) * 1e3:.1f} ms in segtrain, ", end="")
+    print(f"{statistics.median(bare) * 1e3:.1f} ms bare, on {torch.get_num_threads()} threads")
+    print(f"median of {len(ratios)} paired ratios: {median:.4f} (quartiles {low:.3f}, {high:.3f})")
+    print(f"ratio of the totals, with periodic validation: {sum(real) / sum(bare):.4f}")
+    return median - 1 < MOST_OVERHEAD
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("memory").add_argument("--steps", type=int, default=5000)
+    timing = commands.add_parser("overhead")
+    timing.add_argument("data", type=Path)
+    timing.add_argument("--steps", type=int, default=300)
+    options, overrides = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if options.command == "memory":
+            passed = memory(Path(folder), options.steps, overrides)
+        else:
+            passed = overhead(Path(folder), options.data, options.steps, overrides)
+    print("target met" if passed else "TARGET MISSED")
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

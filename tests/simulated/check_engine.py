@@ -1,0 +1,136 @@
+"""The engine on the simulated device."""
+
+import gc
+
+import pytest
+import torch
+
+from segtrain.config import EngineConfig
+from segtrain.errors import SegtrainError
+from segtrain.memory import measure_peak
+from segtrain.training.execution import ladder
+from segtrain.training.footprint import estimate_footprint
+from segtrain.training.guard import Guard
+from tests.simulated_device import card, simulated
+from tests.training.builders import (
+    Events,
+    engine_for,
+    gradient_of,
+    random_batch,
+    relative_error,
+    tiny_plan,
+    weights_of,
+)
+
+DEVICE = simulated()
+
+
+@pytest.fixture(autouse=True)
+def _no_cap():
+    yield
+    DEVICE.cap(DEVICE.memory_bytes)
+
+
+def on_device(plan, execution):
+    return engine_for(plan, device=DEVICE, **execution.model_dump())
+
+
+def peak_of(plan, execution):
+    def two_steps():
+        engine = on_device(plan, execution)
+        for step in range(2):
+            engine.step(random_batch(plan, step), 0.01)
+
+    return measure_peak(two_steps, DEVICE)
+
+
+def test_the_simulation_is_as_strict_as_a_card():
+    there = torch.ones(4, device=DEVICE.handle)
+    with pytest.raises(RuntimeError, match="same device"):
+        there + torch.ones(4)
+    waits = card.waits
+    assert (there.sum().item(), there.tolist()) == (4, [1] * 4)
+    assert card.waits == waits + 2
+    with DEVICE.autocast("fp16"):
+        assert (there @ there[:, None]).dtype == torch.float16
+        assert there.half().softmax(0).dtype == torch.float32
+    DEVICE.cap(card.used_bytes + 1000)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.ones(251, device=DEVICE.handle)
+
+
+@pytest.mark.parametrize("norm", ["instance", "group"])
+def test_every_rung_gives_the_gradient_that_the_host_does(norm):
+    plan = tiny_plan(learned=True, norm=norm, batch_size=2)
+    host, rungs = engine_for(plan), ladder(plan, EngineConfig(), "fp32", can_offload=True)
+    host.compute_gradients(random_batch(plan))
+    assert rungs[-1].offload_activations
+    for rung in rungs:
+        engine = on_device(plan, rung)
+        engine.compute_gradients(random_batch(plan))
+        assert relative_error(gradient_of(engine), gradient_of(host)) < 1e-4, rung
+
+
+@pytest.mark.parametrize(
+    ("precision", "options"),
+    [("fp16", {"side": 24}), ("bf16", {"side": 96, "slices": 3, "norm": "batch"})],
+)
+def test_the_lowest_rungs_take_what_was_estimated(precision, options):
+    plan = tiny_plan(features=(8, 16), batch_size=2, optimizer="adam", **options)
+    for rung in ladder(plan, EngineConfig(), precision, can_offload=True)[-2:]:
+        estimate = estimate_footprint(plan, rung, DEVICE).peak
+        assert estimate == pytest.approx(peak_of(plan, rung), rel=0.1), rung
+
+
+def test_failure_4_a_backward_pass_that_does_not_fit_is_redone_lower_down():
+    plan = tiny_plan(side=24, features=(8, 16), batch_size=2, optimizer="sgd")
+    batch, (whole, *lower) = random_batch(plan), ladder(plan, EngineConfig(), "fp32", True)
+    roomy = on_device(plan, whole)
+    start = weights_of(roomy)
+    roomy.step(batch, 1.0)
+
+    naive, engine, events = on_device(plan, whole), on_device(plan, whole), Events()
+    images, labels = naive.augment(batch.images, batch.labels, batch.draws)
+    loss = naive.loss(naive.loss.sums(naive.network(images), labels))
+    DEVICE.cap(card.used_bytes + 2**18)  # The forward pass has fitted.
+    with pytest.raises(torch.OutOfMemoryError):
+        loss.backward()
+    del naive, loss, images, labels
+
+    DEVICE.cap(DEVICE.memory_bytes)
+    smallest_bytes = peak_of(plan, lower[-1])
+    DEVICE.cap(card.used_bytes + smallest_bytes)
+    assert Guard(engine, lower, events).step(0, batch, 1.0).applied
+    assert engine.execution.offload_activations
+    assert events.alarms.count("Out of memory. Redoing the step") == len(lower)
+    assert relative_error(weights_of(engine) - start, weights_of(roomy) - start) < 1e-4
+
+    DEVICE.cap(card.used_bytes + smallest_bytes // 3)
+    with pytest.raises(SegtrainError, match=r"(?s)checkpoint is intact.*train\.patch=\["):
+        Guard(engine, [], events).step(1, batch, 1.0)
+
+
+def test_failure_5_learned_weights_keep_no_graph():
+    plan = tiny_plan(learned=True, side=16)
+    batch = random_batch(plan)
+
+    naive, running, used = engine_for(plan, device=DEVICE), 1.0, []
+    for _ in range(4):
+        images, labels = naive.augment(batch.images, batch.labels, batch.draws)
+        loss = naive.loss(naive.loss.sums(naive.network(images), labels))
+        running = 0.9 * running + 0.1 * loss  # A weight that follows the loss, and its graph.
+        (loss / running).backward(retain_graph=True)
+        used.append(card.used_bytes)
+    assert used[3] - used[1] == 2 * (used[2] - used[1]) > 2**20
+
+    engine, used = engine_for(plan, device=DEVICE), []
+    gc.collect()
+    gc.disable()  # Nothing may wait for the collector either.
+    try:
+        for _ in range(6):
+            engine.step(batch, 0.01)
+            used.append(card.used_bytes)
+    finally:
+        gc.enable()
+    assert len(set(used)) == 1
+    assert engine.loss.log_variances.abs().min() > 0

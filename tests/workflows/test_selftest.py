@@ -1,0 +1,25 @@
+"""The command. Its checks also run in tests/simulated, and on a card in tests/training."""
+
+import json
+
+from segtrain.cli.main import run
+from segtrain.training.engine import Engine
+from segtrain.workflows import selftest
+
+RUNGS, RESUMING = "every rung gives the same gradient", "resuming continues exactly"
+
+
+def test_a_broken_engine_fails_its_check_and_the_others_still_run(monkeypatch, capsys):
+    def crash(bench):
+        raise RuntimeError("CUDA error: an illegal memory access\nCompile with ...")
+
+    checks = {"crash": crash} | {name: selftest.CHECKS[name] for name in (RUNGS, RESUMING)}
+    monkeypatch.setattr(selftest, "CHECKS", checks)
+    # Batch Dice from the first micro-batch alone.
+    monkeypatch.setattr(Engine, "_preview", lambda engine, part: 0 * engine._sums(part))
+    assert run(["selftest", "--device", "cpu", "--json"]) == 1
+    output = capsys.readouterr()
+    verdicts = {verdict["check"]: verdict for verdict in json.loads(output.out)["checks"]}
+    assert [verdicts[name]["passed"] for name in checks] == [False, False, True]
+    assert verdicts["crash"]["detail"] == "CUDA error: an illegal memory access."
+    assert f"the self-test failed: crash, {RUNGS}." in output.err
