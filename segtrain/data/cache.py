@@ -6,6 +6,7 @@ sample of each class's voxel positions. The `.json` describes it, and is written
 """
 
 import math
+import mmap
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -57,7 +58,8 @@ class CachedCase:
 
         The map closes with its last view, so a large data set holds no files open.
         """
-        raw = np.asarray(np.memmap(self.path, np.uint8, "r"))
+        with self.path.open("rb", buffering=0) as file:
+            raw = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
         shape = self.header.shape
         codes_start = 2 * math.prod(shape)
         codes_end = codes_start + np.dtype(self.header.code_type).itemsize * math.prod(shape[1:])
