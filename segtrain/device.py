@@ -159,7 +159,8 @@ class Device:
         return "nccl" if self.kind == "cuda" and sys.platform == "linux" else "gloo"
 
     def precision(self, asked: str) -> Precision:
-        return choose_precision(asked, self.kind, self.has_bf16)
+        is_taken_on_trust = not self.present and asked == "bf16"
+        return choose_precision(asked, self.kind, self.has_bf16 or is_taken_on_trust)
 
     def should_compile(self, budget_seconds: float | None) -> bool:
         has_triton = importlib.util.find_spec("triton") is not None
@@ -298,7 +299,8 @@ def find_device(
         kind = "cpu"
     size = limit_bytes or int(0.8 * free_host_bytes())
     if kind == "cpu":
-        return Device(torch.device("cpu"), size, f"cpu ({torch.get_num_threads()} threads)")
+        threads = torch.get_num_threads()
+        return Device(torch.device("cpu"), size, f"cpu ({threads} thread{'s' * (threads > 1)})")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type != kind:
         raise InputError(f"there is no device {asked!r} here. Use auto, cpu, cuda or cuda:N.")

@@ -62,7 +62,7 @@ def count_peak(work: Callable[[], object]) -> int:
     """The most bytes in the real tensors that operators return, without their inner scratch."""
     with Tally() as tally:
         work()
-    return tally.peak_bytes
+    return int(tally.peak_bytes)
 
 
 def measure_peak(work: Callable[[], object], device: Device) -> int:

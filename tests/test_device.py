@@ -118,6 +118,7 @@ def test_only_auto_falls_back_and_only_a_plan_imagines_a_gpu(monkeypatch):
     assert events.notes == "Using the CPU: torch finds no GPU."
     imagined = find_device("cuda", 4 * GIB, events, may_be_absent=True)
     assert (imagined.kind, imagined.present, imagined.memory_bytes) == ("cuda", False, 4 * GIB)
+    assert [imagined.precision(asked) for asked in ("auto", "bf16")] == ["fp16", "bf16"]
 
 
 def test_a_gpu_that_is_counted_but_does_not_work_is_refused(monkeypatch):

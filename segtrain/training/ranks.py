@@ -22,6 +22,8 @@ T = TypeVar("T")
 # The others wait while the leader reads or validates a whole data set. A dead rank is noticed at
 # once, by its closed connection.
 LONGEST_WAIT = timedelta(hours=24)
+# Tensors are summed only just after all have met, and NCCL does not always notice a dead rank.
+LONGEST_SUM = timedelta(minutes=15)
 
 
 class Setback(Exception):
@@ -153,7 +155,7 @@ def join_ranks(device: Device) -> Iterator[Ranks]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Ranks()
         return
-    distributed.init_process_group(device.distributed_backend, timeout=LONGEST_WAIT)
+    distributed.init_process_group(device.distributed_backend, timeout=LONGEST_SUM)
     try:
         yield _Group()
     finally:

@@ -1,6 +1,7 @@
 """Several processes, joined by gloo on loopback."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -159,18 +160,21 @@ def alone(job, tmp_path_factory):
     return saved_weights(train_only(config_of(job, tmp_path_factory.mktemp("alone"))))
 
 
-def train_until_a_rank_dies(folder, job):
+def train_until_rank_1_is_signalled(folder, job, at_step, signal_number):
     def step(self, number, *args):
-        if number == 3 and os.environ["RANK"] == "1":
-            os.kill(os.getpid(), 9)
+        if number == at_step and os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal_number)
         return real_step(self, number, *args)
 
     real_step, Guard.step = Guard.step, step
     train_only(config_of(job, folder, "engine.save_every=0.000001s"))
 
 
-def test_when_a_rank_dies_the_rest_exit_and_one_process_resumes(job, tmp_path, alone):
-    assert on_two_ranks(train_until_a_rank_dies, tmp_path, job) == [1, -9]
+def test_when_a_rank_is_stopped_or_dies_all_exit_and_one_process_resumes(job, tmp_path, alone):
+    work = train_until_rank_1_is_signalled
+    assert on_two_ranks(work, tmp_path, job, 1, signal.SIGTERM) == [143, 143]
+    assert "Saved at step 2" in (tmp_path / "error_0").read_text()
+    assert on_two_ranks(work, tmp_path, job, 3, signal.SIGKILL) == [1, -9]
     assert "another rank stopped" in (tmp_path / "error_0").read_text()
     run = train_only(config_of(job, tmp_path), events := Events())
     assert "Resuming at step 3" in events.notes
