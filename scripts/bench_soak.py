@@ -58,7 +58,7 @@ def memory(folder, steps, overrides):
     early, last = next(row for row in rows if row["step"] >= steps / 10), rows[-1]
     learned = read_checkpoint(run.checkpoint).engine["loss"]["log_variances"].tolist()
     print(f"{steps} steps in {last['seconds']:.0f} s, mean Dice {result.mean_dice:.3f}")
-    print("learned log variances: " + ", ".join(f"{value:.2f}" for value in learned))
+    print("log variances, before their bound: " + ", ".join(f"{value:.2f}" for value in learned))
     growths = []
     for column in ("memory_bytes", "host_memory_bytes"):
         growths.append(last[column] / early[column] - 1)
