@@ -1,3 +1,5 @@
+"""From a model and a scan to a mask, slab by slab."""
+
 import os
 from pathlib import Path
 

@@ -16,7 +16,7 @@ class GroupNorm(nn.GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
         is_cpu, is_full = input.device.type == "cpu", input.dtype == self.weight.dtype
         if is_cpu and is_full and not torch.compiler.is_compiling():
-            return _ChannelsLastNorm.apply(input, self.weight, self.bias, self)  # type: ignore[no-any-return]
+            return _ChannelsLastNorm.apply(input, self.weight, self.bias, self)  # type: ignore[no-any-return,no-untyped-call]
         if self.num_groups == self.num_channels and not is_cpu:
             return functional.instance_norm(input, weight=self.weight, bias=self.bias)
         # Autocast would widen the result to fp32 and double the activations. Sums stay in fp32.

@@ -14,9 +14,9 @@ from segtrain.config import DataConfig
 from segtrain.config.values import absolute_path, folder_name
 from segtrain.data.cases import Case, Dataset
 from segtrain.data.discovery import find_cases
+from segtrain.data.guessing.proposal import Proposal, propose_patterns
 from segtrain.data.listing import Listings, exists
 from segtrain.data.patterns import field_key
-from segtrain.data.guessing.proposal import Proposal, propose_patterns
 from segtrain.data.table import Table, read_table
 from segtrain.errors import InputError
 from segtrain.events import Alarm, Note, OnEvent, ignore_event

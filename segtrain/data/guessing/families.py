@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from segtrain.data.listing import split_suffix
 from segtrain.data.guessing.items import Item
+from segtrain.data.listing import split_suffix
 
 MAX_TOKENS = 8
 _TOKEN = re.compile(r"\d+|[^\W\d_]+")

@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from segtrain.data.listing import split_suffix
 from segtrain.data.guessing.families import Family, find_families
 from segtrain.data.guessing.items import find_items, mask_values, words
+from segtrain.data.listing import split_suffix
 from segtrain.errors import InputError
 from segtrain.geometry import Grid
 from segtrain.io import read_mask, read_scan
