@@ -59,6 +59,12 @@ class Fingerprint:
                     by_class.setdefault(number, []).append(chords_mm[order])
         return np.asarray(np.min([np.median(c, axis=0) for c in by_class.values()], axis=0))
 
+    @cached_property
+    def foreground_width_mm(self) -> float:
+        """The side of a cube as large as all the classes of a usual scan that has any."""
+        volumes_ml = [sum(r.voxels for r in s.regions) * s.grid.voxel_ml for s in self.surveys]
+        return float(10 * np.cbrt(np.median([volume for volume in volumes_ml if volume])))
+
     def foreground_values(self, channel: int) -> Array:
         regions = (region for survey in self.surveys for region in survey.regions)
         return np.concatenate([region.samples[channel] for region in regions])

@@ -16,7 +16,7 @@ from segtrain.planning.effort import SMALLEST_STEP_FLOPS, Effort, plan_effort
 from segtrain.planning.fingerprint import Fingerprint
 from segtrain.planning.reasons import BY_HAND, Reasons
 from segtrain.planning.recipe import plan_activation, plan_loss, plan_recipe
-from segtrain.planning.sizing import BATCH_LIMITS, Size, choose_family, choose_size
+from segtrain.planning.sizing import BATCH_LIMITS, Size, choose_size
 from segtrain.planning.transfer import refuse_misfit
 from segtrain.training.execution import ladder
 from segtrain.training.footprint import estimate_footprint
@@ -83,8 +83,8 @@ class _Planner:
             refuse_misfit(config, channels, self.source)
             preprocessing, size = self.source.preprocessing, self._source_size(self.source, outputs)
         else:
-            family = choose_family(config, len(channels), outputs, effort.step_flops)
-            size = choose_size(config, self.fingerprint, family, effort.step_flops, self.ranks)
+            ends = (len(channels), outputs)
+            size = choose_size(config, self.fingerprint, ends, effort.step_flops, self.ranks)
             preprocessing = Preprocessing(
                 channels=channels,
                 slice_axis=self.fingerprint.slice_axis,

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from segtrain.config import Config
 from segtrain.errors import InputError
 from segtrain.events import Alarm, OnEvent
@@ -14,13 +16,13 @@ from segtrain.planning.sizing import Size
 
 # For a run of up to a thousand steps: the learning rate, the weight decay, the clipping norm.
 OPTIMIZERS = {
-    "muon": (0.01, 0.05, 1.0),
-    "adamw": (0.003, 0.05, 1.0),
+    "muon": (0.015, 0.05, 1.0),
+    "adamw": (0.01, 0.05, 1.0),
     "adam": (0.002, 0.0, 1.0),
-    "sgd": (0.01, 3e-5, 12.0),
+    "sgd": (0.1, 3e-5, 12.0),
 }
-# From this many looks at each training scan, a model starts to learn the scans by heart.
-MIRROR_FROM_PASSES, STRONG_FROM_PASSES = 25, 100
+# From this many looks at each scan's classes, a model starts to learn the scans by heart.
+STRONG_FROM_PASSES = 20
 FINE_TUNING_LR_SHARE = 0.3
 VALIDATION_SHARE = 0.02  # of the training time
 
@@ -66,7 +68,7 @@ def plan_recipe(
     on_event: OnEvent,
 ) -> Recipe:
     train = config.train
-    reason = "in short runs it reaches a given Dice several times sooner than AdamW or SGD"
+    reason = "in short runs it reaches a higher Dice than AdamW or SGD"
     optimizer = reasons.choose("train.optimizer", train.optimizer, "muon", reason)
     lr, weight_decay, clip_norm = OPTIMIZERS[optimizer]
     if optimizer != "sgd":
@@ -76,16 +78,13 @@ def plan_recipe(
         lr, reason = lr * FINE_TUNING_LR_SHARE, f"{reason}, lowered for fine-tuning"
     lr = reasons.choose("train.lr", train.lr, float(f"{lr:.2g}"), reason)
 
-    slices_a_scan = float((fingerprint.extents_mm / fingerprint.spacings_mm)[:, 0].mean())
-    share = size.coverage / (slices_a_scan if size.network.slices else 1)
-    passes = steps * size.batch_size * share / len(fingerprint.surveys)
+    passes = steps * size.batch_size * _share_seen(size, fingerprint) / len(fingerprint.surveys)
     seen = (
         f"each scan is seen about {passes:,.0f} times" if passes >= 2 else "no scan is seen twice"
     )
     strength = "strong" if passes >= STRONG_FROM_PASSES else "light"
     augment = reasons.choose("train.augment", train.augment, strength, seen)
-    wants_mirror = augment == "strong" or (augment == "light" and passes >= MIRROR_FROM_PASSES)
-    usual: tuple[Axis, ...] = AXES if augment == "strong" else ("LR",) if wants_mirror else ()
+    usual: tuple[Axis, ...] = AXES if augment == "strong" else ()
     return Recipe.model_validate(
         {
             "batch_size": size.batch_size,
@@ -95,24 +94,31 @@ def plan_recipe(
             "clip_norm": clip_norm,
             "warmup_steps": min(500, max(math.ceil(min(steps / 10, 15)), steps // 100)),
             "augment": augment,
-            "mirror": _mirror(config, fingerprint, usual, seen, reasons, on_event),
+            "mirror": _mirror(config, fingerprint, usual, reasons, on_event),
             # Ten validations, each batch of which costs a third of a step.
             "validation_batches": min(50, max(1, round(VALIDATION_SHARE * steps * 3 / 10))),
         }
     )
 
 
+def _share_seen(size: Size, fingerprint: Fingerprint) -> float:
+    """How much of a scan's classes a sample shows, on average. Every other one is aimed at them."""
+    patch_mm = size.spacing_mm * size.network.output_shape(size.patch)
+    by_chance = np.minimum(1, patch_mm / np.median(fingerprint.extents_mm, axis=0)).prod()
+    when_aimed = np.minimum(1, patch_mm / fingerprint.foreground_width_mm).prod()
+    return float(by_chance + when_aimed) / 2
+
+
 def _mirror(
     config: Config,
     fingerprint: Fingerprint,
     usual: tuple[Axis, ...],
-    reason: str,
     reasons: Reasons,
     on_event: OnEvent,
 ) -> tuple[Axis, ...]:
-    wanted, reason = (
-        (usual, reason) if config.train.mirror == "auto" else (config.train.mirror, BY_HAND)
-    )
+    wanted, reason = usual, "it goes with strong augmentation"
+    if config.train.mirror != "auto":
+        wanted, reason = config.train.mirror, BY_HAND
     for axis in wanted:
         if pair := fingerprint.sided_pairs.get(axis):
             swap = f"{pair[0]} and {pair[1]} would swap sides along {axis}"

@@ -11,7 +11,7 @@ from segtrain.plan import Network
 from segtrain.planning.architecture import Family, rounded_patch, training_flops
 from segtrain.planning.fingerprint import Fingerprint
 
-# The top stage's features, and the step's cost from which each is used.
+# The top stage's features, and the step's cost from which each is the least.
 WIDTHS = ((8, 0.0), (12, 8e9), (16, 2e10), (24, 1.5e11), (32, 6e11))
 FULL_BLOCKS_FROM_FLOPS, RESIDUAL_FROM_FLOPS = 1.5e12, 1.2e13
 THICK_SLICE_RATIO = 3
@@ -37,17 +37,40 @@ class Size:
         return self.batch_size * training_flops(self.network, self.patch)
 
 
-def choose_family(config: Config, channels: int, outputs: int, step_flops: float) -> Family:
+def choose_size(
+    config: Config,
+    fingerprint: Fingerprint,
+    ends: tuple[int, int],
+    step_flops: float,
+    ranks: int,
+) -> Size:
+    """The patch comes first, then the width, then the batch. `ends` is (channels, outputs).
+
+    A small scan's patch leaves part of a step over. More features repay that better than a larger
+    batch, but not if the patch has to shrink for them.
+    """
+    usual = max(width for width, least_flops in WIDTHS if step_flops >= least_flops)
+    families = (_family(config, ends, w, step_flops) for w, _ in WIDTHS if w >= usual)
+    size = _spaced_size(config, fingerprint, next(families), step_flops, ranks)
+    extent_mm = np.median(fingerprint.extents_mm, axis=0)
+    for family in families:
+        wider = _size_at(size.spacing_mm, extent_mm, config, family, step_flops, ranks)
+        if wider.patch != size.patch or wider.step_flops > step_flops:
+            break
+        size = replace(wider, coarsened=size.coarsened)
+    return size
+
+
+def _family(config: Config, ends: tuple[int, int], width: int, step_flops: float) -> Family:
     model = config.model
     is_3d = model.type == "unet3d"
-    width = max(width for width, least_flops in WIDTHS if step_flops >= least_flops)
     widest = width * (10 if is_3d else 16)
     features = tuple(min(width * 2**level, widest) for level in range(6 if is_3d else 7))
     is_auto = model.features == "auto"
     is_large = is_auto and step_flops >= RESIDUAL_FROM_FLOPS
     return Family(
-        in_channels=channels,
-        out_channels=outputs,
+        in_channels=ends[0],
+        out_channels=ends[1],
         slices=None if is_3d else model.slices,
         norm=model.norm,
         features=features if model.features == "auto" else model.features,
@@ -57,7 +80,7 @@ def choose_family(config: Config, channels: int, outputs: int, step_flops: float
     )
 
 
-def usual_spacing(config: Config, fingerprint: Fingerprint) -> Array:
+def _usual_spacing(config: Config, fingerprint: Fingerprint) -> Array:
     """The median. Thick slices take their 10th percentile, so that thinner ones are not wasted."""
     spacing_mm = np.median(fingerprint.spacings_mm, axis=0)
     if isinstance(config.data.spacing, tuple):
@@ -67,12 +90,12 @@ def usual_spacing(config: Config, fingerprint: Fingerprint) -> Array:
     return np.asarray(spacing_mm.round(4))
 
 
-def choose_size(
+def _spaced_size(
     config: Config, fingerprint: Fingerprint, family: Family, step_flops: float, ranks: int
 ) -> Size:
     """The size at the usual spacing, or at a coarser one if the patch would see too little."""
     extent_mm = np.median(fingerprint.extents_mm, axis=0)
-    finest_mm = usual_spacing(config, fingerprint)
+    finest_mm = _usual_spacing(config, fingerprint)
     size = _size_at(finest_mm, extent_mm, config, family, step_flops, ranks)
     if config.data.spacing != "auto" or config.train.patch != "auto":
         return size

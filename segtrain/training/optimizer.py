@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from segtrain.model.unet import UNet
 from segtrain.plan import Recipe
 
-MUON_MOMENTUM = 0.9
+MOMENTUM = 0.9
 NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ADAM_BETAS = (0.9, 0.99)
@@ -33,8 +33,8 @@ class Muon(torch.optim.AdamW):
         if not state:
             state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
         assert weight.grad is not None
-        momentum = state["momentum"].lerp_(weight.grad, 1 - MUON_MOMENTUM)
-        nesterov = weight.grad.lerp_(momentum, MUON_MOMENTUM)
+        momentum = state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
+        nesterov = weight.grad.lerp_(momentum, MOMENTUM)
         # The columns' order is immaterial, so take the one that needs no copy.
         channels_last = nesterov.movedim(1, -1).is_contiguous()
         filters = nesterov.movedim(1, -1) if channels_last else nesterov
@@ -83,7 +83,7 @@ def build_optimizer(
     ]
     lr, decay = recipe.lr, recipe.weight_decay
     if recipe.optimizer == "sgd":
-        return torch.optim.SGD(groups, lr, momentum=0.99, nesterov=True, weight_decay=decay)
+        return torch.optim.SGD(groups, lr, MOMENTUM, nesterov=True, weight_decay=decay)
     return ADAMS[recipe.optimizer](groups, lr, ADAM_BETAS, weight_decay=decay, fused=fused)
 
 

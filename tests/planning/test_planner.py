@@ -130,3 +130,15 @@ def test_softmax_is_refused_for_classes_that_turn_out_to_nest(tmp_path):
     assert planned(data)[1].loss.activation == "sigmoid"
     with pytest.raises(InputError, match="the classes are nested"):
         planned(data, "loss.activation=softmax")
+
+
+def test_augmentation_grows_strong_once_the_scans_are_seen_often(small):
+    short, long = (planned(small, f"train.steps={steps}")[1].recipe for steps in (10, 1000))
+    assert (short.augment, short.mirror) == ("light", ())
+    assert (long.augment, long.mirror) == ("strong", ("LR", "AP", "SI"))
+
+
+def test_a_small_slice_gets_a_wider_network_and_keeps_its_whole_patch(small, large):
+    whole, partial = (planned(data, "model.type=unet2.5d")[1] for data in (small, large))
+    assert whole.patch[1:] >= (36, 40)
+    assert whole.network.stages[0].features > partial.network.stages[0].features
