@@ -1,0 +1,47 @@
+"""What a release stored must open in every later one. The fixtures are never made again.
+
+Each is a project folder of made-up scans, as that release left it, less its report and its cache.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import segtrain
+from segtrain.plan import FORMAT_VERSION
+from segtrain.runs import Run
+from segtrain.training.checkpoint import read_checkpoint
+from tests.workflows.sites import Heard, load, read_json
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format_{}".format)
+def run(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / f"format_{request.param}", tmp_path / "project"))
+    return Run(Path("runs/tiny"))
+
+
+def test_it_predicts_the_mask_that_it_did(run):
+    [prediction] = segtrain.predict("new.nii.gz", run.model)
+    expected = load("expected/new.nii.gz")
+    assert set(np.unique(expected)) == {0, 1, 4}
+    np.testing.assert_array_equal(load(prediction.masks[0]), expected)
+
+
+def test_it_validates_to_the_score_that_it_did(run):
+    stored = read_json(run.metrics)["mean_dice"]
+    assert segtrain.validate().mean_dice == pytest.approx(stored, abs=1e-3)
+
+
+def test_it_resumes_with_its_weights_and_its_history(run):
+    before, heard = read_checkpoint(run.checkpoint), Heard()
+    result = segtrain.train(segtrain.load_config("tiny.yaml", ["train.steps=123"]), on_event=heard)
+    after = read_checkpoint(run.checkpoint)
+    assert heard.notes("Resuming at step 120")
+    assert after.state.step == 123
+    assert after.history[: len(before.history)] == before.history
+    assert max(int(moments["step"]) for moments in after.engine["optimizer"].values()) == 123
+    assert result.mean_dice > 0.9
