@@ -52,7 +52,7 @@ def train(
     config: ConfigArgument,
     overrides: Overrides = None,
     restart: Annotated[bool, Option("--restart", help="Move the old run aside.")] = False,
-    cv: Annotated[bool, Option("--cv", help="Train every fold, or only data.fold if set.")] = False,
+    cv: Annotated[bool, Option("--cv", help="Train every fold, or only data.fold=N.")] = False,
 ) -> None:
     """Check the data, plan, train and validate. Run again, it resumes."""
     loaded = load_config(config, overrides or ())

@@ -17,6 +17,7 @@ from segtrain.errors import InputError
 from segtrain.files import read_text
 
 MAX_CONFIG_BYTES = 2**20
+_FOLD = ("data", "fold")
 
 
 def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
@@ -91,6 +92,7 @@ def _read_file(path: Path, label: str) -> Draft:
 
 
 def _finish(draft: Draft, overrides: Sequence[str], defaults: dict[KeyPath, Any]) -> Config:
+    fold_origin = draft.origins.get(_FOLD)
     for override in [overrides] if isinstance(overrides, str) else overrides:
         draft.override(override)
     unset = [key for key in defaults if draft.get(key) is None]
@@ -108,4 +110,6 @@ def _finish(draft: Draft, overrides: Sequence[str], defaults: dict[KeyPath, Any]
         raise explain(error, draft) from None
     for key in unset:
         (config.data if key[0] == "data" else config).model_fields_set.discard(key[-1])
+    is_overridden = draft.origins.get(_FOLD) is not fold_origin
+    config._fold_is_overridden = is_overridden and draft.get(_FOLD) is not None
     return config

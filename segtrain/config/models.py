@@ -5,7 +5,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
 from segtrain.config import scan_values as scans
 from segtrain.config.scan_values import Window
@@ -275,6 +275,12 @@ class Config(Section):
     loss: LossConfig = Field(default_factory=LossConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     engine: EngineConfig = Field(default_factory=EngineConfig)
+    _fold_is_overridden: bool = PrivateAttr(False)
+
+    @property
+    def is_one_fold(self) -> bool:
+        """Whether `--cv` is narrowed to `data.fold`: by an override, and never by the file."""
+        return self._fold_is_overridden
 
     @model_validator(mode="after")
     def _settle_axes(self) -> Self:

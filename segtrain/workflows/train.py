@@ -37,7 +37,7 @@ def train(
     """Check the data, plan, train and validate. Called again, it resumes.
 
     `config` is a loaded config, or anything that `load_config` takes. `restart` moves an old run
-    of the same name aside. `cv` trains every fold, or only `data.fold` if that is set.
+    of the same name aside. `cv` trains every fold, or only that of an override `data.fold=N`.
     """
     config = config if isinstance(config, Config) else load_config(config)
     on_event = on_event if is_leader() else ignore_event
@@ -79,7 +79,7 @@ def _cross_validate(
         raise InputError("--cv holds each fold out in turn, and data.fold is `all`. Drop one.")
     dataset = without_fixed_validation(dataset)
     count = fold_count(dataset, config.data.folds)
-    is_one_fold = "fold" in config.data.model_fields_set
+    is_one_fold = config.is_one_fold
     log = AlarmLog(on_event)
 
     def plan_together() -> Plan:

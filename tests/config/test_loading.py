@@ -291,3 +291,9 @@ def test_any_value_of_any_key_loads_or_is_refused(value):
 def test_the_reference_describes_every_key():
     reference = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
     assert [key for key in KEYS if key not in SECTIONS and f"| `{key}` |" not in reference] == []
+
+
+def test_only_an_override_narrows_cross_validation_to_one_fold(load):
+    text = "data: {root: ., fold: 0}"
+    overrides = ("seed=1", "data.fold=null", "data.fold=0", "data={fold: 2}")
+    assert [load(text, own).is_one_fold for own in overrides] == [False, False, True, True]

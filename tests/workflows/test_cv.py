@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from segtrain import predict, validate
+from segtrain import load_config, predict, train, validate
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
 from segtrain.model.modelfile import read_model, write_model
@@ -21,7 +21,10 @@ def jobs(tmp_path_factory):
     root = sites.write_site(tmp_path_factory.mktemp("cv") / "site")
     first, second = Heard(), Heard()
     alone = trained(root, FOLDS, "data.fold=1", cv=True, on_event=first)
-    return (alone, first), (trained(root, FOLDS, cv=True, on_event=second), second)
+    file = root.parent / "site.yaml"
+    file.write_text("data: {root: site, fold: 0}")
+    config = load_config(file, sites.arguments(root, FOLDS)[1:])
+    return (alone, first), (train(config, cv=True, on_event=second), second)
 
 
 @pytest.fixture
