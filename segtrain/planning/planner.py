@@ -17,7 +17,7 @@ from segtrain.planning.fingerprint import Fingerprint
 from segtrain.planning.reasons import BY_HAND, Reasons
 from segtrain.planning.recipe import plan_activation, plan_loss, plan_recipe
 from segtrain.planning.sizing import BATCH_LIMITS, Size, choose_size
-from segtrain.planning.transfer import refuse_misfit
+from segtrain.planning.transfer import kept_preprocessing, refuse_misfit
 from segtrain.training.execution import ladder
 from segtrain.training.footprint import estimate_footprint
 from segtrain.training.schedule import Budget
@@ -81,7 +81,8 @@ class _Planner:
         outputs = len(labelling.classes) + (activation == "softmax")
         if self.source:
             refuse_misfit(config, channels, self.source)
-            preprocessing, size = self.source.preprocessing, self._source_size(self.source, outputs)
+            preprocessing = kept_preprocessing(self.source, self.study.dataset.channels)
+            size = self._source_size(self.source, outputs)
         else:
             ends = (len(channels), outputs)
             size = choose_size(config, self.fingerprint, ends, effort.step_flops, self.ranks)

@@ -1,6 +1,6 @@
 """Fine-tuning: what a source model fixes of a plan, and which of its weights are reused."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent
 from segtrain.model.modelfile import Model, read_model
 from segtrain.model.unet import UNet
-from segtrain.plan import Channel, Plan, format_axes
+from segtrain.plan import Channel, Plan, Preprocessing, format_axes
 from segtrain.runs import find_run, model_files
 
 
@@ -33,9 +33,12 @@ def refuse_misfit(config: Config, channels: tuple[Channel, ...], source: Plan) -
 
 def _differences(config: Config, channels: tuple[Channel, ...], source: Plan) -> Iterator[str]:
     theirs = source.preprocessing.channels
+    names, its_names = ([c.name.casefold() for c in own] for own in (channels, theirs))
     if [c.modality for c in channels] != [c.modality for c in theirs]:
         ours, its = (", ".join(c.modality for c in own) for own in (channels, theirs))
         yield f"its channels are [{its}], and the data's are [{ours}]"
+    elif names != its_names and sorted(names) == sorted(its_names):
+        yield f"it takes its channels in the order {', '.join(c.name for c in theirs)}"
     elif config.data.window and [c.scaling for c in channels] != [c.scaling for c in theirs]:
         yield "its data.window is another"
     network = source.network
@@ -55,6 +58,15 @@ def _differences(config: Config, channels: tuple[Channel, ...], source: Plan) ->
         len(asked_mm) != len(spacing_mm) or not np.allclose(asked_mm, spacing_mm, rtol=1e-3)
     ):
         yield f"its data.spacing is {format_axes(source.preprocessing.spacing_mm)}"
+
+
+def kept_preprocessing(source: Plan, names: Sequence[str]) -> Preprocessing:
+    """The source's, with the new data's channel names if it has any: predicting goes by those."""
+    spec = source.preprocessing
+    if len(names) != len(spec.channels):
+        return spec
+    named = (c.replace(name=name) for c, name in zip(spec.channels, names, strict=True))
+    return spec.replace(channels=tuple(named))
 
 
 def reuse_weights(network: UNet, plan: Plan, source: Model, on_event: OnEvent) -> None:
