@@ -55,8 +55,10 @@ def read_mask(
     _check_placement(path, labels.grid, grid)
     resampled = labels.resampled(grid, "nearest")
     warnings = scan.warnings
-    if labels.array.any() and not resampled.array.any():
-        warnings += ("None of the mask's labelled voxels falls on a voxel of the image.",)
+    drawn_ml, kept_ml = (np.count_nonzero(v.array) * v.grid.voxel_ml for v in (labels, resampled))
+    if kept_ml < drawn_ml / 2:
+        share = "Under half" if kept_ml else "None"
+        warnings += (f"{share} of the mask's labelled volume falls on a voxel of the image.",)
     return Mask(resampled, warnings=warnings, notes=(RESAMPLED,))
 
 
@@ -178,6 +180,12 @@ def _check_placement(path: Path, own: Grid, grid: Grid) -> None:
         raise InputError(
             f"{path} has its image's shape but another affine. {places} If it was saved without "
             "its geometry, set data.align: index to match the voxels one to one."
+        )
+    upright = {Orientation.towards(each, AXES).apply_to_grid(each).shape for each in (own, grid)}
+    if sorted(own.shape) == sorted(grid.shape) and len(upright) > 1:
+        raise InputError(
+            f"{path} has its image's shape in another axis order, and an affine that does not say "
+            f"so. {places} Save it in the image's axis order, with the image's affine."
         )
     if not own.overlaps(grid):
         raise InputError(

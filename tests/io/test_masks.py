@@ -39,6 +39,13 @@ def test_a_cropped_coarser_mask_is_resampled(read):
     assert mask.notes == ("The mask is on another grid and was resampled.",)
 
 
+@pytest.mark.parametrize(("shift", "warned"), [(2, []), (4, ["Under half"])])
+def test_a_mask_that_lies_mostly_outside_its_image_raises_a_warning(read, shift, warned):
+    mask = read(np.ones((4, 2, 2), np.uint8), AFFINE @ (np.eye(4) + shift * np.eye(4, k=3)))
+    assert mask.values.array.sum() == 4 * (5 - shift)
+    assert [warning.split(" of ")[0] for warning in mask.warnings] == warned
+
+
 def test_rounded_cosines_are_the_same_grid(read):
     array = ramp((600, 2, 2)) % 7
     mask = read(array, AFFINE + 1.3e-3 * np.eye(4, k=-1) * [1, 0, 0, 0], Grid(array.shape, AFFINE))
@@ -58,6 +65,11 @@ def test_a_mask_with_no_geometry_needs_align_index(read, image_affine):
     values = read(ramp(), np.eye(4), grid, align="index").values
     assert_array_equal(values.array, ramp())
     assert values.grid is grid
+
+
+def test_a_transposed_array_under_its_images_affine_is_refused(read):
+    with pytest.raises(InputError, match=r"another axis order.* 4x6x5 .* 5x6x4"):
+        read(ramp().T)
 
 
 def test_align_index_needs_equal_shapes(read):
