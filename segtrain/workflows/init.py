@@ -176,9 +176,10 @@ def _config_text(root: Path, output: Path, settings: Settings, comments: list[st
     folder = absolute_path(str(output.parent))
     # A config that lies with its data can be moved with it.
     place = root.relative_to(folder) if root.is_relative_to(folder) else root
+    name = root.name if output.stem == "config" else output.stem
     lines = [
         "# Run `segtrain check` on this file, then `segtrain train`.",
-        f"name: {_scalar(folder_name(root.name))}",
+        f"name: {_scalar(folder_name(name))}",
         "data:",
     ]
     for key, value in {"root": place.as_posix(), **settings}.items():

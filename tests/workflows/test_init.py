@@ -166,3 +166,10 @@ def test_hippocampus(shared_data, tmp_path):
     data = load_config(init(shared_data / "hippocampus", tmp_path)).data
     assert data.model_fields_set == {"root"}
     assert len(find_cases(data).cases) == 208
+
+
+@pytest.mark.parametrize(("file", "name"), [("liver.yaml", "liver"), ("config.yaml", "Task03")])
+def test_the_run_is_named_after_a_file_that_the_user_named(tmp_path, file, name):
+    write_image(tmp_path / "Task03/images/a.nii")
+    write_labels(tmp_path / "Task03/labels/a.nii")
+    assert load_config(init(tmp_path / "Task03", tmp_path / file)).name == name
