@@ -46,3 +46,10 @@ def refuse_errors(findings: Iterable[Finding]) -> None:
         raise InputError(errors[0])
     if errors:
         raise InputError("\n".join([f"{len(errors)} problems:", *(f"- {e}" for e in errors)]))
+
+
+def some(names: Iterable[object], limit: int = 10) -> str:
+    """A list for a message, cut short if it is long."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest

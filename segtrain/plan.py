@@ -92,6 +92,11 @@ class Labelling(Frozen):
     def names(self) -> tuple[str, ...]:
         return tuple(target.name for target in self.classes)
 
+    def values_of(self, number: int) -> tuple[int, ...]:
+        """The values that a class has in a prediction: its own, and those of the classes in it."""
+        inner = (other.value for other in self.classes if number in other.inside)
+        return self.classes[number].value, *inner
+
     @property
     def painting_order(self) -> list[int]:
         """Outer classes first. Where two claim a voxel, the later one has it."""

@@ -17,6 +17,8 @@ from segtrain.plan import Labelling, Source
 Align = Literal["world", "index"]
 LabelFiles = Path | Mapping[str, Path] | None
 
+BY_NUMBER = "No ROI or segment has the name of a class, so they are matched by their numbers."
+
 
 def folded(sources: Collection[Source]) -> frozenset[Source]:
     """Sources as they are compared: names ignore case and outer spaces."""
@@ -30,11 +32,20 @@ class MaskReading:
     wanted: frozenset[Source] | None  # folded; None takes everything
     ignore: int | None = None
     align: Align = "world"
+    names_first: bool = False  # every class has a name, so a segment's number is a last resort
+
+    @classmethod
+    def of(
+        cls, classes: Collection[Collection[Source]], ignore: int | None, align: Align
+    ) -> "MaskReading":
+        """For classes with these sources. With no classes, it takes everything."""
+        wanted = folded([source for sources in classes for source in sources])
+        is_named = all(any(isinstance(s, str) for s in sources) for sources in classes)
+        return cls(wanted or None, ignore, align, is_named)
 
     @classmethod
     def for_classes(cls, labelling: Labelling, align: Align) -> "MaskReading":
-        sources = [source for target in labelling.classes for source in target.sources]
-        return cls(folded(sources), labelling.ignore, align)
+        return cls.of([target.sources for target in labelling.classes], labelling.ignore, align)
 
     def wants(self, source: Source) -> bool:
         return self.wanted is None or bool(folded([source]) & self.wanted)
@@ -87,6 +98,8 @@ def read_regions(files: LabelFiles, scan: Scan, reading: MaskReading) -> Regions
         warnings |= dict.fromkeys(mask.warnings)
         notes |= dict.fromkeys(mask.notes)
         for source, voxels in _parts(mask, name, reading, unwanted):
+            if isinstance(source, int) and reading.names_first:
+                warnings[BY_NUMBER] = None
             if source is not None:
                 sources.append(source)
             painter.add(unlabelled if source is None else len(sources) - 1, voxels)
@@ -112,8 +125,10 @@ def _parts(
         yield name, mask.values.array != 0
         if reading.ignore is not None:
             yield None, mask.values.array == as_label(reading.ignore)
+    by_name = reading.names_first and any(reading.wants(each.name) for each in mask.segments)
     for segment in mask.segments:
-        options: list[Source] = [name] if name is not None else [segment.name, segment.number]
+        own: list[Source] = [segment.name] if by_name else [segment.name, segment.number]
+        options = own if name is None else [name]
         if chosen := [option for option in options if reading.wants(option)]:
             yield chosen[0], segment.fill()
         else:

@@ -9,7 +9,7 @@ from segtrain.config import Config
 from segtrain.data import checks
 from segtrain.data.cases import Case, Dataset
 from segtrain.data.classes import declared_classes, find_labelling, present_classes
-from segtrain.data.masks import MaskReading, folded
+from segtrain.data.masks import MaskReading
 from segtrain.data.splits import Split, fold_count, split_cases
 from segtrain.data.survey import Survey, remembered_survey
 from segtrain.errors import Finding, InputError
@@ -46,10 +46,9 @@ def cache_folder(config: Config) -> Path:
 
 
 def mask_reading(config: Config, dataset: Dataset) -> MaskReading:
-    classes = declared_classes(config.data, dataset)
-    wanted = folded([s for sources in classes.values() for s in sources]) if classes else None
+    classes = declared_classes(config.data, dataset) or {}
     ignore = dataset.ignore if config.data.ignore is None else config.data.ignore
-    return MaskReading(wanted, ignore, config.data.align)
+    return MaskReading.of(classes.values(), ignore, config.data.align)
 
 
 def survey_all(

@@ -132,7 +132,15 @@ def _signature(case: Case, reading: MaskReading) -> list[object]:
                 stats.append((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
     wanted = reading.wanted and sorted(map(repr, reading.wanted))
     files = [case.images, case.labels]
-    return [SURVEY_VERSION, files, stats, wanted, reading.ignore, reading.align]
+    return [
+        SURVEY_VERSION,
+        files,
+        stats,
+        wanted,
+        reading.ignore,
+        reading.align,
+        reading.names_first,
+    ]
 
 
 def _digest(array: Array, dtype: np.typing.DTypeLike) -> str:

@@ -1,13 +1,13 @@
 """Scores predictions case by case on the scans' own grids, in memory that stays flat."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from segtrain.data.cases import Case
 from segtrain.data.images import read_image
 from segtrain.data.masks import Align, LabelFiles, MaskReading, read_regions
-from segtrain.errors import InputError
+from segtrain.errors import InputError, some
 from segtrain.evaluation.figures import Views, cut_views, write_preview
 from segtrain.evaluation.metrics import CaseScore, dice_scores, score_classes
 from segtrain.events import OnEvent, Progress
@@ -27,19 +27,24 @@ def save_labels(
     return write_mask(path, labels, classes, source, format, labelling.arrangement == "overlapping")
 
 
-def read_labels(files: LabelFiles, scan: Scan, labelling: Labelling, align: Align) -> LabelMap:
-    """A prediction that segtrain or another tool wrote: by value, by segment name or by file."""
+def read_labels(
+    files: LabelFiles, scan: Scan, labelling: Labelling, align: Align
+) -> tuple[LabelMap, tuple[str, ...]]:
+    """A prediction that any tool wrote, by value, by segment name or by file; and any warnings."""
     # Where the reference masks number the classes in another way, a prediction's own values hold.
     taken = {c.value for c in labelling.classes if labelling.arrangement != "overlapping"}
     targets = []
     for number, target in enumerate(labelling.classes):
-        inner = (other.value for other in labelling.classes if number in other.inside)
         others = (source for source in target.sources if source not in taken)
-        targets.append(target.replace(sources=(*others, target.name, target.value, *inner)))
+        targets.append(target.replace(sources=(*others, target.name, *labelling.values_of(number))))
     predicted = labelling.replace(classes=tuple(targets), ignore=None)
-    return read_regions(files, scan, MaskReading.for_classes(predicted, align)).as_classes(
-        predicted
-    )
+    regions = read_regions(files, scan, MaskReading.for_classes(predicted, align))
+    unwanted = (unscored(regions.unwanted),) if regions.unwanted else ()
+    return regions.as_classes(predicted), regions.warnings + unwanted
+
+
+def unscored(sources: Iterable[int | str]) -> str:
+    return f"In no class, and so scored as background: {some(sorted(sources, key=str))}."
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,7 @@ class Scorer:
         if self.labelling.arrangement == "overlapping":
             names = self.labelling.names
             files = dict(zip(names, class_paths(path, names), strict=True))
-        return read_labels(files, scan, self.labelling, "world")
+        return read_labels(files, scan, self.labelling, "world")[0]
 
     def examples(
         self, cases: Sequence[Case], scores: Sequence[CaseScore], predict: Predict

@@ -1,23 +1,31 @@
 """`segtrain validate`: scores a model, or another tool's masks, on held-out or other cases."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from segtrain.config import Config, load_config
 from segtrain.data.cases import Case
-from segtrain.data.checks import check_channels, check_reading, some
-from segtrain.data.classes import declared_classes, find_labelling, present_classes
+from segtrain.data.checks import check_channels, check_reading
+from segtrain.data.classes import (
+    Classes,
+    declared_classes,
+    default_name,
+    find_labelling,
+    present_classes,
+)
 from segtrain.data.discovery import find_cases
 from segtrain.data.masks import MaskReading, folded
 from segtrain.data.predictions import find_predictions
 from segtrain.data.study import mask_reading, survey_all
-from segtrain.data.survey import survey_case
-from segtrain.errors import InputError
+from segtrain.data.survey import Survey, survey_case
+from segtrain.errors import Finding, InputError, some
 from segtrain.events import Alarm, Note, OnEvent, log_event
+from segtrain.inference.familiarity import differences
 from segtrain.inference.segmenter import Segmenter
 from segtrain.io import Scan, safe_name
+from segtrain.io.names import volume_suffix
 from segtrain.labels import LabelMap
 from segtrain.model.modelfile import Model
 from segtrain.plan import Labelling
@@ -26,7 +34,7 @@ from segtrain.workflows.held_out import held_out_cases, validate_run, warn_of_tr
 from segtrain.workflows.predictor import load_models, open_device
 from segtrain.workflows.reporting import Result, publish
 from segtrain.workflows.resuming import stored_config
-from segtrain.workflows.scoring import Scorer, read_labels
+from segtrain.workflows.scoring import Scorer, read_labels, unscored
 from segtrain.workflows.status import AlarmLog, announce
 
 
@@ -85,10 +93,17 @@ def validate(
 def _score_files(masks: Path, cases: Sequence[Case], scorer: Scorer, log: AlarmLog) -> Result:
     files = find_predictions(masks, cases, scorer.labelling)
 
+    findings: dict[Finding, None] = {}
+
     def read(case: Case, scan: Scan) -> LabelMap:
-        return read_labels(files[case.id], scan, scorer.labelling, scorer.align)
+        labels, warnings = read_labels(files[case.id], scan, scorer.labelling, scorer.align)
+        findings.update(
+            {Finding("warning", w, case=f"{case.id} in {masks}"): None for w in warnings}
+        )
+        return labels
 
     scores = scorer.score(cases, read, save=False)
+    announce(findings, log)
     examples = scorer.examples(cases, scores.final, read)
     return publish(scorer.folder, None, scorer.labelling, scores, examples, (), log)
 
@@ -132,12 +147,22 @@ def _other_cases(
     cases = [case for case in dataset.cases if case.split == "test"] or list(dataset.cases)
     declared, reading = declared_classes(config.data, dataset), mask_reading(config, dataset)
     if models:
-        labelling = _in_this_data(models[0].plan.labelling, declared or {}, reading.ignore)
+        labelling = _in_this_data(models[0].plan.labelling, declared or {}, reading.ignore, cases)
         reading = MaskReading.for_classes(labelling, config.data.align)
+        _warn_of_other_names(labelling, declared or {}, log)
     if model_runs:
         channels = [channel.name for channel in models[0].plan.preprocessing.channels]
         cases = _with_channels_in_order(cases, dataset.channels, channels, log)
-    surveys, findings = survey_all(cases, lambda case: survey_case(case, reading)[0], log)
+    unlike: dict[str, list[str]] = {}
+
+    def survey_and_compare(case: Case) -> Survey:
+        survey, scan, _ = survey_case(case, reading)
+        if model_runs and len(survey.channels) == len(channels):
+            modalities = [channel.modality for channel in survey.channels]
+            unlike[case.id] = list(differences(scan.volume, modalities, models[0].plan))
+        return survey
+
+    surveys, findings = survey_all(cases, survey_and_compare, log)
     if model_runs:
         findings += check_channels(surveys, len(channels))
     announce([*dataset.findings, *findings, *check_reading(surveys)], log)
@@ -145,9 +170,16 @@ def _other_cases(
         labelling = find_labelling(declared, reading.ignore, surveys.values())[0]
 
     if unwanted := {source for survey in surveys.values() for source, _ in survey.unwanted}:
-        log(Alarm(f"In no class, and so scored as background: {some(sorted(unwanted, key=str))}."))
+        log(Alarm(unscored(unwanted)))
     if not any(present_classes(survey, labelling) for survey in surveys.values()):
         log(Alarm("No mask holds any of the classes. Give their values or names in data.classes."))
+    if odd := [case.id for case in cases if unlike.get(case.id)]:
+        log(
+            Alarm(
+                f"{len(odd)} of these {len(cases)} scans are unlike the training scans "
+                f"({some(odd)}). As for {odd[0]}, {'; '.join(unlike[odd[0]])}."
+            )
+        )
     trained_on = frozenset().union(*(model.trained_on for model in models if model_runs))
     seen = [case for case, survey in surveys.items() if survey.image_digest in trained_on]
     warn_of_trained_on(seen, len(cases), log)
@@ -171,13 +203,37 @@ def _with_channels_in_order(
 
 
 def _in_this_data(
-    labelling: Labelling, declared: Mapping[str, Sequence[int | str]], ignore: int | None
+    labelling: Labelling, declared: Classes, ignore: int | None, cases: Sequence[Case]
 ) -> Labelling:
     """The model's classes. Where the data declares one of the same name, its values are used."""
     by_name = {folded([name]): tuple(sources) for name, sources in declared.items()}
-    classes = (
-        c.replace(sources=by_name.get(folded([c.name]), c.sources)) for c in labelling.classes
-    )
+    matched = [by_name.get(folded([name]), ()) for name in labelling.names]
+    is_exclusive = labelling.arrangement == "exclusive"
+    taken = {source for sources in matched for source in sources if is_exclusive}
+    holds_values = any(isinstance(c.labels, Path) and volume_suffix(c.labels) for c in cases)
+    classes = []
+    for number, target in enumerate(labelling.classes):
+        own = [*target.sources, target.name]
+        if holds_values and all(isinstance(source, str) for source in own):
+            own += labelling.values_of(number)
+        sources = matched[number] or tuple(source for source in own if source not in taken)
+        classes.append(target.replace(sources=sources))
     return labelling.replace(
         classes=tuple(classes), ignore=labelling.ignore if ignore is None else ignore
     )
+
+
+def _warn_of_other_names(labelling: Labelling, declared: Classes, on_event: OnEvent) -> None:
+    """Value 1 is the liver in one data set and the spleen in the next."""
+    names = folded(labelling.names)
+    pairs = [
+        f"{name} as the model's {target.name}"
+        for target in labelling.classes
+        for name, sources in declared.items()
+        if set(sources) == set(target.sources) - {target.name}
+        and not folded([name]) & names
+        and target.name != default_name(target.value)
+    ]
+    if pairs:
+        remedy = "If they are not the same, give the model's names in data.classes."
+        on_event(Alarm(f"Scoring the data's {some(pairs)}, by value. {remedy}"))

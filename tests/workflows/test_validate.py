@@ -1,5 +1,6 @@
 import csv
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from scipy import ndimage
 from segtrain import Predictor, validate
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
+from segtrain.model.modelfile import read_model, write_model
+from tests.io import builders
 from tests.workflows import sites
 from tests.workflows.sites import AFFINE, Heard, blocks, contents, dice, load, read_json
 
@@ -127,3 +130,58 @@ def test_a_run_moved_with_its_data_is_validated_and_without_it_says_what_to_do(
     (moved / "site").rename(tmp_path / "elsewhere")
     with pytest.raises(InputError, match=r"If the data has moved, correct data\.root"):
         validate(moved / "runs/site", on_event=ignore_event)
+
+
+def test_other_data_that_is_unlike_the_training_scans_is_said_once(project):
+    other, heard = sites.write_site(project / "other", [7]), Heard()
+    for seed in (8, 9):
+        sites.write_case(other, f"c{seed}", 100 * sites.shaded(blocks(seed)), blocks(seed))
+    validate("runs/site", other, on_event=heard)
+    [alarm] = heard.alarms("unlike")
+    assert "2 of these 3 scans are unlike the training scans (c8, c9)" in alarm
+    assert "its intensities" in alarm
+
+
+def test_a_model_of_named_rois_is_scored_on_masks_that_hold_its_values(project):
+    model = read_model(project / "runs/site/model.safetensors")
+    labelling = model.plan.labelling
+    rois = tuple(c.replace(sources=(f"ROI {c.name}",)) for c in labelling.classes)
+    plan = model.plan.replace(labelling=labelling.replace(classes=rois))
+    write_model(project / "rois.safetensors", replace(model, plan=plan))
+    other = sites.write_site(project / "other", [8])
+    assert validate("rois.safetensors", other, on_event=ignore_event).mean_dice > 0.9
+
+
+def test_a_value_that_other_data_gives_to_one_class_is_not_also_anothers(project):
+    other = sites.write_site(project / "other", [8], values=(2, 0))
+    sites.save(project / "theirs/c8.nii", (blocks(8) == 1).astype(np.uint8))
+    config = sites.configured(other, "data.classes={organ: 2}")
+    result = validate("runs/site", config, predictions="theirs", on_event=ignore_event)
+    assert [own["dice"] for own in result.metrics["cases"][0]["classes"].values()] == [1, None]
+
+
+@pytest.mark.parametrize(
+    ("second", "expected", "warning"),
+    [("Lesion", 1, "scored as background: BODY"), ("GTV", 0.4, "matched by their numbers")],
+)
+def test_another_tools_rois_go_by_name_before_number(tmp_path, second, expected, warning):
+    truth, heard = np.zeros((4, 4, 2), np.uint8), Heard()
+    truth[:2, :2, 0] = 10
+    sites.save(tmp_path / "site/images/a.nii", builders.ramp((4, 4, 2)), builders.series_affine())
+    sites.save(tmp_path / "site/masks/a.nii", truth, builders.series_affine())
+    rois = {"BODY": [builders.rectangle((0, 4), (0, 4), 0)]}  # ROI number 10
+    rois[second] = [builders.rectangle((0, 2), (0, 2), 0)]
+    builders.save(builders.rtstruct(rois), tmp_path / "theirs/a.dcm")
+    config = sites.configured(tmp_path / "site", "data.classes={lesion: 10}")
+    result = validate(
+        None, config, tmp_path / "out", predictions=tmp_path / "theirs", on_event=heard
+    )
+    assert result.mean_dice == pytest.approx(expected)
+    assert heard.alarms(warning)
+
+
+def test_a_value_that_other_data_calls_by_another_name_raises_a_warning(project):
+    other, heard = sites.write_site(project / "other", [8]), Heard()
+    config = sites.configured(other, "data.classes={spleen: 1, Lesion: 2}")
+    validate("runs/site", config, predictions="other/masks", on_event=heard)
+    assert heard.alarms("Scoring the data's spleen as the model's organ, by value.")
