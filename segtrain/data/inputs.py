@@ -39,6 +39,8 @@ def find_inputs(
     `companions` are the suffixes of further files that each scan gets, and are kept free too.
     A path that is missing, or holds no scan, is returned too, so that it fails alone later.
     """
+    if "" in inputs:
+        raise InputError("one input is empty text. Give a path, or . for the working directory.")
     found = [
         _with_siblings(scan, len(channels))
         for text in inputs

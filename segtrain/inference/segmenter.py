@@ -47,7 +47,6 @@ class Segmenter:
         if not 0 <= overlap <= 0.9:
             raise InputError(f"the overlap is {overlap}. Give a share from 0 to 0.9.")
         self.plan, self.teams = models[0].plan, form_teams(models)
-        self.trained_on = frozenset().union(*(model.trained_on for model in models))
         chosen = (set(model.plan.largest_component_only) for model in models)
         self.largest_component_only = tuple(sorted(set.intersection(*chosen)))
         self.device, self.precision, self.on_event = device, precision, on_event
@@ -62,10 +61,12 @@ class Segmenter:
     def frame(self, image: Volume) -> Frame:
         channels = self.plan.preprocessing.channels
         if len(image.array) != len(channels):
+            remedy = "Give them as one 4D file, as _0000 siblings, or with --channel NAME=PATTERN."
+            if len(channels) == 1:
+                remedy = "Save the channel or time point that you mean as a 3D file."
             raise InputError(
                 f"the scan has {len(image.array)} channels, and the model takes {len(channels)} "
-                f"({', '.join(channel.name for channel in channels)}). Give them as one 4D file, "
-                "as _0000 siblings, or with --channel NAME=PATTERN."
+                f"({', '.join(channel.name for channel in channels)}). {remedy}"
             )
         frame = Frame.of(image, self.plan.preprocessing)
         if math.prod(frame.shape) > MOST_WORKING_VOXELS:

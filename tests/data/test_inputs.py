@@ -104,3 +104,9 @@ def test_finding_nothing_is_refused(tmp_path, inputs):
     touch(tmp_path, "empty/notes.txt")
     with pytest.raises(InputError, match="found no scan"):
         outputs(*inputs)
+
+
+def test_an_unset_shell_variable_is_not_the_working_directory(tmp_path):
+    touch(tmp_path, "x.nii")
+    with pytest.raises(InputError, match="empty text"):
+        outputs("")
