@@ -27,7 +27,7 @@ from segtrain.errors import InputError
 from segtrain.events import OnEvent, Progress
 from segtrain.files import atomic_write, write_text
 from segtrain.geometry import AXES, Array, Axis, working_axes
-from segtrain.labels import look_up
+from segtrain.labels import enclosing, look_up
 from segtrain.plan import Frozen, Plan, Preprocessing, format_axes
 from segtrain.threads import map_ahead
 
@@ -175,8 +175,7 @@ def _sample_positions(codes: Array, members: Array) -> dict[int, Array]:
     positions = {}
     for number, is_member in enumerate(members.T):
         if own := [box for code in np.flatnonzero(is_member) if (box := boxes[code - 1])]:
-            spans = zip(*own, strict=True)
-            box = tuple(slice(min(s.start for s in a), max(s.stop for s in a)) for a in spans)
+            box = enclosing(own)
             mask = look_up(is_member, codes[box])
             chosen = np.unravel_index(
                 random.choice(np.flatnonzero(mask), POSITIONS_A_CLASS), mask.shape

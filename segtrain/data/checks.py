@@ -9,17 +9,11 @@ from segtrain.data.classes import present_classes
 from segtrain.data.masks import folded
 from segtrain.data.splits import Split
 from segtrain.data.survey import Survey
-from segtrain.errors import Finding
+from segtrain.errors import Finding, some
 from segtrain.plan import Labelling
 
 Surveys = Mapping[str, Survey]
 PATIENT_IN_ID = re.compile(r"(?<![a-z])(?:patient|subject|sub|pat)[-_ ]?[a-z]*\d+", re.IGNORECASE)
-
-
-def some(names: Iterable[object], limit: int = 5) -> str:
-    texts = [str(name) for name in names]
-    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
-    return ", ".join(texts[:limit]) + rest
 
 
 def said_once(findings: Iterable[Finding]) -> list[Finding]:
@@ -28,7 +22,9 @@ def said_once(findings: Iterable[Finding]) -> list[Finding]:
     for finding in findings:
         common = cases[Finding(finding.severity, finding.message, finding.remedy)]
         common.extend([finding.case] if finding.case else [])
-    return [Finding(f.severity, f.message, f.remedy, some(ids) or None) for f, ids in cases.items()]
+    return [
+        Finding(f.severity, f.message, f.remedy, some(ids, 5) or None) for f, ids in cases.items()
+    ]
 
 
 def check_reading(surveys: Surveys) -> Iterator[Finding]:
@@ -55,7 +51,7 @@ def check_unwanted(
     if chosen_by_user:
         unwanted = {source for survey in surveys.values() for source, _ in survey.unwanted}
         if unwanted:
-            listed = some(sorted(unwanted, key=lambda s: (isinstance(s, str), s)), limit=10)
+            listed = some(sorted(unwanted, key=lambda s: (isinstance(s, str), s)))
             yield Finding("note", f"Not in data.classes, and so background: {listed}.")
         for name, survey in surveys.items():
             rois = [source for source, _ in survey.unwanted if isinstance(source, str)]
@@ -63,7 +59,7 @@ def check_unwanted(
                 message = f"No ROI is {some(sources)}, so the mask is empty. It has {some(rois)}."
                 yield Finding("warning", message, "Add other spellings to data.classes.", name)
         return
-    known = some((f"{target.name}={target.value}" for target in labelling.classes), limit=10)
+    known = some(f"{target.name}={target.value}" for target in labelling.classes)
     for case in cases:
         for value, voxels in surveys[case.id].unwanted:
             yield Finding(
@@ -78,7 +74,7 @@ def check_classes(surveys: Surveys, labelling: Labelling, split: Split) -> Itera
     present = {n for case in split.train for n in present_classes(surveys[case], labelling)}
     if not present:
         found = {source for survey in surveys.values() for source, _ in survey.unwanted}
-        held = f" The masks hold {some(sorted(found, key=str), limit=10)}." if found else ""
+        held = f" The masks hold {some(sorted(found, key=str))}." if found else ""
         message = f"No training case has a voxel of any class.{held}"
         yield Finding("error", message, "Check data.labels and data.classes.")
         return

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from segtrain.config import DataConfig
-from segtrain.data.candidates import Candidate, some_of
+from segtrain.data.candidates import Candidate
 from segtrain.data.cases import Case, Dataset
 from segtrain.data.dataset_json import (
     Declaration,
@@ -18,7 +18,7 @@ from segtrain.data.pairing import pair_files
 from segtrain.data.patterns import Pattern, field_key
 from segtrain.data.selection import select_cases
 from segtrain.data.table import Table, read_table
-from segtrain.errors import Finding, InputError, refuse_errors
+from segtrain.errors import Finding, InputError, refuse_errors, some
 
 
 def find_cases(data: DataConfig) -> Dataset:
@@ -99,7 +99,7 @@ def _layout_candidates(
         return pair_files(root, *patterns, table=None)
     columns = f" {table.describe_columns()} None is `image`." if table else ""
     raise InputError(
-        f"found no cases in {root}, which holds {some_of(Listings().names(root)) or 'nothing'}. "
+        f"found no cases in {root}, which holds {some(Listings().names(root)) or 'nothing'}. "
         f"It is no Decathlon or nnU-Net folder, nor images/ beside labels/.{columns} "
         f"Set data.images and data.labels, or run `segtrain init {root}`."
     )
@@ -138,6 +138,6 @@ def _given_folds(
         return (), [Finding("warning", message, "Correct its ids, or remove it.")]
     findings = [Finding("note", f"The {len(splits)} folds are those of {path}.")]
     if unlisted := sorted({name for train, val in splits for name in ids - train - val}):
-        message = f"Some folds of {path} do not list {some_of(unlisted)}, which will be trained on."
+        message = f"Some folds of {path} do not list {some(unlisted)}, which will be trained on."
         findings.append(Finding("warning", message, "To leave them out, set data.exclude."))
     return tuple(val & ids for _, val in splits), findings

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from segtrain.data.candidates import Candidate, some_of
+from segtrain.data.candidates import Candidate
 from segtrain.data.listing import (
     Listings,
     distinct_names,
@@ -15,7 +15,7 @@ from segtrain.data.listing import (
 )
 from segtrain.data.patterns import Fields, Match, Pattern, stars_as_fields
 from segtrain.data.table import ID_COLUMNS, Row, Table
-from segtrain.errors import InputError
+from segtrain.errors import InputError, some
 
 CLASS = "class"
 
@@ -165,7 +165,7 @@ class _Pairing:
             above = Pattern("/".join(parts[:count]) or "/", pattern.root)
             reached = (match.path for match in above.matches({}, self.listings))
             folder = next((path for path in reached if path.is_dir()), folder)
-        holds = some_of(self.listings.names(folder)) or "nothing"
+        holds = some(self.listings.names(folder)) or "nothing"
         return (
             f"no scan matches data.images, {pattern.text!r}, in {pattern.root}. {folder} holds "
             f"{holds}. Correct the pattern or data.root; `segtrain init` can suggest them."
@@ -185,4 +185,4 @@ def _missing(what: str, path: Path) -> str:
 
 
 def _several(paths: Sequence[Path]) -> str:
-    return f"several files match where one is needed: {some_of([str(path) for path in paths])}"
+    return f"several files match where one is needed: {some(paths)}"

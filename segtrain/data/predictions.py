@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from segtrain.data.cases import Case
-from segtrain.data.checks import some
 from segtrain.data.masks import LabelFiles
-from segtrain.errors import InputError
+from segtrain.errors import InputError, some
 from segtrain.io import is_mask, safe_name, scan_stem
 from segtrain.plan import Labelling
 

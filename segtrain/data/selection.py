@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 from segtrain.config import DataConfig
-from segtrain.data.candidates import Candidate, some_of
+from segtrain.data.candidates import Candidate
 from segtrain.data.cases import Case
 from segtrain.data.patterns import field_key
-from segtrain.errors import Finding, InputError
+from segtrain.errors import Finding, InputError, some
 from segtrain.io.names import unique_names
 
 _SPLITS: dict[str, Literal["train", "val", "test"] | None] = {
@@ -65,7 +65,7 @@ def _without_excluded(
         unwanted = set(values)
         kept = [candidate for candidate in kept if _value(candidate, column) not in unwanted]
         if idle := sorted(unwanted - {_value(candidate, column) for candidate in candidates}):
-            message = f"data.exclude names the {column} {some_of(idle)}, which no case has."
+            message = f"data.exclude names the {column} {some(idle)}, which no case has."
             findings.append(Finding("warning", message, "Check the spelling and leading zeros."))
     if len(kept) < len(candidates):
         count = f"{len(candidates) - len(kept)} of {len(candidates)}"
@@ -79,7 +79,7 @@ def _unpaired(candidates: list[Candidate]) -> Iterator[Finding]:
         if names := [candidate.id for candidate in candidates if candidate.lacks == lacks]:
             yield Finding(
                 "warning",
-                f"Left out for having no {lacks}: {some_of(names)}.",
+                f"Left out for having no {lacks}: {some(names)}.",
                 f"Add the files, correct data.{setting}, or list them in data.exclude.",
                 names[0] if len(names) == 1 else None,
             )
@@ -123,7 +123,7 @@ def _shared_masks(cases: tuple[Case, ...]) -> Iterator[Finding]:
         others = f" So are {len(shared) - 1} other masks." if len(shared) > 1 else ""
         yield Finding(
             "warning",
-            f"{path} is the mask of several cases: {some_of([c.id for c in own])}.{others}",
+            f"{path} is the mask of several cases: {some(c.id for c in own)}.{others}",
             "Correct data.labels, or keep such cases together with data.group.",
         )
 
@@ -138,7 +138,7 @@ def _missing_class_files(cases: tuple[Case, ...], data: DataConfig) -> Iterator[
         if without := [case for case, by_class in files.items() if name not in by_class]:
             yield Finding(
                 "warning",
-                f"There is no file of the class {name} for {some_of(without)}, so it counts as "
+                f"There is no file of the class {name} for {some(without)}, so it counts as "
                 "absent there.",
                 "If it was only not labelled, list those cases in data.exclude.",
             )

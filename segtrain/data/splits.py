@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from segtrain.data.candidates import some_of
 from segtrain.data.cases import Case, Dataset
-from segtrain.errors import InputError
+from segtrain.errors import InputError, some
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ def _refuse_shared_groups(sides: Iterable[tuple[str, str]], source: str) -> None
     if shared:
         raise InputError(
             f"{source} puts cases of one group on different sides, which would flatter the scores: "
-            f"{some_of(shared)}. Move each group to one side."
+            f"{some(shared)}. Move each group to one side."
         )
 
 

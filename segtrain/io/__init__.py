@@ -4,7 +4,7 @@ from segtrain.io.finding import find_scans, is_annotation, is_mask, is_scan, sca
 from segtrain.io.masks import holds_labels, read_mask
 from segtrain.io.names import is_junk, safe_name, scan_stem, split_selector
 from segtrain.io.reading import read_scan
-from segtrain.io.scan import MAX_VOXELS, Mask, Scan, Segment, Source, is_invertible
+from segtrain.io.scan import Mask, Scan, Segment, Source, is_invertible
 from segtrain.io.writing import (
     SUFFIXES,
     MaskFormat,
@@ -19,7 +19,6 @@ from segtrain.io.writing import (
 )
 
 __all__ = [
-    "MAX_VOXELS",
     "SUFFIXES",
     "Mask",
     "MaskFormat",

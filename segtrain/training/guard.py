@@ -8,9 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from segtrain.data.checks import some
 from segtrain.device import safer_precision
-from segtrain.errors import SegtrainError
+from segtrain.errors import SegtrainError, some
 from segtrain.events import Alarm, Note, OnEvent
 from segtrain.training.engine import Engine, StepResult
 from segtrain.training.execution import SPLIT_STATISTICS, Execution
@@ -145,7 +144,7 @@ class Guard:
             self._on_event(
                 Alarm(
                     f"These layers have had no gradient for {VANISHED_FOR_STEPS} steps, and are "
-                    f"not learning: {some(layers)}. Check the images and masks with `segtrain "
+                    f"not learning: {some(layers, 5)}. Check the images and masks with `segtrain "
                     "check`, then try a lower train.lr or engine.precision=fp32."
                 )
             )

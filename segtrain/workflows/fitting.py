@@ -9,10 +9,9 @@ import numpy as np
 from segtrain.config import Config, dump_config, format_duration
 from segtrain.data.cache import CachedCase, fill_cache
 from segtrain.data.cases import Dataset
-from segtrain.data.checks import some
 from segtrain.data.study import Study, cache_folder, study_data
 from segtrain.device import Device
-from segtrain.errors import InputError
+from segtrain.errors import InputError, some
 from segtrain.events import Alarm, Note
 from segtrain.files import read_text, write_text
 from segtrain.inference.segmenter import Segmenter

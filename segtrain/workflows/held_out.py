@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from segtrain.data.cases import Case
-from segtrain.data.checks import some
 from segtrain.data.discovery import find_cases
 from segtrain.data.survey import image_digest
-from segtrain.errors import InputError
+from segtrain.errors import InputError, some
 from segtrain.events import Alarm, Note, OnEvent
 from segtrain.inference.segmenter import Segmenter
 from segtrain.io import Scan

@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 
 from segtrain.config import Config, apply_overrides, load_config
-from segtrain.data.checks import some
-from segtrain.errors import InputError
+from segtrain.errors import InputError, some
 from segtrain.plan import Cohort
 from segtrain.runs import Run
 
