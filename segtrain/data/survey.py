@@ -54,6 +54,7 @@ class Survey(Frozen):
     digest: str  # of the image, its position and its mask
     shape: tuple[int, ...]  # along LR, AP and SI, without the empty borders
     spacing_mm: Triple
+    centre_mm: Triple
     channels: tuple[Intensities, ...]
     regions: tuple[Region, ...]
     unwanted: tuple[tuple[Source, int], ...]
@@ -99,6 +100,7 @@ def survey_case(case: Case, reading: MaskReading) -> tuple[Survey, Scan, Regions
         digest=short_hash([pixels, position, _digest(codes[None], codes.dtype), legend]),
         shape=tuple(span.stop - span.start for span in box),
         spacing_mm=tuple(np.round(image.grid.spacing_mm, 5).tolist()),
+        centre_mm=tuple(image.grid.to_world([(s.start + s.stop - 1) / 2 for s in box]).tolist()),
         channels=tuple(map(intensities, image.array, modalities)),
         regions=tuple(_measure_regions(image, codes, regions)),
         unwanted=tuple(regions.unwanted.items()),

@@ -70,33 +70,34 @@ class Fingerprint:
         return np.concatenate([region.samples[channel] for region in regions])
 
     @cached_property
-    def sided_pairs(self) -> dict[Axis, tuple[str, str]]:
-        """For each axis that mirroring would swap two classes along, one such pair."""
-        shape = (len(self.surveys), len(self.labelling.classes))
-        voxels, centres_mm = np.full(shape, np.nan), np.full((*shape, 3), np.nan)
-        for index in np.ndindex(shape):
-            if regions := self._regions[index[0]][index[1]]:
-                sizes = [region.voxels for region in regions]
-                voxels[index] = sum(sizes)
-                centres_mm[index] = np.average([r.centre_mm for r in regions], 0, sizes)
-        widths_mm = np.cbrt(voxels * [[np.prod(s.spacing_mm)] for s in self.surveys])
+    def sided_axes(self) -> dict[Axis, str]:
+        """The axes along which mirroring would put a class in another's place, each with why."""
+        centres_mm, widths_mm = self._places
+        names, sided = self.labelling.names, dict[Axis, str]()
+        for one, other in itertools.combinations(widths_mm, 2):
+            smaller_mm, larger_mm = sorted((widths_mm[one], widths_mm[other]))
+            axis = _axis_apart(_offsets(centres_mm[:, one], centres_mm[:, other]), smaller_mm)
+            if axis and (larger_mm / smaller_mm) ** 3 <= SIDED_VOLUME_RATIO:
+                sided.setdefault(axis, f"{names[one]} and {names[other]} would swap sides")
+        # Of a pair of organs only one may be labelled, and mirrored, its twin would pass for it.
+        middles_mm = np.array([survey.centre_mm for survey in self.surveys])
+        for number, width_mm in widths_mm.items():
+            if _axis_apart(_offsets(centres_mm[:, number], middles_mm) * (1, 0, 0), width_mm):
+                sided.setdefault("LR", f"{names[number]} would leave its side of the body")
+        return sided
 
-        pairs: dict[Axis, tuple[str, str]] = {}
-        for one, other in itertools.combinations(range(shape[1]), 2):
-            sizes_mm = [w[np.isfinite(w)] for w in (widths_mm[:, one], widths_mm[:, other])]
-            if not all(map(len, sizes_mm)):
-                continue
-            smaller_mm, larger_mm = sorted(float(np.median(size)) for size in sizes_mm)
-            if (larger_mm / smaller_mm) ** 3 > SIDED_VOLUME_RATIO:
-                continue
-            offsets_mm = _offsets(centres_mm[:, one], centres_mm[:, other])
-            usual_mm = np.median(offsets_mm, axis=0)
-            axis = int(np.abs(usual_mm).argmax())
-            agreement = np.mean(np.sign(offsets_mm[:, axis]) == np.sign(usual_mm[axis]))
-            if abs(usual_mm[axis]) > smaller_mm / 2 and agreement >= SIDED_AGREEMENT:
-                names = self.labelling.names
-                pairs.setdefault(AXES[axis], (names[one], names[other]))
-        return pairs
+    @property
+    def _places(self) -> tuple[Array, dict[int, float]]:
+        """Centres by case and class, NaN where absent; and each class's usual width, as a cube."""
+        shape = (len(self.surveys), len(self.labelling.classes))
+        centres_mm, widths_mm = np.full((*shape, 3), np.nan), dict[int, list[float]]()
+        for case, number in np.ndindex(shape):
+            if regions := self._regions[case][number]:
+                sizes = [region.voxels for region in regions]
+                centres_mm[case, number] = np.average([r.centre_mm for r in regions], 0, sizes)
+                volume_ml = sum(sizes) * self.surveys[case].grid.voxel_ml
+                widths_mm.setdefault(number, []).append(10 * volume_ml ** (1 / 3))
+        return centres_mm, {n: float(np.median(widths_mm[n])) for n in sorted(widths_mm)}
 
     @property
     def familiar(self) -> Familiar:
@@ -118,3 +119,12 @@ def _offsets(ones_mm: Array, others_mm: Array) -> Array:
     if (together := np.isfinite(offsets_mm[:, 0])).any():
         return np.asarray(offsets_mm[together])
     return np.asarray(np.nanmedian(ones_mm, axis=0) - others_mm[np.isfinite(others_mm[:, 0])])
+
+
+def _axis_apart(offsets_mm: Array, width_mm: float) -> Axis | None:
+    """The main axis of offsets that are over half a width, and the same way in most scans."""
+    usual_mm = np.median(offsets_mm, axis=0)
+    axis = int(np.abs(usual_mm).argmax())
+    agreement = np.mean(np.sign(offsets_mm[:, axis]) == np.sign(usual_mm[axis]))
+    is_apart = abs(usual_mm[axis]) > width_mm / 2 and agreement >= SIDED_AGREEMENT
+    return AXES[axis] if is_apart else None

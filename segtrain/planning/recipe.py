@@ -120,11 +120,11 @@ def _mirror(
     if config.train.mirror != "auto":
         wanted, reason = config.train.mirror, BY_HAND
     for axis in wanted:
-        if pair := fingerprint.sided_pairs.get(axis):
-            swap = f"{pair[0]} and {pair[1]} would swap sides along {axis}"
+        if harm := fingerprint.sided_axes.get(axis):
+            swap = f"{harm} along {axis}"
             reason = f"{reason}; {swap}"
             if config.train.mirror != "auto":
                 on_event(Alarm(f"train.mirror has {axis}, which is left out: {swap}."))
-    axes = tuple(axis for axis in wanted if axis not in fingerprint.sided_pairs)
+    axes = tuple(axis for axis in wanted if axis not in fingerprint.sided_axes)
     reasons.record("train.mirror", axes, reason)
     return axes

@@ -99,6 +99,15 @@ def test_classes_that_differ_only_by_side_are_never_mirrored_into_each_other(tmp
     assert any(isinstance(e, Alarm) and "swap sides along LR" in e.message for e in events)
 
 
+@pytest.mark.parametrize(
+    ("places", "axes"), [((8, 8), ("AP", "SI")), ((8, 24), ("LR", "AP", "SI"))]
+)
+def test_a_lone_class_is_mirrored_only_if_it_occurs_on_both_sides(tmp_path, places, axes):
+    masks = [ball((32, 32, 32), (place, 10, 16), 4) for place in places]
+    data = write_cases(tmp_path, [(mask + 1, mask) for mask in masks])
+    assert planned(data, "train.augment=strong")[1].recipe.mirror == axes
+
+
 def test_a_patch_that_the_strides_do_not_divide_is_rounded_and_that_is_said(small):
     events = []
     settings = ["train.patch=[37,30,21]", "model.features=[4,8,16]"]
@@ -135,7 +144,8 @@ def test_softmax_is_refused_for_classes_that_turn_out_to_nest(tmp_path):
 def test_augmentation_grows_strong_once_the_scans_are_seen_often(small):
     short, long = (planned(small, f"train.steps={steps}")[1].recipe for steps in (10, 1000))
     assert (short.augment, short.mirror) == ("light", ())
-    assert (long.augment, long.mirror) == ("strong", ("LR", "AP", "SI"))
+    # A phantom's organ keeps to the right.
+    assert (long.augment, long.mirror) == ("strong", ("AP", "SI"))
 
 
 def test_a_small_slice_gets_a_wider_network_and_keeps_its_whole_patch(small, large):
