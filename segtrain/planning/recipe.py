@@ -21,8 +21,9 @@ OPTIMIZERS = {
     "adam": (0.002, 0.0, 1.0),
     "sgd": (0.1, 3e-5, 12.0),
 }
-# From this many looks at each scan's classes, a model starts to learn the scans by heart.
-STRONG_FROM_PASSES = 20
+# A model starts to learn its scans by heart after this many looks at each, times the square root
+# of their number. Before that, strong augmentation only slows it down.
+BY_HEART_PASSES = 5
 FINE_TUNING_LR_SHARE = 0.3
 VALIDATION_SHARE = 0.02  # of the training time
 
@@ -82,7 +83,8 @@ def plan_recipe(
     seen = (
         f"each scan is seen about {passes:,.0f} times" if passes >= 2 else "no scan is seen twice"
     )
-    strength = "strong" if passes >= STRONG_FROM_PASSES else "light"
+    is_by_heart = passes >= BY_HEART_PASSES * math.sqrt(len(fingerprint.surveys))
+    strength = "strong" if is_by_heart else "light"
     augment = reasons.choose("train.augment", train.augment, strength, seen)
     usual: tuple[Axis, ...] = AXES if augment == "strong" else ()
     return Recipe.model_validate(
