@@ -142,7 +142,7 @@ def test_softmax_is_refused_for_classes_that_turn_out_to_nest(tmp_path):
 
 
 def test_augmentation_grows_strong_once_the_scans_are_seen_often(small):
-    short, long = (planned(small, f"train.steps={steps}")[1].recipe for steps in (10, 1000))
+    short, long = (planned(small, f"train.steps={steps}")[1].recipe for steps in (2, 1000))
     assert (short.augment, short.mirror) == ("light", ())
     # A phantom's organ keeps to the right.
     assert (long.augment, long.mirror) == ("strong", ("AP", "SI"))

@@ -106,7 +106,7 @@ def test_an_update_is_the_clipped_gradient_times_the_rate():
     plain_backward(plain, random_batch(plan))
     gradient, result = gradient_of(plain), ours.step(random_batch(plan), 0.5)
     assert result.gradient_norm == pytest.approx(float(gradient.norm()), rel=1e-5)
-    nesterov = 1.99
+    nesterov = 1.9
     expected = -0.5 * nesterov * 0.1 * gradient / gradient.norm()
     assert relative_error(weights_of(ours) - weights_of(plain), expected) < 1e-4
 

@@ -112,13 +112,13 @@ def test_a_run_killed_again_and_again_ends_on_the_same_bits(job, unbroken, tmp_p
 
 
 def test_ctrl_c_and_sigterm_save_and_say_how_to_resume(job, unbroken, tmp_path):
-    config = config_of(job, tmp_path)
+    config, handler = config_of(job, tmp_path), signal.getsignal(signal.SIGINT)
     for step, number in ((2, signal.SIGINT), (5, signal.SIGTERM)):
         with pytest.raises(Interrupted, match=f"Saved at step {step + 1}. Run the same") as stop:
             train_only(config, signal_at(step, number))
         assert stop.value.exit_status == 128 + number
     assert outcome(train_only(config)) == outcome(unbroken)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_fp16_and_batch_norm_resume_exactly_too(job, tmp_path):
