@@ -1,6 +1,7 @@
 """What a release stored must open in every later one. The fixtures are never made again.
 
-Each is a project folder of made-up scans, as that release left it, less its report and its cache.
+Each is a config and its run, as that release left them, less the report, the masks and the cache.
+The scans are built here. A run knows them by their content, so `made_up` must not change.
 """
 
 import shutil
@@ -13,20 +14,27 @@ import segtrain
 from segtrain.plan import FORMAT_VERSION
 from segtrain.runs import Run
 from segtrain.training.checkpoint import read_checkpoint
-from tests.workflows.sites import Heard, load, read_json
+from tests.workflows.sites import Heard, blocks, load, read_json, save, shaded, write_case
 
 FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def made_up(seed):
+    mask = blocks(seed)
+    return (shaded(mask, seed) // 10).astype(np.uint8), np.array([0, 1, 4], np.uint8)[mask]
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format_{}".format)
 def run(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / f"format_{request.param}", tmp_path / "project"))
+    for seed in range(3):
+        write_case(Path("scans"), f"c{seed}", *made_up(seed))
     return Run(Path("runs/tiny"))
 
 
 def test_it_predicts_the_mask_that_it_did(run):
-    [prediction] = segtrain.predict("new.nii.gz", run.model)
-    expected = load("expected/new.nii.gz")
+    image, expected = made_up(9)
+    [prediction] = segtrain.predict(save(Path("new.nii.gz"), image), run.model)
     assert set(np.unique(expected)) == {0, 1, 4}
     np.testing.assert_array_equal(load(prediction.masks[0]), expected)
 
