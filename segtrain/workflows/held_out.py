@@ -101,14 +101,17 @@ def _validate(
     preview: bool,
     choose_filter: bool,
 ) -> Result:
-    plan, cases = read_model(parts[0].model).plan, held_out_cases(run)
+    # A fine-tuned model has also seen all that its source saw.
+    trained_on: dict[str, frozenset[str]] = {}
+    plans = []
+    for part in parts:
+        model = read_model(part.model)
+        plans.append(model.plan)
+        trained_on |= dict.fromkeys(_held_out_ids(part), model.trained_on)
+    plan, cases = plans[0], held_out_cases(run)
     scorer = Scorer(plan.labelling, stored_config(run).data.align, folder, log, preview)
     largest_only = () if choose_filter else plan.largest_component_only
     scores: Scores | None = None
-    # A fine-tuned model has also seen all that its source saw.
-    trained_on: dict[str, frozenset[str]] = {}
-    for part in parts:
-        trained_on |= dict.fromkeys(_held_out_ids(part), read_model(part.model).trained_on)
     seen = []
 
     def watched(case: Case, scan: Scan) -> LabelMap:
@@ -124,10 +127,9 @@ def _validate(
         names = ", ".join(plan.labelling.names[number] for number in largest_only)
         log(Note(f"Keeping only the largest component helps, and is now done, for: {names}."))
         scores = scorer.score(cases, scorer.saved, largest_only)
-    for part in parts if choose_filter else ():
-        model = read_model(part.model)
-        if model.plan.largest_component_only != largest_only:
-            chosen = model.plan.replace(largest_component_only=largest_only)
-            write_model(part.model, replace(model, plan=chosen))
+    for part, own in zip(parts, plans, strict=True):
+        if choose_filter and own.largest_component_only != largest_only:
+            chosen = own.replace(largest_component_only=largest_only)
+            write_model(part.model, replace(read_model(part.model), plan=chosen))
     examples = scorer.examples(cases, scores.final, scorer.saved) if scores else []
     return publish(folder, run.folder, plan.labelling, scores, examples, largest_only, log)
