@@ -1,5 +1,7 @@
 """The optimisers. Muon is written here because torch's takes only matrices and iterates in bf16."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,45 +25,56 @@ class Muon(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in group["params"] if group.get("orthogonal") else ():
-                self._update(weight, group)
-                weight.grad = None  # AdamW passes over it now.
+            if group.get("orthogonal") and group["params"]:
+                self._update(group["params"], group["lr"], group["weight_decay"])
         super().step()
 
-    def _update(self, weight: Tensor, group: dict[str, Any]) -> None:
-        state = self.state[weight]
-        if not state:
-            state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
-        assert weight.grad is not None
-        momentum = state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
-        nesterov = weight.grad.lerp_(momentum, MOMENTUM)
-        # The columns' order is immaterial, so take the one that needs no copy.
-        channels_last = nesterov.movedim(1, -1).is_contiguous()
-        filters = nesterov.movedim(1, -1) if channels_last else nesterov
-        matrix = filters.flatten(1)
-        update = orthogonalised(matrix).reshape(filters.shape)
-        # This size matches AdamW's updates, so that one learning rate serves both.
-        size = 0.2 * max(matrix.shape) ** 0.5
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.sub_(update.movedim(-1, 1) if channels_last else update, alpha=group["lr"] * size)
+    def _update(self, weights: list[Tensor], lr: float, decay: float) -> None:
+        """Filters are taken together, because a GPU waits on the host for each small kernel."""
+        nesterov = []
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+            assert weight.grad is not None
+            nesterov.append(weight.grad)
+            weight.grad = None  # AdamW passes over it now.
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        torch._foreach_lerp_(momenta, nesterov, 1 - MOMENTUM)
+        torch._foreach_lerp_(nesterov, momenta, MOMENTUM)
+        torch._foreach_div_(nesterov, torch._foreach_add(torch._foreach_norm(nesterov), 1e-12))
+
+        by_rows = defaultdict(list)
+        for weight, direction in zip(weights, nesterov, strict=True):
+            matrix = _as_matrix(weight, weight)
+            by_rows[len(matrix)].append((matrix, _as_matrix(direction, weight)))
+        for pairs in by_rows.values():
+            factors = orthogonalisers([direction for _, direction in pairs])
+            for factor, (matrix, direction) in zip(factors, pairs, strict=True):
+                # This size matches AdamW's updates, so that one learning rate serves both.
+                size = 0.2 * matrix.shape[1] ** 0.5
+                matrix.addmm_(factor, direction, beta=1 - lr * decay, alpha=-lr * size)
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """The matrix with its singular values brought near 1, by Newton-Schulz iteration.
+def _as_matrix(filters: Tensor, like: Tensor) -> Tensor:
+    """A view with no more rows than columns, whose columns are in the order of `like`'s memory."""
+    matrix = (filters if like.is_contiguous() else filters.movedim(1, -1)).view(len(filters), -1)
+    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
 
-    A filter has far more columns than rows, so the iteration runs on the small Gram matrix.
+
+def orthogonalisers(matrices: Sequence[Tensor]) -> Tensor:
+    """For each matrix of norm 1 or less, the factor that brings its singular values near 1.
+
+    A filter has far more columns than rows, so Newton-Schulz runs on the small Gram matrices.
     """
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
     a, b, c = NEWTON_SCHULZ
-    matrix = matrix / (matrix.norm() + 1e-12)
-    gram = matrix @ matrix.T
-    product = identity = torch.eye(len(gram), device=gram.device)
+    gram = torch.stack([matrix @ matrix.T for matrix in matrices])
+    product = identity = torch.eye(gram.shape[1], device=gram.device)
+    constant = a * identity
     for _ in range(NEWTON_SCHULZ_STEPS):
-        factor = torch.addmm(a * identity + b * gram, gram, gram, alpha=c)
+        factor = constant.add(gram, alpha=b).baddbmm_(gram, gram, alpha=c)
         product = factor @ product
         gram = factor @ gram @ factor
-    return product @ matrix
+    return product
 
 
 ADAMS: dict[str, type[torch.optim.Adam]] = {

@@ -1,11 +1,20 @@
 import pytest
 import torch
 
-from segtrain.training.optimizer import Muon, orthogonalised
+from segtrain.training.optimizer import Muon
 
 
 def randn(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def orthogonalised(*gradients):
+    """The direction in which Muon's first step moves each weight."""
+    weights = [torch.zeros_like(gradient) for gradient in gradients]
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = gradient.clone()
+    Muon([{"params": weights, "orthogonal": True}], 1.0).step()
+    return [-weight / (0.2 * max(weight.shape) ** 0.5) for weight in weights]
 
 
 @pytest.mark.parametrize("shape", [(8, 216), (64, 64), (40, 9)])
@@ -15,13 +24,21 @@ def test_the_iteration_acts_on_the_singular_values_alone(shape):
     for _ in range(5):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     torch.testing.assert_close(
-        orthogonalised(matrix), (left * values @ right).float(), atol=2e-3, rtol=0
+        orthogonalised(matrix)[0], (left * values @ right).float(), atol=2e-3, rtol=0
     )
 
 
 def test_a_gradient_of_low_rank_or_of_nothing_gives_a_bounded_update():
-    assert torch.linalg.matrix_norm(orthogonalised(randn(64, 1) @ randn(1, 1728)), 2) < 1.3
-    assert not orthogonalised(torch.zeros(4, 9)).any()
+    low_rank, nothing = orthogonalised(randn(64, 1) @ randn(1, 1728), torch.zeros(64, 90))
+    assert torch.linalg.matrix_norm(low_rank, 2) < 1.3
+    assert not nothing.any()
+
+
+def test_filters_taken_together_move_as_each_does_alone():
+    shapes = [(8, 216), (16, 8), (16, 432), (8, 72)]
+    gradients = [10.0**-n * randn(*shape, seed=n) for n, shape in enumerate(shapes)]
+    for gradient, together in zip(gradients, orthogonalised(*gradients), strict=True):
+        torch.testing.assert_close(together, orthogonalised(gradient)[0], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
