@@ -184,6 +184,11 @@ class Plan(Frozen):
     decisions: tuple[Decision, ...] = ()
     split: Cohort | None = None  # left out of model files
 
+    @property
+    def label_layers(self) -> int:
+        """Softmax takes one layer of class numbers, and sigmoid a layer a class."""
+        return 1 if self.loss.activation == "softmax" else len(self.labelling.classes)
+
     @classmethod
     def parse(cls, text: str, origin: object) -> Self:
         try:

@@ -33,10 +33,9 @@ class Footprint:
 
 
 def blank_batch(plan: Plan, size: int, host: torch.device) -> Batch:
-    layers = 1 if plan.loss.activation == "softmax" else len(plan.labelling.classes)
     channels, output = plan.network.in_channels, plan.network.output_shape(plan.patch)
     images = torch.zeros(size, channels, *plan.patch, dtype=torch.float16, device=host)
-    labels = torch.zeros(size, layers, *output, dtype=torch.int16, device=host)
+    labels = torch.zeros(size, plan.label_layers, *output, dtype=torch.int16, device=host)
     return Batch(images, labels, (Draw((), None, {}, False, 0),) * size, ("",) * size)
 
 

@@ -57,15 +57,14 @@ class Sampler:
         crop = np.max([draw.crop_shape(plan.patch) for *_, draw in picks], axis=0)
         picks = picks[self.rank :: self.ranks]
         label_crop = plan.network.output_shape(crop.tolist())
-        layers = 1 if plan.loss.activation == "softmax" else len(plan.labelling.classes)
         images = np.zeros((len(picks), plan.network.in_channels, *crop), np.float16)
-        labels = np.zeros((len(picks), layers, *label_crop), np.int16)
+        labels = np.zeros((len(picks), plan.label_layers, *label_crop), np.int16)
         for row, (case, start, draw) in enumerate(picks):
             image, codes, _ = case.open()
             source, target = _overlap(start, plan.patch, crop.tolist(), codes.shape)
             np.flip(images[row], draw.flipped)[:, *target] = image[:, *source]
             source, target = _overlap(start, plan.patch, label_crop, codes.shape)
-            table = self._label_table(case.header, layers)
+            table = self._label_table(case.header)
             np.flip(labels[row], draw.flipped)[:, *target] = table.take(codes[source], axis=1)
         draws, ids = tuple(draw for *_, draw in picks), tuple(case.id for case, *_ in picks)
         return Batch(torch.from_numpy(images), torch.from_numpy(labels), draws, ids)
@@ -91,8 +90,8 @@ class Sampler:
         start = random.integers(lowest, highest + 1) - (patch - output) // 2
         return case, start, draw_augmentation(random, self.plan, case.header)
 
-    def _label_table(self, header: Header, layers: int) -> Array:
-        table = np.zeros((layers, len(header.members)), np.int16)
+    def _label_table(self, header: Header) -> Array:
+        table = np.zeros((self.plan.label_layers, len(header.members)), np.int16)
         for code, classes in enumerate(header.members):
             if self.plan.loss.activation == "softmax":
                 table[0, code] = classes[0] + 1 if classes else 0
