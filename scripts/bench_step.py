@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 from training_peers import COMMANDS, Peers
 
 import segtrain
@@ -21,8 +22,12 @@ from segtrain.device import process_bytes
 from segtrain.events import ignore_event
 from segtrain.runs import Run
 from segtrain.threads import map_ahead
+from segtrain.training.schedule import Budget
 
-WARM_UP_STEPS = 2
+
+def warm_up(steps: int) -> int:
+    """The steps that are left out, in which kernels are chosen or compiled, and queues fill."""
+    return max(2, steps // 5)
 
 
 def time_steps(config) -> tuple[list[float], float, int]:
@@ -44,7 +49,8 @@ def time_steps(config) -> tuple[list[float], float, int]:
 
     with mock.patch("segtrain.training.loop.map_ahead", timed):
         segtrain.train(config, on_event=ignore_event)
-    waiting = sum(waits[WARM_UP_STEPS:-1]) / (ends[-1] - ends[WARM_UP_STEPS])
+    first = warm_up(len(ends))
+    waiting = sum(waits[first:-1]) / (ends[-1] - ends[first])
     return ends[1:], waiting, int(statistics.median(memory_bytes))
 
 
@@ -54,11 +60,12 @@ def in_fresh_process(config) -> tuple[list[float], float, int]:
 
 
 def step_seconds(ends: list[float]) -> float:
-    return (ends[-1] - ends[WARM_UP_STEPS - 1]) / (len(ends) - WARM_UP_STEPS)
+    first = warm_up(len(ends))
+    return (ends[-1] - ends[first - 1]) / (len(ends) - first)
 
 
-def compare(path: str, seconds: float, folder: Path) -> None:
-    config = segtrain.load_config(path, [f"output={folder}"])
+def compare(path: str, overrides: list[str], steps: int, folder: Path) -> None:
+    config = segtrain.load_config(path, [*overrides, f"output={folder}"])
     peers = Peers(config, folder)
     theirs = peers.settings["architecture"]["arch_kwargs"]
     batch, patch = peers.settings["batch_size"], peers.settings["patch_size"][::-1]
@@ -67,7 +74,7 @@ def compare(path: str, seconds: float, folder: Path) -> None:
         "train.patch": patch,
         "train.batch_size": batch,
         "train.augment": "strong",
-        "train.time": f"{seconds}s",
+        "train.steps": steps,
         "data.fold": "all",
     }
     config = apply_overrides(config, [f"{key}={value}" for key, value in settings.items()])
@@ -78,26 +85,28 @@ def compare(path: str, seconds: float, folder: Path) -> None:
     ours = batch / step_seconds(ends)
     print(f"segtrain {ours:7.2f} patches/s, {waiting:.2%} of the time waiting for data", flush=True)
     for peer in COMMANDS:
-        speed = batch / step_seconds(peers.train(peer, seconds, batch))
+        speed = batch / step_seconds(peers.train(peer, Budget.of(config.train), batch))
         print(f"{peer:8} {speed:7.2f} patches/s: segtrain has {ours / speed:.2f} times", flush=True)
 
 
 def scale(cases: int, steps: int, folder: Path) -> None:
-    results = []
-    for count in (cases, 10 * cases):
+    """Few, many, many, few: a machine's speed drifts, and this order cancels a steady drift."""
+    few, many = cases, 10 * cases
+    for count in (few, many):
         write_phantoms(folder / str(count), count, (64, 64, 48))
+    totals = {few: np.zeros(2), many: np.zeros(2)}
+    for number, count in enumerate((few, many, many, few)):
         config = {
-            "name": f"of{count}",
+            "name": f"run{number}",
             "output": folder,
             "data": {"root": folder / str(count), "fold": "all"},
             "train": {"steps": steps, "augment": "light"},
         }
         ends, _, memory_bytes = in_fresh_process(segtrain.load_config(config))
-        results.append((step_seconds(ends), memory_bytes))
-        print(
-            f"{count:5} cases: {results[-1][0] * 1000:.1f} ms a step, {format_bytes(memory_bytes)}"
-        )
-    time_ratio, memory_ratio = (many / few for few, many in zip(*results, strict=True))
+        seconds = step_seconds(ends)
+        totals[count] += seconds, memory_bytes
+        print(f"{count:5} cases: {seconds * 1000:.1f} ms a step, {format_bytes(memory_bytes)}")
+    time_ratio, memory_ratio = totals[many] / totals[few]
     print(
         f"ten times the cases: {time_ratio:.3f} of the step time, {memory_ratio:.3f} of the memory"
     )
@@ -108,14 +117,14 @@ def main() -> None:
     job = parser.add_mutually_exclusive_group(required=True)
     job.add_argument("config", nargs="?", help="a config or a data folder")
     job.add_argument("--scaling", type=int, metavar="N")
-    parser.add_argument("--seconds", type=float, default=40, help="of training, for each tool")
-    parser.add_argument("--steps", type=int, default=200, help="of each run, with --scaling")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--steps", type=int, default=200, help="of each run")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.scaling:
             scale(arguments.scaling, arguments.steps, Path(folder))
         else:
-            compare(arguments.config, arguments.seconds, Path(folder))
+            compare(arguments.config, arguments.overrides, arguments.steps, Path(folder))
 
 
 if __name__ == "__main__":

@@ -12,14 +12,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 from training_peers import COMMANDS, Peers
 
 import segtrain
 from segtrain.config import format_duration
 from segtrain.events import ignore_event
+from segtrain.training.schedule import Budget
 
-# At nnU-Net's planned batch for small scans, minutes hold too few steps for it to learn anything.
-PEER_BATCH_SIZE = 2
+# At nnU-Net's planned batch for small scans, minutes of a CPU hold only a few dozen steps.
+CPU_BATCH_SIZE = 2
 
 
 def train_segtrain(config: str, overrides: list[str], run: Path) -> tuple[dict, int, float]:
@@ -42,11 +44,14 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--time", nargs="+", default=["5m"], help="one or more budgets")
     parser.add_argument("--peers", nargs="*", choices=COMMANDS, default=list(COMMANDS))
+    parser.add_argument(
+        "--peer-spacing", type=float, metavar="MM", help="in place of what nnU-Net would plan"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         config = segtrain.load_config(arguments.config, [*arguments.overrides, f"output={folder}"])
-        peers = Peers(config, folder) if arguments.peers else None
+        peers = Peers(config, folder, arguments.peer_spacing) if arguments.peers else None
         for number, budget in enumerate(arguments.time):
             run, overrides = folder / str(number) / "run", [f"train.time={budget}"]
             seconds = segtrain.load_config(arguments.config, overrides).train.time
@@ -62,7 +67,9 @@ def main() -> None:
             )
             for peer in arguments.peers:
                 masks = run.parent / peer
-                steps = len(peers.train(peer, seconds, PEER_BATCH_SIZE, masks))
+                planned = peers.settings["batch_size"]
+                batch = planned if torch.cuda.is_available() else CPU_BATCH_SIZE
+                steps = len(peers.train(peer, Budget(unit="seconds", amount=seconds), batch, masks))
                 dice = segtrain.validate(run, predictions=masks, on_event=ignore_event).mean_dice
                 print(f"  {peer:8}  Dice {dice:.4f}  {steps:6} steps", flush=True)
 

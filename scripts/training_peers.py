@@ -16,6 +16,7 @@ from segtrain.data.study import study_data
 from segtrain.events import ignore_event
 from segtrain.geometry import Volume
 from segtrain.io import value_of_each_code, write_image
+from segtrain.training.schedule import Budget
 
 SCRIPTS = Path(__file__).resolve().parent
 COMMANDS = {
@@ -26,28 +27,28 @@ DATASET = "Dataset001_Bench"
 
 
 class Peers:
-    def __init__(self, config: Config, folder: Path) -> None:
+    def __init__(self, config: Config, folder: Path, spacing_mm: float | None = None) -> None:
         if not COMMANDS["nnU-Net"][0].exists():
             sys.exit("nnU-Net's environment is missing. Run scripts/peers.sh first.")
         self.folder = folder
         self.places = {f"nnUNet_{n}": folder / n for n in ("raw", "preprocessed", "results")}
         split = write_cases(config, self.places["nnUNet_raw"] / DATASET)
-        self._run("nnU-Net")
+        self._run("nnU-Net", *([f"--spacing={spacing_mm}"] if spacing_mm else []))
         prepared = self.places["nnUNet_preprocessed"] / DATASET
         (prepared / "splits_final.json").write_text(json.dumps([split]))
         plans = json.loads((prepared / "nnUNetPlans.json").read_text())
         self.settings = plans["configurations"]["3d_fullres"]
 
     def train(
-        self, peer: str, seconds: float, batch_size: int, masks: Path | None = None
+        self, peer: str, budget: Budget, batch_size: int, masks: Path | None = None
     ) -> list[float]:
         """The time at which each step ended. The held-out cases are predicted into `masks`."""
         times = self.folder / "times.json"
-        arguments = [f"--seconds={seconds}", f"--batch-size={batch_size}", f"--times={times}"]
+        arguments = [f"--{budget.unit}={budget.amount}", f"--batch-size={batch_size}"]
         if masks:
             masks.mkdir()
             arguments.append(f"--masks={masks}")
-        self._run(peer, *arguments)
+        self._run(peer, *arguments, f"--times={times}")
         return json.loads(times.read_text())
 
     def _run(self, peer: str, *arguments: str) -> None:

@@ -4,14 +4,15 @@ DynUNet is made to be configured by nnU-Net's rules, so the spacing, the patch, 
 strides and the CT window are read from nnU-Net's plans. scripts/training_peers.py starts it.
 """
 
-import argparse
+import itertools
 import json
 import math
 import os
-import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from budget import parse_arguments, spend
 from monai import transforms
 from monai.data import CacheDataset, ThreadDataLoader
 from monai.inferers import sliding_window_inference
@@ -71,8 +72,7 @@ class Job:
         return DynUNet(3, 1, self.classes, kernels, strides, strides[1:]).to(DEVICE)
 
 
-def train(job: Job, network: DynUNet, seconds: float, batch_size: int) -> list[float]:
-    """The time at which each step ended."""
+def train(job: Job, network: DynUNet, progress: Iterable[float], batch_size: int) -> None:
     steps = [*job.loading(), transforms.SpatialPadd(KEYS, job.patch), *job.augmentation()]
     cases = CacheDataset(list(map(job.files, job.split["train"])), transforms.Compose(steps))
     loader = ThreadDataLoader(cases, batch_size=batch_size, shuffle=True, drop_last=True)
@@ -81,21 +81,17 @@ def train(job: Job, network: DynUNet, seconds: float, batch_size: int) -> list[f
     has_amp = DEVICE.type == "cuda"
     scaler = torch.amp.GradScaler(DEVICE.type, enabled=has_amp)
     torch.backends.cudnn.benchmark = True
-    started, ends = time.perf_counter(), [0.0]
-    while True:
-        for batch in loader:
-            optimizer.param_groups[0]["lr"] = LR * (1 + math.cos(math.pi * ends[-1] / seconds)) / 2
-            images, labels = (batch[key].as_tensor().to(DEVICE) for key in KEYS)
-            optimizer.zero_grad()
-            with torch.autocast(DEVICE.type, enabled=has_amp):
-                loss = loss_of(network(images), labels)
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            loss.item()
-            ends.append(time.perf_counter() - started)
-            if ends[-1] >= seconds:
-                return ends[1:]
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    for spent, batch in zip(progress, batches, strict=False):
+        optimizer.param_groups[0]["lr"] = LR * (1 + math.cos(math.pi * spent)) / 2
+        images, labels = (batch[key].as_tensor().to(DEVICE) for key in KEYS)
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE.type, enabled=has_amp):
+            loss = loss_of(network(images), labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        loss.item()
 
 
 @torch.no_grad()
@@ -112,17 +108,11 @@ def predict(job: Job, network: DynUNet, masks: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, required=True)
-    parser.add_argument("--batch-size", type=int, required=True)
-    parser.add_argument("--times", type=Path, required=True, help="where to write the steps' times")
-    parser.add_argument("--masks", type=Path, help="where to write the held-out predictions")
-    arguments = parser.parse_args()
+    arguments = parse_arguments(__doc__)
     torch.manual_seed(0)
     job = Job()
     network = job.network()
-    ends = train(job, network, arguments.seconds, arguments.batch_size)
-    arguments.times.write_text(json.dumps(ends))
+    train(job, network, spend(arguments), arguments.batch_size)
     if arguments.masks:
         predict(job, network, arguments.masks)
 

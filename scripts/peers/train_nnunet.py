@@ -1,15 +1,16 @@
 """nnU-Net's own planner, trainer and predictor, with its schedule cut to fit a time.
 
 It runs in .venv-nnunet. scripts/training_peers.py makes the folders and sets their variables.
+Without --times, it only plans and preprocesses.
 """
 
-import argparse
 import json
 import os
-import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from budget import parse_arguments, spend
 from nnunetv2.experiment_planning import plan_and_preprocess_api as planning
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
@@ -18,15 +19,14 @@ CONFIGURATION = "3d_fullres"
 DATASET = "Dataset001_Bench"
 
 
-def prepare() -> None:
+def prepare(spacing_mm: float | None) -> None:
     workers = min(8, os.cpu_count())
     planning.extract_fingerprints([1], num_processes=workers, verbose=False)
-    planning.plan_experiments([1])
+    planning.plan_experiments([1], overwrite_target_spacing=spacing_mm and [spacing_mm] * 3)
     planning.preprocess([1], configurations=[CONFIGURATION], num_processes=[workers])
 
 
-def train(seconds: float, batch_size: int) -> tuple[nnUNetTrainer, list[float]]:
-    """The trainer, and the time at which each step ended."""
+def train(progress: Iterable[float], batch_size: int) -> nnUNetTrainer:
     folder = Path(os.environ["nnUNet_preprocessed"]) / DATASET  # noqa: SIM112
     plans = json.loads((folder / "nnUNetPlans.json").read_text()) | {"continue_training": False}
     plans["configurations"][CONFIGURATION]["batch_size"] = batch_size
@@ -39,13 +39,11 @@ def train(seconds: float, batch_size: int) -> tuple[nnUNetTrainer, list[float]]:
     trainer = nnUNetTrainer(plans, CONFIGURATION, 0, description, device)
     trainer.on_train_start()
     trainer.network.train()
-    started, ends = time.perf_counter(), [0.0]
-    while ends[-1] < seconds:
-        trainer.lr_scheduler.step(int(trainer.num_epochs * ends[-1] / seconds))
+    for spent in progress:
+        trainer.lr_scheduler.step(int(trainer.num_epochs * spent))
         trainer.train_step(next(trainer.dataloader_train))
-        ends.append(time.perf_counter() - started)
     trainer.on_train_end()
-    return trainer, ends[1:]
+    return trainer
 
 
 def predict(trainer: nnUNetTrainer, masks: Path) -> None:
@@ -69,17 +67,11 @@ def predict(trainer: nnUNetTrainer, masks: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, help="left out, it only plans and preprocesses")
-    parser.add_argument("--batch-size", type=int)
-    parser.add_argument("--times", type=Path, help="where to write the steps' times")
-    parser.add_argument("--masks", type=Path, help="where to write the held-out predictions")
-    arguments = parser.parse_args()
-    if arguments.seconds is None:
-        prepare()
+    arguments = parse_arguments(__doc__)
+    if arguments.times is None:
+        prepare(arguments.spacing)
         return
-    trainer, ends = train(arguments.seconds, arguments.batch_size)
-    arguments.times.write_text(json.dumps(ends))
+    trainer = train(spend(arguments), arguments.batch_size)
     if arguments.masks:
         predict(trainer, arguments.masks)
 
