@@ -118,7 +118,7 @@ def main() -> None:
     job.add_argument("config", nargs="?", help="a config or a data folder")
     job.add_argument("--scaling", type=int, metavar="N")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--steps", type=int, default=200, help="of each run")
+    parser.add_argument("--steps", type=int, required=True, help="of each run")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.scaling:
