@@ -32,11 +32,12 @@ WAITING = {
 
 
 class Card:
-    """The device's memory, and the number of times that the host has waited for it."""
+    """The device's memory, and the host's operations on it, uploads to it and waits for it."""
 
     def __init__(self):
         self.cap_bytes = float("inf")
-        self.used_bytes = self.peak_bytes = self.waits = 0
+        self.used_bytes = self.peak_bytes = 0
+        self.operations = self.uploads = self.uploaded_bytes = self.waits = 0
         self._held = set()
         self._put_off = None
 
@@ -80,6 +81,14 @@ card = Card()
 
 class Simulated(Device):
     """What `Cuda` is to a real card."""
+
+    def upload(self, tensor):
+        if isinstance(tensor, OnCard):
+            return tensor
+        card.uploads += 1
+        card.uploaded_bytes += tensor.nbytes
+        card.operations += 1
+        return OnCard(tensor.clone(memory_format=torch.contiguous_format))
 
     def cap(self, size_bytes):
         card.cap_bytes = size_bytes
@@ -147,6 +156,7 @@ class OnCard(torch.Tensor):
         _refuse_mixing(op, args, tensors)
         leaves = kwargs.get("device") is not None and kwargs["device"].type == "cpu"
         card.waits += leaves or _makes_the_host_wait(op, args)
+        card.operations += not op.is_view
         result = _compute(op, host_args, host_kwargs | dict.fromkeys({"device"} & {*kwargs}, "cpu"))
         if leaves:
             return result
@@ -175,8 +185,9 @@ def _refuse_mixing(op, args, tensors):
 def _makes_the_host_wait(op, args):
     if op.overloadpacket in INDEXING:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
-    is_download = op is aten.copy_.default and not isinstance(args[0], OnCard)
-    return is_download or op.overloadpacket in WAITING
+    # A copy from pageable memory also waits for all that is queued. `upload` does not.
+    crosses = op is aten.copy_.default and type(args[0]) is not type(args[1])
+    return crosses or op.overloadpacket in WAITING
 
 
 def _compute(op, args, kwargs):

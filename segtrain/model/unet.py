@@ -60,6 +60,9 @@ class UNet(nn.Module):
             result = stage(*inputs)
         return result
 
+    def fuse_norms(self, fused: bool) -> None:
+        """Whether each instance norm and its activation run as one Triton kernel."""
+
     def hidden_filters(self) -> list[nn.Parameter]:
         """The convolutions' weights, less the first, the transposed ones and the head."""
         convolutions = [m for m in self.modules() if isinstance(m, (nn.Conv2d, nn.Conv3d))]

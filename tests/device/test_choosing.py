@@ -1,10 +1,8 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from segtrain import device
-from segtrain.device import GIB, Cuda, find_device
+from segtrain.device import GIB, find_device, rules
 from segtrain.errors import InputError
 from tests.training.builders import Events
 
@@ -21,53 +19,53 @@ from tests.training.builders import Events
     ],
 )
 def test_the_precision_suits_the_card(asked, kind, has_bf16, expected):
-    assert device.choose_precision(asked, kind, has_bf16) == expected
+    assert rules.choose_precision(asked, kind, has_bf16) == expected
 
 
 @pytest.mark.parametrize(("asked", "message"), [("bf16", "has no bf16"), ("fp8", "unknown")])
 def test_a_precision_that_the_card_lacks_is_refused(asked, message):
     with pytest.raises(InputError, match=message):
-        device.choose_precision(asked, "cuda", has_bf16=False)
+        rules.choose_precision(asked, "cuda", has_bf16=False)
 
 
 def test_an_overflow_leads_to_a_wider_range():
-    assert device.safer_precision("fp16", "cuda", has_bf16=True) == "bf16"
-    assert device.safer_precision("fp16", "cuda", has_bf16=False) == "fp32"
-    assert device.safer_precision("fp16", "cpu", has_bf16=True) == "fp32"
-    assert device.safer_precision("bf16", "cuda", has_bf16=True) == "fp32"
-    assert device.safer_precision("fp32", "cuda", has_bf16=True) is None
+    assert rules.safer_precision("fp16", "cuda", has_bf16=True) == "bf16"
+    assert rules.safer_precision("fp16", "cuda", has_bf16=False) == "fp32"
+    assert rules.safer_precision("fp16", "cpu", has_bf16=True) == "fp32"
+    assert rules.safer_precision("bf16", "cuda", has_bf16=True) == "fp32"
+    assert rules.safer_precision("fp32", "cuda", has_bf16=True) is None
 
 
 def test_only_half_precision_in_3d_suffers_from_some_cudnn_versions():
     versions = [None, 90701, 90800, 91499, 91500]
-    assert [v for v in versions if device.avoids_cudnn(v, "bf16", True)] == [90800, 91499]
-    assert not device.avoids_cudnn(91000, "fp32", True)
-    assert not device.avoids_cudnn(91000, "fp16", False)
+    assert [v for v in versions if rules.avoids_cudnn(v, "bf16", True)] == [90800, 91499]
+    assert not rules.avoids_cudnn(91000, "fp32", True)
+    assert not rules.avoids_cudnn(91000, "fp16", False)
 
 
 def test_expandable_segments_need_linux_s_own_driver():
-    assert device.allocator_settings("linux", "6.8.0-generic") == "expandable_segments:True"
-    assert device.allocator_settings("linux", "5.15.167.4-microsoft-standard-WSL2") is None
-    assert device.allocator_settings("win32", "11") is None
+    assert rules.allocator_settings("linux", "6.8.0-generic") == "expandable_segments:True"
+    assert rules.allocator_settings("linux", "5.15.167.4-microsoft-standard-WSL2") is None
+    assert rules.allocator_settings("win32", "11") is None
 
 
-def test_compiling_is_for_long_runs_on_a_gpu_with_triton():
-    assert device.compile_pays("cuda", True, 3600)
-    others = [("cuda", True, 600), ("cuda", True, None), ("cuda", False, 3600), ("cpu", True, 3600)]
-    assert not any(device.compile_pays(*case) for case in others)
+def test_triton_must_be_installed_and_the_card_new_enough():
+    assert rules.missing_triton_reason(True, (7, 5)) is None
+    assert "not installed" in rules.missing_triton_reason(False, (9, 0))
+    assert "capability 6.1" in rules.missing_triton_reason(True, (6, 1))
 
 
 def test_a_gpu_keeps_room_for_its_context_and_workspaces():
-    assert device.tensor_room("cuda", 16 * GIB) / GIB == pytest.approx(12.85, abs=0.01)
-    assert device.tensor_room("cuda", GIB // 2) == 0
-    assert device.tensor_room("cpu", GIB) == GIB
+    assert rules.tensor_room("cuda", 16 * GIB) / GIB == pytest.approx(12.85, abs=0.01)
+    assert rules.tensor_room("cuda", GIB // 2) == 0
+    assert rules.tensor_room("cpu", GIB) == GIB
 
 
 def test_each_rank_takes_its_own_gpu():
     rank = {"LOCAL_RANK": "3", "LOCAL_WORLD_SIZE": "4"}
-    assert [device.gpu_index(*case) for case in (("", {}), ("1", {}), ("", rank))] == [0, 1, 3]
+    assert [rules.gpu_index(*case) for case in (("", {}), ("1", {}), ("", rank))] == [0, 1, 3]
     with pytest.raises(InputError, match="cannot share a GPU"):
-        device.gpu_index("1", rank)
+        rules.gpu_index("1", rank)
 
 
 @pytest.mark.parametrize(
@@ -129,33 +127,3 @@ def test_a_gpu_that_is_counted_but_does_not_work_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", fail)
     with pytest.raises(InputError, match=r"GPU 0 cannot be used: The NVIDIA .* too old\. Check"):
         find_device("auto", "auto", Events())
-
-
-def test_uploads_of_any_size_go_through_one_small_pinned_pool(monkeypatch):
-    """`Cuda.upload` itself, with host memory standing in for the card's."""
-    pinned_bytes, calls, empty = [], [], torch.empty
-
-    def pinning_empty(*args, pin_memory=False, **options):
-        tensor = empty(*args, **options)
-        pinned_bytes.extend([tensor.nbytes] * pin_memory)
-        return tensor
-
-    def event():
-        own = object()
-        return SimpleNamespace(
-            synchronize=lambda: calls.append(("wait", own)),
-            record=lambda stream: calls.append(("record", own)),
-        )
-
-    monkeypatch.setattr(torch, "empty", pinning_empty)
-    monkeypatch.setattr(torch.cuda, "Event", event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
-    monkeypatch.setattr(device, "PINNED_BUFFER_BYTES", 64)
-    card = Cuda(torch.device("cpu"), GIB)
-    with torch.inference_mode():
-        card.upload(torch.ones(1))
-    large = torch.arange(1001).half()
-    for tensor in (large, large[::2], large[:60].view(6, 10).T, torch.tensor(7), large[:0]):
-        assert torch.equal(card.upload(tensor), tensor)
-    assert pinned_bytes == [device.PINNED_BUFFERS * 64]
-    assert calls[::2] == [("wait", own) for _, own in calls[1::2]]

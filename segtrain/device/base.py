@@ -1,0 +1,155 @@
+"""What the rest of segtrain asks of a device."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segtrain.device.failures import FastPathError
+from segtrain.device.host import keep_freed_memory, process_bytes
+from segtrain.device.rules import DTYPES, Precision, choose_precision, tensor_room
+from segtrain.events import Note, OnEvent
+from segtrain.geometry import Array
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a tensor's dimensions
+
+
+@dataclass(frozen=True)
+class Device:
+    """The CPU, or an accelerator that needs nothing special. `Cuda` adds what a GPU needs."""
+
+    handle: torch.device
+    memory_bytes: int  # how much of it may be used
+    name: str = "cpu"
+    has_bf16: bool = True
+    present: bool = True  # False for a GPU that is only planned for
+
+    @property
+    def kind(self) -> str:
+        return self.handle.type
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def room_bytes(self) -> int:
+        return tensor_room(self.kind, self.memory_bytes)
+
+    @property
+    def fuses_optimizers(self) -> bool:
+        return self.kind in ("cpu", "cuda")
+
+    @property
+    def can_capture(self) -> bool:
+        return False
+
+    @property
+    def no_triton_reason(self) -> str | None:
+        """Why Triton's kernels cannot run here, or None if they should."""
+        return "this is no CUDA GPU"
+
+    @property
+    def software(self) -> str:
+        """The versions that a measurement of speed holds for."""
+        return f"torch {torch.__version__}"
+
+    @property
+    def distributed_backend(self) -> str:
+        return "nccl" if self.kind == "cuda" and sys.platform == "linux" else "gloo"
+
+    def precision(self, asked: str) -> Precision:
+        is_taken_on_trust = not self.present and asked == "bf16"
+        return choose_precision(asked, self.kind, self.has_bf16 or is_taken_on_trust)
+
+    def autocast(self, precision: Precision) -> AbstractContextManager[Any]:
+        if precision == "fp32":
+            return torch.autocast("cpu", enabled=False)
+        # A graph cannot capture autocast's cache, and each weight is cast only once a pass anyway.
+        return torch.autocast(self.kind, DTYPES[precision], cache_enabled=False)
+
+    def place(self, module: torch.nn.Module, channels_last: bool = False) -> None:
+        """Move a network here, and lay its filters out.
+
+        Channels-last is always faster on a CPU. On a GPU, it is only with norms that keep it.
+        """
+        if any(weight.device != self.handle for weight in module.parameters()):
+            module.to(self.handle)
+        for weight in module.parameters():
+            if layout := CHANNELS_LAST.get(weight.ndim):
+                layout = layout if channels_last or self.is_cpu else torch.contiguous_format
+                weight.data = weight.data.to(memory_format=layout)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """The tensor on this device, with no wait for the work that is queued there."""
+        return tensor.to(self.handle)
+
+    def upload_together(self, arrays: Sequence[Array]) -> list[Tensor]:
+        """Several small arrays of any types, in one copy."""
+        tensors = [torch.from_numpy(np.array(array, order="C")) for array in arrays]
+        if self.is_cpu or not arrays:
+            return tensors
+        starts = np.cumsum([0, *(math.ceil(array.nbytes / 16) * 16 for array in arrays)]).tolist()
+        packed = np.zeros(starts[-1], np.uint8)
+        for start, array in zip(starts, arrays, strict=False):
+            packed[start : start + array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
+        there = self.upload(torch.from_numpy(packed))
+        return [
+            there[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            for start, tensor in zip(starts, tensors, strict=False)
+        ]
+
+    def download_later(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Queue a copy to the host. The function gives it, and waits for no later work."""
+        copy = tensor.to("cpu", copy=True)
+        return lambda: copy
+
+    def warm_up(self, work: Callable[[], object]) -> None:
+        """Do `work` as often as it takes to choose and compile its kernels for `capture`."""
+        work()
+
+    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Record the kernels of `work`, without running them. The function launches them all.
+
+        It reads and writes the same memory each time, and the host's numbers stay as recorded.
+        """
+        raise FastPathError(f"{self.name} has no graphs.")
+
+    def tune(self, precision: Precision, is_3d: bool, on_event: OnEvent) -> None:
+        """Set the process up for many passes of one shape."""
+        if self.is_cpu:
+            keep_freed_memory()
+            if precision != "fp32" and precision not in self._said_slow:
+                self._said_slow.add(precision)
+                on_event(Note(f"{precision} is many times slower than fp32 on most CPUs."))
+
+    @cached_property
+    def _said_slow(self) -> set[Precision]:
+        return set()
+
+    def cap(self, size_bytes: int) -> bool:
+        """Make allocations past this size fail. False where that cannot be done."""
+        return False
+
+    def used_bytes(self) -> int:
+        return process_bytes()
+
+    def reset_peak(self) -> None:
+        """Start a new measurement for `peak_bytes`."""
+
+    def peak_bytes(self) -> int | None:
+        """The most that tensors have taken, where the device keeps count."""
+        return None
+
+    def release_memory(self) -> None:
+        """Give back what an allocator holds, after running out."""
+
+    def should_compile(self, budget_seconds: float | None) -> bool:
+        return self.no_triton_reason is None and (budget_seconds or 0) >= 1800

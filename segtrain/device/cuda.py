@@ -1,0 +1,208 @@
+"""An NVIDIA card: its streams, its graphs and its allocator."""
+
+import gc
+import importlib.metadata
+import importlib.util
+import itertools
+import os
+import platform
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from segtrain.device.base import Device
+from segtrain.device.failures import FastPathError, first_line, is_out_of_memory
+from segtrain.device.rules import (
+    CONTEXT_BYTES,
+    Precision,
+    allocator_settings,
+    avoids_cudnn,
+    missing_triton_reason,
+)
+from segtrain.errors import InputError
+from segtrain.events import Alarm, OnEvent
+
+PINNED_BUFFERS, PINNED_BUFFER_BYTES = 8, 8 * 2**20
+
+
+class Cuda(Device):
+    @property
+    def can_capture(self) -> bool:
+        return True
+
+    @property
+    def no_triton_reason(self) -> str | None:
+        is_installed = importlib.util.find_spec("triton") is not None
+        return missing_triton_reason(is_installed, torch.cuda.get_device_capability(self.handle))
+
+    @property
+    def software(self) -> str:
+        triton = None
+        with suppress(importlib.metadata.PackageNotFoundError):
+            triton = importlib.metadata.version("triton")
+        return f"{super().software}, cuDNN {torch.backends.cudnn.version()}, Triton {triton}"
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Copy through a fixed pool of pinned buffers, on a stream of its own.
+
+        So the copy overlaps the work that is queued, and the host waits only for earlier copies.
+        """
+        if tensor.is_cuda:
+            return tensor
+        with torch.cuda.stream(self._copy_stream):
+            result = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.handle)
+            sources, targets = (
+                t.contiguous().view(-1).view(torch.uint8).split(PINNED_BUFFER_BYTES)
+                for t in (tensor, result)
+            )
+            for source, target in zip(sources, targets, strict=True):
+                buffer, copied = next(self._pinned)
+                copied.synchronize()
+                target.copy_(buffer[: len(source)].copy_(source), non_blocking=True)
+                copied.record(self._copy_stream)
+        work_stream = torch.cuda.current_stream(self.handle)
+        work_stream.wait_stream(self._copy_stream)
+        # Or the next upload could take this memory while queued work has yet to read it.
+        result.record_stream(work_stream)
+        return result
+
+    def download_later(self, tensor: Tensor) -> Callable[[], Tensor]:
+        copy = tensor.to("cpu", non_blocking=True)  # Torch pins the memory of such a copy.
+        copied = torch.cuda.current_stream(self.handle).record_event()
+
+        def wait() -> Tensor:
+            copied.synchronize()
+            return copy
+
+        return wait
+
+    def warm_up(self, work: Callable[[], object]) -> None:
+        with self._on_capture_stream():
+            work()
+            # A wait in a real capture can leave torch's allocator unusable. Here it only raises.
+            with _failing_as_a_fast_path(), _refusing_waits():
+                work()
+
+    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        with (
+            _failing_as_a_fast_path(),
+            self._on_capture_stream(),  # Torch does not leave the stream if a capture fails.
+            torch.cuda.graph(graph, stream=self._capture_stream, capture_error_mode="thread_local"),
+        ):
+            result = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    @contextmanager
+    def _on_capture_stream(self) -> Iterator[None]:
+        work_stream = torch.cuda.current_stream(self.handle)
+        self._capture_stream.wait_stream(work_stream)
+        try:
+            with torch.cuda.stream(self._capture_stream):
+                yield
+        finally:
+            work_stream.wait_stream(self._capture_stream)
+
+    @cached_property
+    def _copy_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.handle)
+
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.handle)
+
+    @cached_property
+    def _pinned(self) -> "itertools.cycle[tuple[Tensor, torch.cuda.Event]]":
+        # Made under inference mode, the pool could not be written to by a later training step.
+        with torch.inference_mode(False):
+            size = (PINNED_BUFFERS, PINNED_BUFFER_BYTES)
+            pool = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+            return itertools.cycle([(buffer, torch.cuda.Event()) for buffer in pool])
+
+    def tune(self, precision: Precision, is_3d: bool, on_event: OnEvent) -> None:
+        torch.backends.cudnn.benchmark = True
+        # The cap also makes Windows raise, where its driver would spill to the host and crawl.
+        self.cap(self.memory_bytes - CONTEXT_BYTES)
+        if avoids_cudnn(torch.backends.cudnn.version(), precision, is_3d):
+            on_event(
+                Alarm(
+                    f"With cuDNN 9.8 to 9.14, 3D convolutions in {precision} are several times "
+                    "slower. Install a torch with cuDNN 9.15 or later."
+                )
+            )
+
+    def cap(self, size_bytes: int) -> bool:
+        self.release_memory()
+        share = size_bytes / torch.cuda.get_device_properties(self.handle).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), self.handle)
+        return True
+
+    def used_bytes(self) -> int:
+        return torch.cuda.memory_allocated(self.handle)
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.handle)
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated(self.handle)
+
+    def release_memory(self) -> None:
+        gc.collect()  # A failed pass can leave tensors in cycles of frames.
+        torch.cuda.empty_cache()
+
+
+@contextmanager
+def _failing_as_a_fast_path() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Ending a broken capture raises an error of its own, in front of the cause.
+        cause = error.__context__ if isinstance(error.__context__, RuntimeError) else error
+        if is_out_of_memory(cause):
+            raise torch.OutOfMemoryError(first_line(cause)) from error
+        raise FastPathError(first_line(cause)) from error
+
+
+@contextmanager
+def _refusing_waits() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # Torch calls this mode a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+def open_cuda(index: int, limit_bytes: int | None) -> Cuda:
+    is_set = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ)
+    if not is_set and (settings := allocator_settings(sys.platform, platform.release())):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
+    handle = torch.device("cuda", index)
+    try:
+        torch.cuda.set_device(handle)
+        # A GPU is counted even if it is full, its driver is too old, or torch has no code for it.
+        torch.ones(1, device=handle).item()
+    except RuntimeError as error:
+        raise InputError(
+            f"GPU {index} cannot be used: {first_line(error)} Check nvidia-smi, and that this "
+            "torch was built for the card and its driver. Or set the device to cpu."
+        ) from error
+    ours_bytes = torch.cuda.memory_reserved(handle) + CONTEXT_BYTES
+    usable_bytes = torch.cuda.mem_get_info(handle)[0] + ours_bytes
+    return Cuda(
+        handle,
+        min(usable_bytes, limit_bytes or usable_bytes),
+        torch.cuda.get_device_name(handle),
+        torch.cuda.is_bf16_supported(including_emulation=False),
+    )
