@@ -7,14 +7,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from segtrain.device.fused_norm import fused_norm
+
 VOXELS_A_ROW = 16  # Rows of this many voxels fill the CPU's vectors, however few the channels.
 
 
 class GroupNorm(nn.GroupNorm):
     """Group norm, which is instance norm when each channel is a group."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        is_cpu, is_full = input.device.type == "cpu", input.dtype == self.weight.dtype
+    fused = False  # for instance norm alone
+    imitates_accelerator = False
+
+    def forward(self, input: Tensor, fused_slope: float = 1.0) -> Tensor:
+        if self.fused:
+            return fused_norm(input, self.weight, self.bias, self.eps, fused_slope)
+        is_cpu = input.device.type == "cpu" and not self.imitates_accelerator
+        is_full = input.dtype == self.weight.dtype
         if is_cpu and is_full and not torch.compiler.is_compiling():
             return _ChannelsLastNorm.apply(input, self.weight, self.bias, self)  # type: ignore[no-any-return,no-untyped-call]
         if self.num_groups == self.num_channels and not is_cpu:
@@ -23,6 +31,12 @@ class GroupNorm(nn.GroupNorm):
         with torch.autocast(input.device.type, enabled=False):
             weight, bias = self.weight.to(input.dtype), self.bias.to(input.dtype)
             return functional.group_norm(input, self.num_groups, weight, bias)
+
+
+def normalise_and_activate(input: Tensor, norm: nn.Module, activation: nn.LeakyReLU) -> Tensor:
+    is_fused = isinstance(norm, GroupNorm) and norm.fused
+    result: Tensor = norm(input, activation.negative_slope) if is_fused else activation(norm(input))
+    return result
 
 
 class _ChannelsLastNorm(torch.autograd.Function):

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from monai.networks.blocks.dynunet_block import UnetResBlock, get_conv_layer
 from monai.networks.layers.factories import Norm
+from monai.networks.layers.utils import get_norm_layer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from segtrain.model.norm import GroupNorm
+from segtrain.model.norm import GroupNorm, normalise_and_activate
 from segtrain.plan import Network, Stage
 
 LEAK = 0.01
@@ -61,7 +62,19 @@ class UNet(nn.Module):
         return result
 
     def fuse_norms(self, fused: bool) -> None:
-        """Whether each instance norm and its activation run as one Triton kernel."""
+        """Whether each instance norm and its activation run as one operator, in Triton."""
+        for module in self.modules():
+            if isinstance(module, GroupNorm):
+                module.fused = fused and self.spec.norm == "instance"
+
+    def imitate_accelerator(self) -> None:
+        """Run an accelerator's norms on CPU tensors, so that an estimate sees their memory.
+
+        The input's layout cannot decide this: some of a CPU's convolutions leave channels-last.
+        """
+        for module in self.modules():
+            if isinstance(module, GroupNorm):
+                module.imitates_accelerator = True
 
     def hidden_filters(self) -> list[nn.Parameter]:
         """The convolutions' weights, less the first, the transposed ones and the head."""
@@ -77,6 +90,29 @@ class DecoderStage(nn.Module):
 
     def forward(self, below: Tensor, skip: Tensor) -> Tensor:
         result: Tensor = self.layers(torch.cat([self.upsample(below), skip], dim=1))
+        return result
+
+
+class ActivatedNorm(nn.Module):
+    """A norm and its activation. Model files hold them by the names of MONAI's `ADN`."""
+
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        self.N = norm
+        self.A = nn.LeakyReLU(LEAK, inplace=True)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return normalise_and_activate(features, self.N, self.A)
+
+
+class ResidualBlock(UnetResBlock):
+    """MONAI's block, in which the first norm may be fused with its activation."""
+
+    def forward(self, inp: Tensor) -> Tensor:
+        features = normalise_and_activate(self.conv1(inp), self.norm1, self.lrelu)
+        features = self.norm2(self.conv2(features))
+        features += self.norm3(self.conv3(inp)) if self.downsample else inp
+        result: Tensor = self.lrelu(features)
         return result
 
 
@@ -102,21 +138,16 @@ class _Blocks:
         return DecoderStage(upsample, nn.Sequential(*layers))
 
     def _plain(self, in_features: int, stage: Stage, stride: Sequence[int]) -> nn.Module:
-        return get_conv_layer(  # type: ignore[no-any-return]
-            self.dims,
-            in_features,
-            stage.features,
-            stage.kernel[-self.dims :],
-            stride[-self.dims :],
-            act=("leakyrelu", {"inplace": True, "negative_slope": LEAK}),
-            norm=self._norm(stage.features),
-            conv_only=False,
-        )
+        kernel, stride = stage.kernel[-self.dims :], stride[-self.dims :]
+        block: nn.Module = get_conv_layer(self.dims, in_features, stage.features, kernel, stride)
+        norm = get_norm_layer(self._norm(stage.features), self.dims, stage.features)
+        block.add_module("adn", ActivatedNorm(norm))
+        return block
 
     def _residual(self, in_features: int, stage: Stage, stride: Sequence[int]) -> nn.Module:
         kernel, stride = stage.kernel[-self.dims :], stride[-self.dims :]
         norm = self._norm(stage.features)
-        return UnetResBlock(self.dims, in_features, stage.features, kernel, stride, norm)
+        return ResidualBlock(self.dims, in_features, stage.features, kernel, stride, norm)
 
     def _norm(self, features: int) -> tuple[str, dict[str, int]]:
         if self.spec.norm == "batch":

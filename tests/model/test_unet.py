@@ -1,9 +1,12 @@
 import pytest
 import torch
+from monai.networks.blocks import UnetResBlock
 from monai.networks.nets import DynUNet
 from torch.utils.flop_counter import FlopCounterMode
 
-from segtrain.model.unet import seeded_unet
+import tests.simulated_kernels  # noqa: F401
+from segtrain.memory import estimating
+from segtrain.model.unet import UNet, seeded_unet
 from segtrain.planning.architecture import Family, training_flops
 
 PATCH = (8, 16, 16)
@@ -56,3 +59,58 @@ def test_weights_depend_on_the_seed_alone_and_leave_the_callers_random_state():
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_residual_block_computes_what_monais_does():
+    first, second = seeded_unet(spec(residual=True), 0).encoder[1][:2]
+    for block, channels in ((first, 4), (second, 8)):
+        features = torch.randn(2, channels, 4, 4, 4)
+        assert torch.equal(block(features), UnetResBlock.forward(block, features))
+
+
+def fused_calls(network):
+    with torch.autograd.profiler.profile() as profile, torch.no_grad():
+        network(torch.zeros(1, 2, *PATCH))
+    return sum(event.name() == "segtrain::fused_norm" for event in profile.kineto_results.events())
+
+
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("norm", ["instance", "group", "batch"])
+def test_every_instance_norm_and_no_other_is_fused_until_it_is_undone(norm, residual):
+    network = seeded_unet(spec(norm=norm, residual=residual), 0)
+    norms = sum(isinstance(module, torch.nn.GroupNorm) for module in network.modules())
+    network.fuse_norms(True)
+    assert fused_calls(network) == (norms if norm == "instance" else 0)
+    network.fuse_norms(False)
+    assert fused_calls(network) == 0
+
+
+@pytest.mark.parametrize("way", ["checkpointed", "compiled"])
+def test_a_fused_network_gives_one_gradient_however_it_is_run(way):
+    network = seeded_unet(spec(residual=True), 0)
+    network.fuse_norms(True)
+    images = torch.randn(2, 2, *PATCH, generator=torch.Generator().manual_seed(0))
+
+    def gradients(forward):
+        return torch.autograd.grad(forward(images).square().mean(), list(network.parameters()))
+
+    expected = gradients(network)
+    network.checkpoint_activations = way == "checkpointed"
+    compiled = torch.compile(
+        network, fullgraph=True, backend="aot_eager", disable=way != "compiled"
+    )
+    torch.testing.assert_close(gradients(compiled), expected)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_on_fake_tensors_only_the_fused_norm_of_an_accelerator_stays_channels_last(fused):
+    with estimating():
+        network = UNet(spec())
+        network.imitate_accelerator()
+        network.fuse_norms(fused)
+        images = torch.zeros(2, 2, *PATCH).to(memory_format=torch.channels_last_3d)
+        with torch.autocast("cpu", torch.bfloat16):
+            half = network.encoder[0](images)
+        for features in (half, network.encoder[0](images)):
+            assert features.is_contiguous(memory_format=torch.channels_last_3d) == fused
+        assert half.dtype == torch.bfloat16
