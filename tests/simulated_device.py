@@ -2,7 +2,8 @@
 
 It is as strict as CUDA where mistakes are made: its tensors do not mix with the host's, autocast
 follows CUDA's lists of operators, each read by the host is counted, and allocating past a cap
-raises `OutOfMemoryError`. It has no streams, pinned memory, cuDNN or speed.
+raises `OutOfMemoryError`. It captures and replays graphs by CUDA's rules, and has a stand-in for
+the fused norm's kernels. It has no streams, pinned memory, cuDNN or speed.
 
 Importing this makes it the process's accelerator for good, through private interfaces of torch.
 So only the checks in tests/simulated import it, and they get a process of their own.
@@ -18,7 +19,9 @@ import torch
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from segtrain.device import Device
+from segtrain.device import Device, FastPathError
+from tests import simulated_kernels  # noqa: F401 (It registers itself.)
+from tests.simulated_graph import Graph, each
 
 aten = torch.ops.aten
 KIND = "simgpu"
@@ -38,8 +41,45 @@ class Card:
         self.cap_bytes = float("inf")
         self.used_bytes = self.peak_bytes = 0
         self.operations = self.uploads = self.uploaded_bytes = self.waits = 0
+        self.replays = self.downloads = 0
+        self.graph = None  # the one that is being captured
+        self.is_hollow = False  # To count work of any size: no convolution or replay is computed.
         self._held = set()
         self._put_off = None
+
+    def wait(self, cause):
+        """The host waits for all that is queued, which a capture does not permit."""
+        self.waits += 1
+        if self.graph:
+            self.graph.refusals.append(str(cause))
+
+    def holds(self, storage):
+        return storage._cdata in self._held
+
+    def capture(self, work):
+        """The graph's memory is its own: the most that the work took stays taken."""
+        graph, earlier_peak, counts = Graph(self.holds), self.peak_bytes, self.operations
+        self.graph, self.peak_bytes = graph, self.used_bytes
+        try:
+            result = work()
+        finally:
+            pool_bytes = self.peak_bytes - self.used_bytes
+            self.graph, self.operations = None, counts
+            self.peak_bytes = max(self.peak_bytes, earlier_peak)
+            graph.undo_capture(spoil_results=not self.is_hollow)
+        if graph.refusals:
+            raise FastPathError(f"operation not permitted in a capture: {graph.refusals[0]}")
+        self.used_bytes += pool_bytes
+        weakref.finalize(graph, self._free, None, pool_bytes)
+
+        def replay():
+            self.operations += 1
+            self.replays += 1
+            if not self.is_hollow:
+                graph.replay(_compute)
+            return result
+
+        return replay
 
     def failing_at_the_end(self, backward):
         """An error inside a Python device's backward pass aborts the process, so it waits."""
@@ -67,12 +107,14 @@ class Card:
         if self.used_bytes + size > self.cap_bytes:
             self._refuse(size)
         self._held.add(key)
+        if self.graph:
+            self.graph.allocate(storage)
         self.used_bytes += size
         self.peak_bytes = max(self.peak_bytes, self.used_bytes)
         weakref.finalize(storage, self._free, key, size)
 
     def _free(self, key, size):
-        self._held.remove(key)
+        self._held.discard(key)
         self.used_bytes -= size
 
 
@@ -82,9 +124,30 @@ card = Card()
 class Simulated(Device):
     """What `Cuda` is to a real card."""
 
+    can_capture = True
+    no_triton_reason = None
+
+    def capture(self, work):
+        return card.capture(work)
+
+    def download_later(self, tensor):
+        card.operations += 1
+        card.downloads += 1
+        copy, number = tensor.inner.clone(), card.downloads
+
+        def wait():
+            """With a later download behind it, the device still has work while the host waits."""
+            if number == card.downloads or card.graph:
+                card.wait("a download")
+            return copy
+
+        return wait
+
     def upload(self, tensor):
         if isinstance(tensor, OnCard):
             return tensor
+        if card.graph:
+            card.graph.refusals.append("an upload")
         card.uploads += 1
         card.uploaded_bytes += tensor.nbytes
         card.operations += 1
@@ -130,6 +193,15 @@ class OnCard(torch.Tensor):
         tensor.inner = values
         return tensor
 
+    @property
+    def data(self):
+        return self.detach()
+
+    @data.setter
+    def data(self, other):
+        torch.Tensor.data.__set__(self, other)
+        self.inner = other.inner
+
     def __repr__(self):
         return f"OnCard({self.inner})"
 
@@ -155,20 +227,24 @@ class OnCard(torch.Tensor):
         host_kwargs = {name: _each_tensor(unwrap, value) for name, value in kwargs.items()}
         _refuse_mixing(op, args, tensors)
         leaves = kwargs.get("device") is not None and kwargs["device"].type == "cpu"
-        card.waits += leaves or _makes_the_host_wait(op, args)
+        if leaves or _makes_the_host_wait(op, args):
+            card.wait(op)
         card.operations += not op.is_view
-        result = _compute(op, host_args, host_kwargs | dict.fromkeys({"device"} & {*kwargs}, "cpu"))
+        host_kwargs |= dict.fromkeys({"device"} & {*kwargs}, "cpu")
+        graph = None if op.is_view else card.graph
+        described = graph and graph.describe((host_args, host_kwargs))
+        values = _compute(op, host_args, host_kwargs)
         if leaves:
-            return result
+            return values
         given = {id(_values(t)): t for t in tensors} if op._schema.is_mutable else {}
-        return _each_tensor(lambda t: given[id(t)] if id(t) in given else OnCard(t), result)
+        result = _each_tensor(lambda t: given[id(t)] if id(t) in given else OnCard(t), values)
+        if graph:
+            graph.record(op, described, values)
+        return result
 
 
 def _each_tensor(function, value):
-    """Several times quicker than torch's tree_map, which would be most of these tests' time."""
-    if isinstance(value, (list, tuple)):
-        return type(value)([_each_tensor(function, item) for item in value])
-    return function(value) if isinstance(value, torch.Tensor) else value
+    return each(torch.Tensor, function, value)
 
 
 def _values(tensor):
@@ -191,6 +267,9 @@ def _makes_the_host_wait(op, args):
 
 
 def _compute(op, args, kwargs):
+    if card.is_hollow and op.overloadpacket in CONVOLVING:
+        shapes = op(*_each_tensor(lambda t: t.to("meta"), args))
+        return _each_tensor(lambda t: torch.zeros_like(t, device="cpu"), shapes)
     if op.overloadpacket not in CONVOLVING or args[0].dtype not in HALVES:
         return op(*args, **kwargs)
     if args[1].dtype != args[0].dtype:
@@ -251,10 +330,11 @@ def _empty_strided(size, stride, dtype=None, **_):
 
 
 def _eye(size, dtype=None, **_):
-    return OnCard(torch.eye(size, dtype=dtype))
+    return OnCard.__torch_dispatch__(aten.eye.default, (), (size,), {"dtype": dtype})
 
 
 def _copy_from(source, target, non_blocking=False):
+    card.wait("a copy")
     _values(target).copy_(_values(source))
     return target
 

@@ -227,16 +227,26 @@ def export(
 
 
 @app.command()
-def selftest(device: DeviceOption = "auto", as_json: AsJson = False) -> None:
+def selftest(
+    device: DeviceOption = "auto",
+    speed: Annotated[bool, Option("--speed", help="Also time each way of taking a step.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Prove the engine on this machine's device."""
-    from segtrain.workflows.selftest import selftest
+    from segtrain.device import find_device
+    from segtrain.workflows.selftest import selftest, time_paths
 
     with displaying() as display:
-        name, verdicts = selftest(device, display)
+        found = find_device(device, "auto", display)
+        verdicts = selftest(found, device, display)
+        timings = time_paths(found, display) if speed else []
     if as_json:
-        tables.print_json({"device": name, "checks": [asdict(verdict) for verdict in verdicts]})
+        report = {"device": found.name, "checks": [asdict(verdict) for verdict in verdicts]}
+        tables.print_json(report | {"speed": list(map(asdict, timings))} if speed else report)
     else:
-        tables.print_verdicts(name, verdicts)
+        tables.print_verdicts(found.name, verdicts)
+        if speed:
+            tables.print_timings(timings)
     if failed := [verdict.check for verdict in verdicts if not verdict.passed]:
         raise SegtrainError(f"the self-test failed: {', '.join(failed)}.")
 

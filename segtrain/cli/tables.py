@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from segtrain.workflows.check import CheckResult
     from segtrain.workflows.plan import Outlook
     from segtrain.workflows.reporting import Result
-    from segtrain.workflows.selftest import Verdict
+    from segtrain.workflows.selftest import Timing, Verdict
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 PIPED_WIDTH = 160
@@ -136,3 +136,11 @@ def print_verdicts(device_name: str, verdicts: Sequence["Verdict"]) -> None:
     out.print(f"Self-test on {device_name}")
     rows = ((v.check, "pass" if v.passed else "FAIL", v.detail) for v in verdicts)
     _table(("check", "result", "found"), rows)
+
+
+def print_timings(timings: Sequence["Timing"]) -> None:
+    rows = (
+        (t.job, t.shape, t.path, f"{t.patches_per_second:,.1f}", "chosen" if t.chosen else "")
+        for t in timings
+    )
+    _table(("job", "shape", "path", "patches a second", ""), rows)

@@ -33,6 +33,7 @@ from segtrain.threads import map_ahead
 
 CACHE_VERSION = 1
 POSITIONS_A_CLASS = 1000
+POSITION_BYTES = 12  # three int32
 
 
 class Header(Frozen):
@@ -53,21 +54,31 @@ class CachedCase:
     path: Path
     header: Header
 
-    def open(self) -> tuple[Array, Array, Array]:
-        """The image, the codes, and the positions (present class, sample, axis).
+    def open(self) -> tuple[Array, Array]:
+        """The image and the codes.
 
         The map closes with its last view, so a large data set holds no files open.
         """
         with self.path.open("rb", buffering=0) as file:
             raw = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        shape = self.header.shape
-        codes_start = 2 * math.prod(shape)
-        codes_end = codes_start + np.dtype(self.header.code_type).itemsize * math.prod(shape[1:])
+        shape, (codes_start, codes_end) = self.header.shape, self._codes_span
         return (
             raw[:codes_start].view(np.float16).reshape(shape),
             raw[codes_start:codes_end].view(self.header.code_type).reshape(shape[1:]),
-            raw[codes_end:].view(np.int32).reshape(-1, POSITIONS_A_CLASS, 3),
         )
+
+    def position(self, class_number: int, sample: int) -> Array:
+        """One of the `POSITIONS_A_CLASS` voxels that were sampled from a class that is present."""
+        row = self.header.present.index(class_number) * POSITIONS_A_CLASS + sample
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self._codes_span[1] + row * POSITION_BYTES)
+            return np.frombuffer(file.read(POSITION_BYTES), np.int32)
+
+    @property
+    def _codes_span(self) -> tuple[int, int]:
+        channels, voxels = self.header.shape[0], math.prod(self.header.shape[1:])
+        start = 2 * channels * voxels
+        return start, start + np.dtype(self.header.code_type).itemsize * voxels
 
 
 def working_geometry(survey: Survey, slice_axis: Axis) -> tuple[list[int], list[float]]:

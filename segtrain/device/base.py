@@ -44,8 +44,9 @@ class Device:
         return tensor_room(self.kind, self.memory_bytes)
 
     @property
-    def fuses_optimizers(self) -> bool:
-        return self.kind in ("cpu", "cuda")
+    def host(self) -> torch.device:
+        """Where tensors wait that are offloaded from this device."""
+        return torch.device("cpu")
 
     @property
     def can_capture(self) -> bool:
@@ -150,6 +151,3 @@ class Device:
 
     def release_memory(self) -> None:
         """Give back what an allocator holds, after running out."""
-
-    def should_compile(self, budget_seconds: float | None) -> bool:
-        return self.no_triton_reason is None and (budget_seconds or 0) >= 1800

@@ -158,6 +158,7 @@ class Cuda(Device):
 
     def release_memory(self) -> None:
         gc.collect()  # A failed pass can leave tensors in cycles of frames.
+        torch.cuda.synchronize(self.handle)  # A graph that was dropped may still be running.
         torch.cuda.empty_cache()
 
 

@@ -57,9 +57,7 @@ def missing_triton_reason(is_installed: bool, capability: tuple[int, int]) -> st
     if not is_installed:
         return "Triton is not installed"
     if capability < (7, 0):
-        return (
-            f"Triton does not run at compute capability {capability[0]}.{capability[1]}"
-        )
+        return f"Triton does not run at compute capability {capability[0]}.{capability[1]}"
     return None
 
 

@@ -38,6 +38,7 @@ def make_plan(
     precision = device.precision(config.engine.precision)
     slices = None if config.model.type == "unet3d" else config.model.slices
     slices = source.network.slices if source else slices
+    device.tune(precision, slices is None, on_event)
     effort = plan_effort(Budget.of(config.train), device, precision, slices, ranks)
     # Held-out cases count too, so that every fold gets the same preprocessing.
     surveys = [study.surveys[case] for case in sorted((*study.split.train, *study.split.val))]
@@ -159,7 +160,7 @@ class _Planner:
         record("data.spacing", config.data.spacing, format_axes(preprocessing.spacing_mm), reason)
         fits = f"sized for {effort.reason}"
         record("model.features", config.model.features, [s.features for s in network.stages], fits)
-        reason = "only a large budget repays a deep residual encoder"
+        reason = "only a large budget and large scans repay a deep residual encoder"
         record("model.residual", config.model.residual, network.residual, reason)
         strides = [format_axes(stage.stride).replace(" ", "") for stage in network.stages[1:]]
         record("strides", "auto", strides, "the finest axes are halved first")

@@ -6,7 +6,7 @@ import numpy as np
 
 from segtrain.config import Config
 from segtrain.errors import InputError
-from segtrain.events import Alarm, OnEvent
+from segtrain.events import Alarm, Note, OnEvent
 from segtrain.geometry import AXES, Axis
 from segtrain.model.losses import term_count
 from segtrain.plan import Labelling, Objective, Recipe
@@ -24,6 +24,8 @@ OPTIMIZERS = {
 # A model starts to learn its scans by heart after this many looks at each, times the square root
 # of their number. Before that, strong augmentation only slows it down.
 BY_HEART_PASSES = 5
+# nnU-Net's whole schedule shows each scan of a small data set about this often.
+AMPLE_PASSES = 10_000
 FINE_TUNING_LR_SHARE = 0.3
 VALIDATION_SHARE = 0.02  # of the training time
 
@@ -83,6 +85,13 @@ def plan_recipe(
     seen = (
         f"each scan is seen about {passes:,.0f} times" if passes >= 2 else "no scan is seen twice"
     )
+    if passes > 2 * AMPLE_PASSES:
+        on_event(
+            Note(
+                f"In this budget {seen}. 1/{passes / AMPLE_PASSES:,.0f} of it should do as "
+                "well. The rest is better spent on --cv, whose folds predict together."
+            )
+        )
     is_by_heart = passes >= BY_HEART_PASSES * math.sqrt(len(fingerprint.surveys))
     strength = "strong" if is_by_heart else "light"
     augment = reasons.choose("train.augment", train.augment, strength, seen)

@@ -49,6 +49,17 @@ def choose_size(
     A small scan's patch leaves part of a step over. More features repay that better than a larger
     batch, but not if the patch has to shrink for them.
     """
+    size = _widest_size(config, fingerprint, ends, step_flops, ranks)
+    if size.network.residual and size.step_flops < RESIDUAL_FROM_FLOPS / 2:
+        # The scans are too small to fill the step, and a deep encoder adds little on such data.
+        plain_flops = min(step_flops, 0.99 * RESIDUAL_FROM_FLOPS)
+        return _widest_size(config, fingerprint, ends, plain_flops, ranks)
+    return size
+
+
+def _widest_size(
+    config: Config, fingerprint: Fingerprint, ends: tuple[int, int], step_flops: float, ranks: int
+) -> Size:
     usual = max(width for width, least_flops in WIDTHS if step_flops >= least_flops)
     families = (_family(config, ends, w, step_flops) for w, _ in WIDTHS if w >= usual)
     size = _spaced_size(config, fingerprint, next(families), step_flops, ranks)

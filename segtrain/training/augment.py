@@ -1,28 +1,16 @@
-"""Augmentation. A sample's parameters are drawn on the host, then applied on the device.
+"""Draws a batch's augmentation on the host. `transforms` applies it on the device."""
 
-Rotation and scaling share one resampling, and mirroring needs none: the sampler flips a crop as
-it copies it.
-"""
-
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
-import torch
-from scipy.spatial.transform import Rotation
-from torch import Tensor
-from torch.nn import functional
 
-from segtrain.data.cache import Header
-from segtrain.device import Device
 from segtrain.geometry import Array
 from segtrain.plan import Plan
 
 # Above this ratio of slice step to pixel size, nothing may mix neighbouring slices.
-THICK_SLICE_RATIO = 2.0
-BLUR_RADIUS = 2
+IN_PLANE_ABOVE_RATIO = 2.0
+INVERTED_GAMMA_SHARE = 0.25
 
 # Each change's probability, and the range of its parameter.
 STRENGTHS: dict[str, dict[str, tuple[float, float, float]]] = {
@@ -41,176 +29,75 @@ STRENGTHS: dict[str, dict[str, tuple[float, float, float]]] = {
         "brightness": (0.15, -0.25, 0.25),
         "contrast": (0.3, 0.75, 1.25),
         "resolution": (0.15, 0.5, 1.0),
-        "gamma": (0.3, 0.7, 1.5),
-        "inverted_gamma": (0.1, 0.7, 1.5),
+        "gamma": (0.37, 0.7, 1.5),
     },
 }
 
 
 @dataclass(frozen=True)
-class Draw:
-    """One sample's augmentation."""
+class AugmentParams:
+    """A batch's augmentation. Each array has a row for each sample."""
 
-    flipped: tuple[int, ...]  # axes, counted from the end
-    warp: Array | None  # 3x3: from voxel offsets in the patch to those in the scan
-    changes: dict[str, Array]  # by name, a parameter a channel
+    drawn: dict[str, Array]  # by change: whether the sample gets it
+    # By change: a parameter for each channel. For `warp`, which is rotation and scale together,
+    # the 3x3 matrix from voxel offsets in the patch to those in the scan.
+    values: dict[str, Array]
+    noise_offsets: Array
+    inverts_gamma: Array
     in_plane: bool
-    noise_offset: int
 
-    def crop_shape(self, patch: Sequence[int]) -> Array:
-        """The crop that the warped patch lies in. It has the patch's centre."""
-        size = np.array(patch)
-        if self.warp is None:
-            return size
-        margin = np.ceil((np.abs(self.warp) @ (size - 1) - (size - 1)) / 2 - 1e-9)
-        return np.asarray(size + 2 * np.maximum(margin, 0).astype(int))
+    def __getitem__(self, rows: slice | Array) -> "AugmentParams":
+        return AugmentParams(
+            {name: drawn[rows] for name, drawn in self.drawn.items()},
+            {name: values[rows] for name, values in self.values.items()},
+            self.noise_offsets[rows],
+            self.inverts_gamma[rows],
+            self.in_plane,
+        )
 
-
-def draw_augmentation(random: np.random.Generator, plan: Plan, header: Header) -> Draw:
-    spacing_mm = np.array(header.spacing_mm)
-    extent_mm = spacing_mm * plan.patch
-    in_plane = bool(
-        plan.network.slices
-        or spacing_mm[0] > THICK_SLICE_RATIO * spacing_mm[1:].min()
-        or 3 * extent_mm[0] < extent_mm[1:].max()
-    )
-    counts = {"rotation": 3, "scale": 1}
-    changes = {
-        name: random.uniform(low, high, counts.get(name, plan.network.in_channels))
-        for name, (chance, low, high) in STRENGTHS[plan.recipe.augment].items()
-        if random.random() < chance
-    }
-    warp = None
-    if changes.keys() & counts:
-        degrees, scales = changes.pop("rotation", np.zeros(3)), changes.pop("scale", np.ones(1))
-        moves = np.array([not in_plane, True, True])
-        degrees = degrees * (1, moves[0], moves[0])
-        in_mm = Rotation.from_euler("xyz", degrees, degrees=True).as_matrix()
-        warp = (in_mm * np.where(moves, scales, 1)) * spacing_mm / spacing_mm[:, None]
-    mirrored = (n - 3 for n, axis in enumerate(header.axes) if axis in plan.recipe.mirror)
-    flipped = tuple(axis for axis in mirrored if random.random() < 0.5)
-    return Draw(flipped, warp, changes, in_plane, int(random.integers(2**31)))
+    def crop_shape(self, patch: Sequence[int]) -> tuple[int, ...]:
+        """The smallest crop round the patch's centre in which every warped patch lies."""
+        if "warp" not in self.values:
+            return tuple(patch)
+        span = np.array(patch) - 1
+        margin = np.ceil(((np.abs(self.values["warp"]) @ span).max(0) - span) / 2 - 1e-9)
+        return tuple((patch + 2 * np.maximum(margin, 0).astype(int)).tolist())
 
 
-@dataclass(frozen=True)
-class Augmenter:
-    """Turns crops into patches. Each change runs once, on all the samples that drew it."""
-
-    plan: Plan
-    device: Device
-
-    def __call__(
-        self, images: Tensor, labels: Tensor, draws: Sequence[Draw]
-    ) -> tuple[Tensor, Tensor]:
-        patches = self._warped(images, draws, self.plan.patch, "bilinear")
-        changes: dict[str, Callable[[Tensor, Tensor, list[Draw]], Tensor]] = {
-            "noise": self._noise,
-            "blur": _blur,
-            "brightness": lambda images, shift, _: images + shift,
-            "contrast": lambda images, factor, _: images * factor,
-            "resolution": _lower_resolution,
-            "gamma": lambda images, power, _: _gamma(images, power),
-            "inverted_gamma": lambda images, power, _: -_gamma(-images, power),
-        }
-        for name, change in changes.items():
-            if rows := [row for row, draw in enumerate(draws) if name in draw.changes]:
-                chosen = [draws[row] for row in rows]
-                values = self._upload([draw.changes[name] for draw in chosen])
-                index = self.device.upload(torch.tensor(rows))
-                patches[index] = change(patches[index], values[..., None, None, None], chosen)
-        return patches, self.labels(labels, draws)
-
-    def labels(self, labels: Tensor, draws: Sequence[Draw]) -> Tensor:
-        shape = self.plan.network.output_shape(self.plan.patch)
-        return self._warped(labels, draws, shape, "nearest").to(labels.dtype)
-
-    def _warped(
-        self, crops: Tensor, draws: Sequence[Draw], shape: Sequence[int], mode: str
-    ) -> Tensor:
-        crops = self.device.upload(crops)
-        patches = _centre(crops, shape).to(torch.float32, copy=True)
-        for in_plane in (False, True):
-            warps = {
-                row: draw.warp
-                for row, draw in enumerate(draws)
-                if draw.warp is not None and draw.in_plane == in_plane
-            }
-            if not warps:
-                continue
-            index = self.device.upload(torch.tensor(list(warps)))
-            source = _centre(crops, [shape[0], *crops.shape[3:]]) if in_plane else crops
-            source = source[index].float().flatten(1, 2 if in_plane else 1)
-            grid = self._grid(list(warps.values()), shape[in_plane:], source.shape[2:])
-            sampled = functional.grid_sample(source, grid, mode, align_corners=False)
-            patches[index] = sampled.view(len(warps), -1, *shape)
-        return patches
-
-    def _grid(self, warps: list[Array], shape: Sequence[int], crop: Sequence[int]) -> Tensor:
-        """Sampling positions, summed axis by axis: `affine_grid` would multiply in TF32 or fp16."""
-        dims = len(shape)
-        scaled = np.array(warps)[:, -dims:, -dims:] * (2 / np.array(crop))[:, None]
-        matrices = self._upload(scaled[:, ::-1])
-        grid = torch.zeros((), device=matrices.device)
-        for axis, size in enumerate(shape):
-            offsets = torch.arange(size, device=matrices.device) - (size - 1) / 2
-            along = offsets.view(-1, *[1] * (dims - axis))
-            grid = grid + along * matrices[:, :, axis].reshape(-1, *[1] * dims, dims)
-        return grid
-
-    def _noise(self, images: Tensor, deviations: Tensor, draws: list[Draw]) -> Tensor:
-        size = images[0].numel()
-        starts = (draw.noise_offset % size for draw in draws)
-        noise = torch.stack([self._noise_pool[start : start + size] for start in starts])
-        return images + deviations * noise.view(images.shape)
-
-    @cached_property
-    def _noise_pool(self) -> Tensor:
-        """Fixed noise, read from a drawn offset: no device's generator has to be reproducible."""
-        size = 2 * self.plan.network.in_channels * math.prod(self.plan.patch)
-        return self._upload(np.random.default_rng(self.plan.seed).standard_normal(size, np.float32))
-
-    def _upload(self, values: np.typing.ArrayLike) -> Tensor:
-        return self.device.upload(torch.from_numpy(np.array(values, np.float32)))
+def keeps_to_planes(plan: Plan, spacings_mm: Array) -> bool:
+    """Whether slices must stay apart: in 2.5D, for a flat patch, or if any case's are thick."""
+    extents_mm = spacings_mm * plan.patch
+    is_thick = spacings_mm[:, 0] > IN_PLANE_ABOVE_RATIO * spacings_mm[:, 1:].min(1)
+    is_flat = 3 * extents_mm[:, 0] < extents_mm[:, 1:].max(1)
+    return bool(plan.network.slices or is_thick.any() or is_flat.any())
 
 
-def _centre(crops: Tensor, shape: Sequence[int]) -> Tensor:
-    for axis, size in enumerate(shape, start=2):
-        crops = crops.narrow(axis, (crops.shape[axis] - size) // 2, size)
-    return crops
+def draw_augmentation(
+    random: np.random.Generator, plan: Plan, spacings_mm: Array, in_plane: bool
+) -> AugmentParams:
+    """For samples whose cases have these spacings, (sample, axis)."""
+    size, drawn, values = len(spacings_mm), {}, {}
+    for name, (chance, low, high) in STRENGTHS[plan.recipe.augment].items():
+        count = {"rotation": 3, "scale": 1}.get(name, plan.network.in_channels)
+        drawn[name] = random.random(size) < chance
+        values[name] = random.uniform(low, high, (size, count))
+    if "rotation" in drawn:
+        is_rotated, is_scaled = drawn.pop("rotation"), drawn.pop("scale")
+        degrees = np.where(is_rotated[:, None], values.pop("rotation"), 0)
+        scales = np.where(is_scaled[:, None], values.pop("scale"), np.ones(3))
+        if in_plane:
+            degrees[:, 1:], scales[:, 0] = 0, 1
+        in_mm = _rotations(np.radians(degrees)) * scales[:, None]
+        drawn["warp"] = is_rotated | is_scaled
+        values["warp"] = in_mm * spacings_mm[:, None] / spacings_mm[:, :, None]
+    inverts_gamma = random.random(size) < INVERTED_GAMMA_SHARE
+    return AugmentParams(drawn, values, random.integers(2**31, size=size), inverts_gamma, in_plane)
 
 
-def _blur(images: Tensor, sigmas: Tensor, draws: list[Draw]) -> Tensor:
-    offsets = range(-BLUR_RADIUS, BLUR_RADIUS + 1)
-    weights = torch.stack([torch.exp(-0.5 * (offset / sigmas) ** 2) for offset in offsets])
-    weights = weights / weights.sum(0)
-
-    def along(axis: int, images: Tensor) -> Tensor:
-        padding = [BLUR_RADIUS * (axis == n) for n in (4, 4, 3, 3, 2, 2)]
-        padded, size = functional.pad(images, padding, "replicate"), images.shape[axis]
-        return sum((w * padded.narrow(axis, n, size) for n, w in enumerate(weights)), 0 * images)
-
-    in_plane = along(3, along(4, images))
-    if all(draw.in_plane for draw in draws):
-        return in_plane
-    rows = zip(draws, in_plane, along(2, in_plane), strict=True)
-    return torch.stack([flat if draw.in_plane else full for draw, flat, full in rows])
-
-
-def _lower_resolution(images: Tensor, _: Tensor, draws: list[Draw]) -> Tensor:
-    results = []
-    for image, draw in zip(images, draws, strict=True):
-        coarse = [max(1, round(size * draw.changes["resolution"][0])) for size in image.shape[1:]]
-        coarse[0] = image.shape[1] if draw.in_plane else coarse[0]
-        small = functional.interpolate(image[None], coarse, mode="nearest-exact")
-        results.append(functional.interpolate(small, image.shape[1:], mode="trilinear"))
-    return torch.cat(results)
-
-
-def _gamma(images: Tensor, powers: Tensor) -> Tensor:
-    """Bend the intensities, and keep their mean and deviation."""
-    voxels = (2, 3, 4)
-    low, high = images.amin(voxels, keepdim=True), images.amax(voxels, keepdim=True)
-    bent = ((images - low) / (high - low + 1e-7)) ** powers
-    deviation, mean = torch.std_mean(images, voxels, keepdim=True)
-    bent_deviation, bent_mean = torch.std_mean(bent, voxels, keepdim=True)
-    return (bent - bent_mean) * (deviation / (bent_deviation + 1e-7)) + mean
+def _rotations(angles: Array) -> Array:
+    """Matrices that turn about each axis in turn. SciPy's would double the sampler's time."""
+    matrices = np.tile(np.eye(3), (3, len(angles), 1, 1))
+    for matrix, angle, (i, j) in zip(matrices, angles.T, [(1, 2), (2, 0), (0, 1)], strict=True):
+        matrix[:, i, i] = matrix[:, j, j] = np.cos(angle)
+        matrix[:, i, j], matrix[:, j, i] = -np.sin(angle), np.sin(angle)
+    return np.asarray(matrices[2] @ matrices[1] @ matrices[0])

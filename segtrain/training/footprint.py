@@ -1,12 +1,9 @@
 """How much memory a step takes, found by running the real engine on fake tensors."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
-from torch import nn
-from torch.nn.functional import instance_norm
 
 from segtrain.config import format_bytes
 from segtrain.device import Device
@@ -14,11 +11,11 @@ from segtrain.errors import InputError
 from segtrain.memory import estimating
 from segtrain.model.unet import UNet
 from segtrain.plan import Plan, format_axes
-from segtrain.training.augment import Draw
+from segtrain.training.batches import Batch
 from segtrain.training.engine import Engine
 from segtrain.training.execution import Execution
+from segtrain.training.paths import PLAIN, StepPath
 from segtrain.training.ranks import Ranks
-from segtrain.training.sampling import Batch
 
 
 @dataclass(frozen=True)
@@ -32,36 +29,41 @@ class Footprint:
     activations: dict[str, int]  # what each stage keeps for the backward pass
 
 
-def blank_batch(plan: Plan, size: int, host: torch.device) -> Batch:
-    channels, output = plan.network.in_channels, plan.network.output_shape(plan.patch)
-    images = torch.zeros(size, channels, *plan.patch, dtype=torch.float16, device=host)
-    labels = torch.zeros(size, plan.label_layers, *output, dtype=torch.int16, device=host)
-    return Batch(images, labels, (Draw((), None, {}, False, 0),) * size, ("",) * size)
+class _FakeAccelerator(Device):
+    """Fake CUDA tensors cannot run a module, so fake CPU tensors stand in for them.
+
+    The network and the loss choose their own types, so autocast gives the same sizes.
+    """
+
+    @property
+    def is_cpu(self) -> bool:
+        return False
+
+    @property
+    def host(self) -> torch.device:
+        return torch.device("meta")  # which is not tallied
 
 
-def estimate_footprint(plan: Plan, execution: Execution, device: Device) -> Footprint:
-    # Fake CUDA tensors cannot run a module. The network and the loss choose their own types, so
-    # autocast gives the same sizes on fake CPU tensors.
-    stand_in = Device(torch.device("cpu"), device.memory_bytes)
+def blank_batch(plan: Plan) -> Batch:
+    size, output = plan.recipe.batch_size, plan.network.output_shape(plan.patch)
+    images = torch.zeros(size, plan.network.in_channels, *plan.patch)
+    labels = torch.zeros(size, plan.label_layers, *output, dtype=torch.int16)
+    return Batch(images, labels, ("",) * size)
+
+
+def estimate_footprint(
+    plan: Plan, execution: Execution, device: Device, path: StepPath = PLAIN
+) -> Footprint:
+    """Compiling changes the tensors in ways that cannot be seen here, and is left out."""
+    stand_in = (Device if device.is_cpu else _FakeAccelerator)(torch.device("cpu"), 0)
     with estimating() as tally:
         network = UNet(plan.network)
-        engine = Engine(plan, network, stand_in, execution, Ranks())
-        engine.scaler = torch.amp.GradScaler("cpu", enabled=False)
         if not device.is_cpu:
-            _as_on_an_accelerator(engine)
+            network.imitate_accelerator()
+        engine = Engine(plan, network, stand_in, execution, Ranks(), StepPath(fused=path.fused))
         weights = sum(weight.nbytes for weight in network.parameters())
-
-        # A step after the first finds the optimiser's state already there.
-        for weight in (*network.parameters(), *engine.loss.parameters()):
-            weight.grad = torch.zeros_like(weight)
-        engine.optimizer.step()
-        engine.optimizer.zero_grad()
-        optimizer = tally.live_bytes - weights
-
-        # A second micro-batch finds the first one's gradients. A third adds nothing.
-        batch = blank_batch(
-            plan, min(plan.recipe.batch_size, 2 * execution.micro_batch), engine.host
-        )
+        optimizer = tally.live_bytes - 2 * weights
+        batches = [blank_batch(plan) for _ in range(2 if path.captured else 1)]
         marks = [("inputs", tally.live_bytes)]
         stages = [(f"encoder {n}", stage) for n, stage in enumerate(network.encoder)]
         stages += [(f"decoder {n}", stage) for n, stage in enumerate(network.decoder)]
@@ -76,18 +78,9 @@ def estimate_footprint(plan: Plan, execution: Execution, device: Device) -> Foot
         for name, stage in stages:
             stage.register_forward_hook(lambda *_, name=name: mark(name))
         engine.loss.register_forward_pre_hook(lambda *_: mark("head and loss"))
-        engine.compute_gradients(batch)
+        # A third micro-batch takes no more than the second.
+        engine.take_step(batches[0][: 2 * execution.micro_batch])
         return Footprint(tally.peak_bytes, weights, weights, optimizer, activations)
-
-
-def _as_on_an_accelerator(engine: Engine) -> None:
-    """Undo what the CPU does its own way. The meta device, which is not tallied, is the host."""
-    engine.host = torch.device("meta")
-    for weight in engine.network.parameters():
-        weight.data = weight.data.to(memory_format=torch.contiguous_format, copy=True)
-    for norm in engine.network.modules():
-        if isinstance(norm, nn.GroupNorm) and norm.num_groups == norm.num_channels:
-            norm.forward = partial(instance_norm, weight=norm.weight, bias=norm.bias)  # type: ignore[method-assign]
 
 
 def first_fitting(plan: Plan, rungs: list[Execution], device: Device) -> tuple[int, Footprint]:

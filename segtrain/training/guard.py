@@ -1,8 +1,14 @@
-"""Takes steps through the engine, and answers each way in which one can go wrong."""
+"""Takes steps through the engine, and answers each way in which one can go wrong.
+
+An accelerator's result is read a step late, so that it always has work queued. The step after a
+bad one changes nothing, and is launched again. So a run learns the same however late it reads.
+"""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -11,39 +17,77 @@ from torch import Tensor, nn
 from segtrain.device import safer_precision
 from segtrain.errors import SegtrainError, some
 from segtrain.events import Alarm, Note, OnEvent
+from segtrain.training.batches import Batch, Batches
 from segtrain.training.engine import Engine, StepResult
 from segtrain.training.execution import SPLIT_STATISTICS, Execution
 from segtrain.training.footprint import does_not_fit
+from segtrain.training.paths import PLAIN
 from segtrain.training.ranks import Setback
-from segtrain.training.sampling import Batch
 
 T = TypeVar("T")
 MOST_BAD_STEPS_IN_A_ROW = 5
 VANISHED_FOR_STEPS = 10
 
 
+@dataclass
+class _Pending:
+    step: int
+    lr: float
+    read: Callable[[], StepResult] | None = None  # once it is launched
+
+
 class Guard:
-    def __init__(self, engine: Engine, lower_rungs: list[Execution], on_event: OnEvent) -> None:
-        self._engine = engine
+    def __init__(
+        self, engine: Engine, batches: Batches, lower_rungs: list[Execution], on_event: OnEvent
+    ) -> None:
+        self._engine, self._batches = engine, batches
         self._lower_rungs = list(lower_rungs)
         self._on_event = on_event
+        self._pending: deque[_Pending] = deque()
         self._bad_steps = 0
         self._vanished_for: Counter[str] = Counter()
         self._has_said_vanished = False
 
-    def step(self, step: int, batch: Batch, lr: float) -> StepResult:
-        """One step, redone in less memory or in a safer precision for as long as that can help."""
+    def step(self, step: int, lr: float) -> dict[int, StepResult]:
+        """Launch a step. Gives the results that are now known, by step."""
+        self._pending.append(_Pending(step, lr))
+        return self._read_results(leaving=0 if self._engine.device.is_cpu else 1)
+
+    def finish(self) -> dict[int, StepResult]:
+        """Wait for every step that has been launched."""
+        return self._read_results(leaving=0)
+
+    def batch(self, step: int) -> Batch:
+        engine = self._engine
+        return engine.ranks.together(lambda: self._batches.at(step, engine.execution.micro_batch))
+
+    def _read_results(self, leaving: int) -> dict[int, StepResult]:
+        """A bad step is redone in a safer precision for as long as that can help."""
+        results: dict[int, StepResult] = {}
         while True:
-            result = self.within_memory(lambda: self._engine.step(batch, lr))
+            for pending in self._pending:
+                pending.read = pending.read or self.retrying(partial(self._launch, pending))
+            if len(self._pending) <= leaving:
+                return results
+            oldest = self._pending[0]
+            assert oldest.read is not None
+            result = oldest.read()
             if result.is_sound:
                 self._bad_steps = 0
                 self._watch_gradients(result)
-                return result
-            if not self._recover(step, batch, result):
-                return result
+            else:
+                self._engine.carry_on()
+                for pending in self._pending:
+                    pending.read = None
+                if self._recover(oldest.step, result):
+                    continue
+            results[self._pending.popleft().step] = result
 
-    def within_memory(self, work: Callable[[], T]) -> T:
-        """Do `work`, in less memory or without the compiler if it must."""
+    def _launch(self, pending: _Pending) -> Callable[[], StepResult]:
+        return self._engine.launch(self.batch(pending.step), pending.lr)
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """Do `work`, in less memory or by a simpler path if it must."""
         while True:
             try:
                 return work()
@@ -53,49 +97,54 @@ class Guard:
                 if (own := Setback.of(error)) is None:
                     raise
                 kind, cause = own.kind, own.cause
-                if self._engine.ranks.count > 1:
-                    # The others have gone on to a later meeting. A retry would hang them all.
-                    raise SegtrainError(
-                        f"rank {self._engine.ranks.rank} failed where no retry is possible: "
-                        f"{cause} Lower engine.memory, and run the same command to resume."
-                    ) from error
+                self._engine.ranks.require_alone(cause)
             # Not in a handler: the error's traceback keeps the activations alive.
-            if kind == "compiler":
-                self._stop_compiling(cause)
+            if kind == "path":
+                self._simplify(cause)
             else:
                 self._step_down(cause)
 
-    def _stop_compiling(self, cause: str) -> None:
-        engine = self._engine
-        if engine.forward is engine.network:
-            raise SegtrainError(f"torch's compiler failed, although it is off: {cause}")
-        engine.forward = engine.network
-        self._on_event(Note(f"torch.compile cannot run here, so it is off: {cause}"))
+    def _simplify(self, cause: str) -> None:
+        engine, failed = self._engine, self._engine.path
+        if failed == PLAIN:
+            raise SegtrainError(f"a plain step failed: {cause}")
+        engine.use(engine.execution, failed.simpler())
+        self._on_event(Note(f"A {failed.name} step failed: {cause} Going on: {engine.path}."))
 
     def _step_down(self, cause: str) -> None:
-        engine = self._engine
-        engine.optimizer.zero_grad()
-        engine.device.release_memory()
-        if not self._lower_rungs:
-            advice = does_not_fit(engine.plan, engine.execution, engine.device)
+        """Give up what costs the least speed first: the cache's place, the graph, then a rung."""
+        engine, execution = self._engine, self._engine.execution
+        engine.free_graph()
+        if any(engine.ranks.gather(self._batches.leave_device())):
+            change = "patches from the host"
+        elif engine.path.captured:
+            engine.use(execution, engine.path.replace(captured=False))
+            change = "no graph"
+        elif self._lower_rungs:
+            engine.use(self._lower_rungs.pop(0).replace(precision=execution.precision), engine.path)
+            change = str(engine.execution)
+        else:
+            advice = does_not_fit(engine.plan, execution, engine.device)
             raise SegtrainError(
                 f"out of memory. The last checkpoint is intact. {advice}\nTorch says: {cause}"
             )
-        engine.use(self._lower_rungs.pop(0).replace(precision=engine.execution.precision))
-        self._on_event(Alarm(f"Out of memory. Redoing the step, and going on: {engine.execution}."))
-        if engine.execution.splits_statistics(engine.plan, engine.ranks.count):
+        engine.device.release_memory()
+        self._on_event(Alarm(f"Out of memory. Redoing the step, and going on: {change}."))
+        if engine.execution != execution and engine.execution.splits_statistics(
+            engine.plan, engine.ranks.count
+        ):
             self._on_event(Alarm(SPLIT_STATISTICS))
 
-    def _recover(self, step: int, batch: Batch, result: StepResult) -> bool:
+    def _recover(self, step: int, result: StepResult) -> bool:
         """Say what went wrong. True if the step is worth redoing."""
         engine, device = self._engine, self._engine.device
-        layer, cases = self._diagnose(batch)
+        layer, cases = self._diagnose(step)
         what = f"the output of {layer}" if layer else "the loss"
         what = "the gradient" if math.isfinite(result.loss) else what
         precision = engine.execution.precision
         found = f"At step {step + 1} in {precision}, {what} is not finite (cases: {some(cases)})."
         if safer := safer_precision(precision, device.kind, device.has_bf16):
-            engine.use(engine.execution.replace(precision=safer))
+            engine.use(engine.execution.replace(precision=safer), engine.path)
             self._on_event(Alarm(f"{found} The weights are clean. Going on in {safer}."))
             return True
         self._bad_steps += 1
@@ -107,10 +156,16 @@ class Guard:
         self._on_event(Alarm(f"{found} The step is skipped."))
         return False
 
-    def _diagnose(self, batch: Batch) -> tuple[str | None, list[str]]:
+    def _diagnose(self, step: int) -> tuple[str | None, list[str]]:
+        """The first layer whose output is not finite, and the step's cases."""
         ranks = self._engine.ranks
-        layer = self.within_memory(lambda: ranks.together(lambda: self._first_bad_layer(batch)))
-        layers, cases = zip(*ranks.gather((layer, batch.cases)), strict=True)
+
+        def replay() -> tuple[str | None, tuple[str, ...]]:
+            batch = self.batch(step)
+            return ranks.together(lambda: self._first_bad_layer(batch)), batch.cases
+
+        self._engine.free_graph()
+        layers, cases = zip(*ranks.gather(self.retrying(replay)), strict=True)
         return next(filter(None, layers), None), sorted({case for own in cases for case in own})
 
     def _first_bad_layer(self, batch: Batch) -> str | None:
@@ -127,9 +182,8 @@ class Guard:
         try:
             with torch.no_grad(), engine.restoring_statistics():
                 for part in batch.split(engine.execution.micro_batch):
-                    images, _ = engine.augment(part.images, part.labels, part.draws)
                     with engine.device.autocast(engine.execution.precision):
-                        engine.network(images)
+                        engine.network(part.images)
         finally:
             for hook in hooks:
                 hook.remove()

@@ -25,7 +25,8 @@ GROWTH_BYTES, GROWTH_SHARE = 64 * 2**20, 0.05
 
 def is_recorded(step: int) -> bool:
     """Rows thin out as a run goes on, so that a week of training is a small file."""
-    return step % (1 if step <= 100 else 10 if step <= 10_000 else 100) == 0
+    interval: int = 1 if step <= 100 else 10 ** max(1, len(str(step)) - 3)
+    return step % interval == 0
 
 
 def steady_growth_bytes(memory_bytes: Sequence[float]) -> float | None:

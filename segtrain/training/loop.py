@@ -1,15 +1,12 @@
 """The training loop."""
 
-import itertools
 import time
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass, field
 
 from segtrain.device import process_bytes
 from segtrain.errors import Interrupted
 from segtrain.events import Alarm, OnEvent, Progress
-from segtrain.threads import map_ahead
 from segtrain.training.engine import Engine, StepResult
 from segtrain.training.guard import Guard
 from segtrain.training.history import History, is_recorded
@@ -39,16 +36,17 @@ class Loop:
         """Train until the budget is spent. On a signal, save and raise `Interrupted`."""
         recipe = self.engine.plan.recipe
         started, saved_at = time.perf_counter() - state.seconds, state.seconds
-        ahead = 1 if self.engine.device.is_cpu else 3
-        batches = map_ahead(self.sampler.at, itertools.count(state.step), ahead)
-        with closing(batches), deferred_signals() as own_signals:
+        with deferred_signals() as own_signals:
             while not state.is_finished:
-                result = self.guard.step(state.step, next(batches), state.lr(recipe))
+                results = self.guard.step(state.step, state.lr(recipe))
                 seconds, signals = self._agree(time.perf_counter() - started, own_signals)
-                before, state = state, state.advanced(result.applied, seconds)
-                self._record(state, result, validate=_tenth(state) > _tenth(before))
-                is_due = result.applied and seconds - saved_at >= self.save_every_seconds
-                if is_due or signals or state.is_finished:
+                before, state = state, state.advanced(seconds)
+                validates = _tenth(state) > _tenth(before)
+                is_due = seconds - saved_at >= self.save_every_seconds
+                if validates or is_due or signals:
+                    results |= self.guard.finish()
+                state = self._record(state, results, validates)
+                if signals or state.is_finished or (is_due and results[before.step].applied):
                     self.save(state)
                     saved_at = seconds
                 if signals:
@@ -61,32 +59,39 @@ class Loop:
         reports = self.engine.ranks.gather((seconds, list(signals)))
         return reports[0][0], [number for _, numbers in reports for number in numbers]
 
-    def _record(self, state: State, result: StepResult, validate: bool) -> None:
-        self.history.note_loss(result.loss)
-        if validate:
-            self._validate(state)
-        if validate or is_recorded(state.step):
-            self.history.add_row(
-                {
-                    "step": state.step,
-                    "seconds": state.seconds,
-                    "lr": result.lr,
-                    "loss_scale": result.loss_scale,
-                    "gradient_norm": result.gradient_norm if result.applied else None,
-                    "memory_bytes": self.engine.device.used_bytes(),
-                    "host_memory_bytes": process_bytes(),
-                    "validation_dice": self._dice if validate else None,
-                }
-            )
+    def _record(self, state: State, results: dict[int, StepResult], validates: bool) -> State:
+        """Write the results down. The last of them is that of the weights to be validated."""
+        for step, result in results.items():
+            is_validated = validates and step + 1 == state.step
+            self.history.note_loss(result.loss)
+            if not result.applied:
+                state = state.replace(skipped_steps=state.skipped_steps + 1)
+            if is_validated:
+                self._validate(state)
+            if is_validated or is_recorded(step + 1):
+                self.history.add_row(
+                    {
+                        "step": step + 1,
+                        "seconds": state.seconds,
+                        "lr": result.lr,
+                        "loss_scale": result.loss_scale,
+                        "gradient_norm": result.gradient_norm if result.applied else None,
+                        "memory_bytes": self.engine.device.used_bytes(),
+                        "host_memory_bytes": process_bytes(),
+                        "validation_dice": self._dice if is_validated else None,
+                    }
+                )
         if state.step % 100 == 0:
             self.history.watch_memory()
         self.on_event(Progress("Training", state.spent, state.budget.amount, self._detail(state)))
+        return state
 
     def _validate(self, state: State) -> None:
         # With nothing held out, training patches still show a model that finds nothing.
         sampler = (self.held_out or self.sampler).without_augmentation()
         batches = self.engine.plan.recipe.validation_batches
-        score = self.guard.within_memory(lambda: score_patches(self.engine, sampler, batches))
+        self.engine.free_graph()  # Its memory serves no other work.
+        score = self.guard.retrying(lambda: score_patches(self.engine, sampler, batches))
         self._dice = score.dice if self.held_out else None
         is_late = state.progress >= BACKGROUND_ALARM_FROM
         if score.only_background and is_late and not self._has_said_background:
@@ -111,4 +116,5 @@ class Loop:
 
 
 def _tenth(state: State) -> int:
+    """The last step always begins a new one."""
     return int(state.progress * VALIDATIONS)

@@ -1,11 +1,13 @@
 """Validation during training, on a fixed set of patches, so that it costs the same for any scan."""
 
+from contextlib import closing
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from segtrain.model.losses import IGNORED
+from segtrain.training.batches import Batch, Batches
 from segtrain.training.engine import Engine
 from segtrain.training.sampling import Sampler
 
@@ -28,19 +30,24 @@ def score_patches(engine: Engine, sampler: Sampler, batches: int) -> PatchScore:
 def _count(engine: Engine, sampler: Sampler, batches: int) -> Tensor:
     """Each class's voxels: found and true, predicted, and true."""
     counts = torch.zeros(3, engine.loss.classes, dtype=torch.int64, device=engine.device.handle)
+    micro_batch = engine.execution.micro_batch
     engine.network.eval()
     try:
-        for step in range(batches):
-            for part in sampler.at(step).split(engine.execution.micro_batch):
-                images, labels = engine.augment(part.images, part.labels, part.draws)
-                with engine.device.autocast(engine.execution.precision):
-                    logits = engine.network(images).flatten(2)
-                labels = labels.flatten(2)
-                is_softmax = engine.plan.loss.activation == "softmax"
-                chosen = logits.max(1, keepdim=True).indices if is_softmax else logits > 0
-                predicted = engine.loss.truth(chosen) & (labels[:, :1] != IGNORED)
-                true = engine.loss.truth(labels)
-                counts += torch.stack([m.sum((0, 2)) for m in (predicted & true, predicted, true)])
+        with closing(Batches(sampler, engine.device)) as source:
+            for step in range(batches):
+                for part in source.at(step, micro_batch).split(micro_batch):
+                    counts += _count_part(engine, part)
     finally:
         engine.network.train()
     return counts
+
+
+def _count_part(engine: Engine, part: Batch) -> Tensor:
+    with engine.device.autocast(engine.execution.precision):
+        logits = engine.network(part.images).flatten(2)
+    labels = part.labels.flatten(2)
+    is_softmax = engine.plan.loss.activation == "softmax"
+    chosen = logits.max(1, keepdim=True).indices if is_softmax else logits > 0
+    predicted = engine.loss.truth(chosen) & (labels[:, :1] != IGNORED)
+    true = engine.loss.truth(labels)
+    return torch.stack([mask.sum((0, 2)) for mask in (predicted & true, predicted, true)])

@@ -1,63 +1,143 @@
-"""The optimisers. Muon is written here because torch's takes only matrices and iterates in bf16."""
+"""Muon, AdamW, Adam and SGD, as updates that a tensor on the device can switch off.
 
+Torch's optimisers make the host decide whether to skip a step, and its Muon takes only matrices
+and iterates in bf16. Here the gradient and each moment are one flat tensor, in the order of the
+weights' own memory, so most of an update is a handful of kernels.
+"""
+
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from segtrain.model.unet import UNet
 from segtrain.plan import Recipe
 
 MOMENTUM = 0.9
+SQUARES_MOMENTUM = 0.99
+ADAM_EPSILON = 1e-8
 NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-ADAM_BETAS = (0.9, 0.99)
+
+OptimizerState = dict[int, dict[str, Tensor]]  # by weight, under the names that torch's use
 
 
-class Muon(torch.optim.AdamW):
-    """Orthogonalised momentum for the groups marked `orthogonal`, and AdamW for the rest.
+class Optimizer:
+    """Owns the gradient: each weight's `grad` is a view of `gradient`.
 
-    It is one optimiser so that GradScaler skips a step for every parameter or for none.
+    Muon orthogonalises the momentum of the `hidden` filters, and is AdamW for the other weights.
+    Weights of one dimension do not decay.
     """
 
+    def __init__(self, recipe: Recipe, weights: Sequence[Tensor], hidden: Sequence[Tensor]) -> None:
+        self._kind, self._decay = recipe.optimizer, recipe.weight_decay
+        others = [weight for weight in weights if not any(weight is own for own in hidden)]
+        self._decaying = [*hidden, *(weight for weight in others if weight.ndim > 1)]
+        self._weights = [*self._decaying, *(weight for weight in others if weight.ndim <= 1)]
+        self._starts = [0, *itertools.accumulate(weight.numel() for weight in self._weights)]
+        # The weights before this one have no second moment.
+        self._first_adam = {"muon": len(hidden), "sgd": len(self._weights)}.get(self._kind, 0)
+
+        self.gradient = self._weights[0].new_zeros(self._starts[-1])
+        self._momentum = torch.zeros_like(self.gradient)
+        self._squares = torch.zeros_like(self.gradient[self._starts[self._first_adam] :])
+        self._updates = self.gradient.new_zeros((), dtype=torch.int64)
+        for weight, gradient in zip(self._weights, self._by_weight(self.gradient), strict=True):
+            weight.grad = gradient
+
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            if group.get("orthogonal") and group["params"]:
-                self._update(group["params"], group["lr"], group["weight_decay"])
-        super().step()
+    def step(self, lr: Tensor, gradient_factor: Tensor, is_applied: Tensor) -> None:
+        """Update by `gradient` times its factor. Unless `is_applied`, every bit stays as it is.
 
-    def _update(self, weights: list[Tensor], lr: float, decay: float) -> None:
-        """Filters are taken together, because a GPU waits on the host for each small kernel."""
-        nesterov = []
-        for weight in weights:
-            if not self.state[weight]:
-                self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
-            assert weight.grad is not None
-            nesterov.append(weight.grad)
-            weight.grad = None  # AdamW passes over it now.
-        momenta = [self.state[weight]["momentum"] for weight in weights]
-        torch._foreach_lerp_(momenta, nesterov, 1 - MOMENTUM)
-        torch._foreach_lerp_(nesterov, momenta, MOMENTUM)
-        torch._foreach_div_(nesterov, torch._foreach_add(torch._foreach_norm(nesterov), 1e-12))
+        All memory is taken before anything changes, so a step that runs out can be redone.
+        """
+        on = is_applied.float()
+        lr, shrinkage = lr * on, 1 - lr * on * self._decay
+        gradient = (self.gradient * gradient_factor).nan_to_num_(0, 0, 0)
+        directions = self._by_weight(gradient)  # The gradient becomes the update, in place.
+        is_decay_in_gradient = self._kind in ("sgd", "adam")
+        if is_decay_in_gradient:
+            torch._foreach_add_(
+                directions[: len(self._decaying)], self._decaying, alpha=self._decay
+            )
 
-        by_rows = defaultdict(list)
-        for weight, direction in zip(weights, nesterov, strict=True):
-            matrix = _as_matrix(weight, weight)
-            by_rows[len(matrix)].append((matrix, _as_matrix(direction, weight)))
-        for pairs in by_rows.values():
-            factors = orthogonalisers([direction for _, direction in pairs])
-            for factor, (matrix, direction) in zip(factors, pairs, strict=True):
-                # This size matches AdamW's updates, so that one learning rate serves both.
-                size = 0.2 * matrix.shape[1] ** 0.5
-                matrix.addmm_(factor, direction, beta=1 - lr * decay, alpha=-lr * size)
+        split, orthogonal = self._starts[self._first_adam], []
+        if self._kind == "sgd":
+            momentum = torch.where(is_applied, gradient + MOMENTUM * self._momentum, self._momentum)
+            squares = self._squares
+            gradient.add_(momentum, alpha=MOMENTUM)
+        else:
+            momentum = self._momentum.lerp(gradient, (1 - MOMENTUM) * on)
+            squares = self._squares.lerp(gradient[split:].square_(), (1 - SQUARES_MOMENTUM) * on)
+            self._adam_direction(momentum[split:], squares, out=gradient[split:])
+            gradient[:split].lerp_(momentum[:split], MOMENTUM)
+            orthogonal = _orthogonal_updates(directions[: self._first_adam], lr)
+        gradient[self._starts[len(orthogonal)] :].mul_(lr)
+
+        if not is_decay_in_gradient:
+            torch._foreach_mul_(self._decaying, shrinkage)
+        for weight, (factor, direction) in zip(self._weights, orthogonal, strict=False):
+            # This size matches AdamW's updates, so that one learning rate serves both.
+            _as_matrix(weight).addmm_(factor, direction, alpha=-0.2 * direction.shape[1] ** 0.5)
+        torch._foreach_sub_(self._weights[len(orthogonal) :], directions[len(orthogonal) :])
+        self._momentum.copy_(momentum)
+        self._squares.copy_(squares)
+        self._updates += is_applied
+
+    def _adam_direction(self, momentum: Tensor, squares: Tensor, out: Tensor) -> None:
+        count = self._updates + 1
+        torch.div(squares, 1 - SQUARES_MOMENTUM**count, out=out).sqrt_().add_(ADAM_EPSILON)
+        torch.div(momentum, out, out=out).div_(1 - MOMENTUM**count)
+
+    def state_dict(self) -> OptimizerState:
+        """Copies on the host, which fit weights of any layout on any device."""
+        counted = {} if self._kind == "sgd" else {"step": self._updates.cpu().float()}
+        return {
+            number: counted | {name: moment.to("cpu", copy=True) for name, moment in own.items()}
+            for number, own in enumerate(self._moments())
+        }
+
+    def load_state_dict(self, state: OptimizerState) -> None:
+        moments = self._moments()
+        for number, saved in state.items():
+            for name, moment in moments[number].items():
+                moment.copy_(saved[name])
+        # A checkpoint may give the orthogonalised filters no count of their own.
+        self._updates.fill_(max((int(own.get("step", 0)) for own in state.values()), default=0))
+
+    def _moments(self) -> list[dict[str, Tensor]]:
+        name = "momentum_buffer" if self._kind == "sgd" else "momentum"
+        momenta, first = self._by_weight(self._momentum), self._first_adam
+        adams = zip(momenta[first:], self._by_weight(self._squares, first), strict=True)
+        return [{name: momentum} for momentum in momenta[:first]] + [
+            {"exp_avg": momentum, "exp_avg_sq": squares} for momentum, squares in adams
+        ]
+
+    def _by_weight(self, flat: Tensor, first: int = 0) -> list[Tensor]:
+        """Views that are laid out as the weights are, from the `first` on."""
+        return [
+            flat.as_strided(weight.shape, weight.stride(), start - self._starts[first])
+            for weight, start in zip(self._weights[first:], self._starts[first:], strict=False)
+        ]
 
 
-def _as_matrix(filters: Tensor, like: Tensor) -> Tensor:
-    """A view with no more rows than columns, whose columns are in the order of `like`'s memory."""
-    matrix = (filters if like.is_contiguous() else filters.movedim(1, -1)).view(len(filters), -1)
+def _orthogonal_updates(directions: list[Tensor], lr: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each filter's update as two matrices to multiply. Those of one height are taken together."""
+    if not directions:
+        return []
+    torch._foreach_div_(directions, torch._foreach_add(torch._foreach_norm(directions), 1e-12))
+    matrices = [_as_matrix(direction) for direction in directions]
+    by_height = defaultdict(list)
+    for matrix in matrices:
+        by_height[len(matrix)].append(matrix)
+    factors = {height: iter(lr * orthogonalisers(own)) for height, own in by_height.items()}
+    return [(next(factors[len(matrix)]), matrix) for matrix in matrices]
+
+
+def _as_matrix(filters: Tensor) -> Tensor:
+    """A view with no more rows than columns, whose columns are in the order of the memory."""
+    matrix = (filters if filters.is_contiguous() else filters.movedim(1, -1)).view(len(filters), -1)
     return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
 
 
@@ -75,36 +155,3 @@ def orthogonalisers(matrices: Sequence[Tensor]) -> Tensor:
         product = factor @ product
         gram = factor @ gram @ factor
     return product
-
-
-ADAMS: dict[str, type[torch.optim.Adam]] = {
-    "muon": Muon,
-    "adamw": torch.optim.AdamW,
-    "adam": torch.optim.Adam,
-}
-
-
-def build_optimizer(
-    recipe: Recipe, network: UNet, loss: nn.Module, fused: bool
-) -> torch.optim.Optimizer:
-    hidden = network.hidden_filters()
-    others = [p for p in network.parameters() if not any(p is weight for weight in hidden)]
-    groups: list[dict[str, Any]] = [
-        {"params": hidden, "orthogonal": True},
-        {"params": [p for p in others if p.ndim > 1]},
-        {"params": [*(p for p in others if p.ndim <= 1), *loss.parameters()], "weight_decay": 0.0},
-    ]
-    lr, decay = recipe.lr, recipe.weight_decay
-    if recipe.optimizer == "sgd":
-        return torch.optim.SGD(groups, lr, MOMENTUM, nesterov=True, weight_decay=decay)
-    return ADAMS[recipe.optimizer](groups, lr, ADAM_BETAS, weight_decay=decay, fused=fused)
-
-
-def load_optimizer_state(optimizer: torch.optim.Optimizer, state: dict[int, Any]) -> None:
-    """Load moments that any device saved, and keep this device's own settings."""
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-    for weight, moments in optimizer.state.items():
-        for name, moment in moments.items():
-            # Fused kernels walk memory, so a moment must be laid out as its weight is.
-            if name != "step":
-                moments[name] = torch.empty_like(weight).copy_(moment)

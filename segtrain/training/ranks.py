@@ -5,17 +5,15 @@ that all came through. So one that runs out of memory makes all retry, and hangs
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
-import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 from torch._dynamo.exc import TorchDynamoException
-from torch.nn.parallel import DistributedDataParallel
 
-from segtrain.device import Device, first_line, is_out_of_memory
+from segtrain.device import Device, FastPathError, first_line, is_out_of_memory
 from segtrain.errors import SegtrainError
 
 T = TypeVar("T")
@@ -29,14 +27,14 @@ LONGEST_SUM = timedelta(minutes=15)
 class Setback(Exception):
     """A failure that the work can be redone after, and that every rank knows of."""
 
-    def __init__(self, kind: Literal["compiler", "memory"], cause: str) -> None:
+    def __init__(self, kind: Literal["path", "memory"], cause: str) -> None:
         super().__init__(kind, cause)
         self.kind, self.cause = kind, cause
 
     @classmethod
     def of(cls, error: BaseException) -> "Setback | None":
-        if isinstance(error, TorchDynamoException):
-            return cls("compiler", first_line(error))
+        if isinstance(error, (TorchDynamoException, FastPathError)):
+            return cls("path", first_line(error))
         return cls("memory", first_line(error)) if is_out_of_memory(error) else None
 
 
@@ -51,10 +49,19 @@ class Ranks:
         """The leader owns the clock and the files."""
         return self.rank == 0
 
+    def require_alone(self, cause: str) -> None:
+        """After a failure outside `together`, the others have gone on: a retry would hang all."""
+        if self.count > 1:
+            raise SegtrainError(
+                f"rank {self.rank} failed where no retry is possible: {cause} Lower "
+                "engine.memory, and run the same command to resume."
+            )
+
     def gather(self, value: T) -> list[T]:
         return [value]
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """Add the other ranks' tensors to this one, in place."""
         return tensor
 
     def together(self, work: Callable[[], T]) -> T:
@@ -64,9 +71,6 @@ class Ranks:
     def from_leader(self, work: Callable[[], T]) -> T:
         """Do `work` on the leader alone. All get its result, or its error."""
         return work()
-
-    def gradient_summer(self, parameters: Iterable[nn.Parameter]) -> Callable[[], None]:
-        return lambda: None
 
 
 class _Group(Ranks):
@@ -82,10 +86,9 @@ class _Group(Ranks):
         return values
 
     def sum(self, tensor: Tensor) -> Tensor:
-        total = tensor.clone()
         with _noticing_a_lost_rank():
-            distributed.all_reduce(total)
-        return total
+            distributed.all_reduce(tensor)
+        return tensor
 
     def together(self, work: Callable[[], T]) -> T:
         own = None
@@ -109,31 +112,6 @@ class _Group(Ranks):
         if isinstance(outcome, SegtrainError):
             raise outcome
         return outcome  # type: ignore[no-any-return]
-
-    def gradient_summer(self, parameters: Iterable[nn.Parameter]) -> Callable[[], None]:
-        reducer = DistributedDataParallel(_Touch(parameters), gradient_as_bucket_view=True)
-
-        def sum_gradients() -> None:
-            for weight in reducer.parameters():
-                # The strides can differ along axes of length 1, which the reducer warns of.
-                if weight.grad is not None:
-                    weight.grad = weight.grad.as_strided(weight.shape, weight.stride())
-            with _noticing_a_lost_rank():
-                reducer(0.0).backward()
-            torch._foreach_mul_([p.grad for p in reducer.parameters()], self.count)  # type: ignore[misc]
-
-        return sum_gradients
-
-
-class _Touch(nn.Module):
-    """Adds nothing to each gradient, which makes DistributedDataParallel average them all."""
-
-    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
-        super().__init__()
-        self.weights = nn.ParameterList(parameters)
-
-    def forward(self, zero: float) -> Tensor:
-        return torch.stack([weight.sum() for weight in self.weights]).sum() * zero
 
 
 @contextmanager

@@ -52,9 +52,8 @@ class State(Frozen):
     def is_finished(self) -> bool:
         return self.spent >= self.budget.amount
 
-    def advanced(self, applied: bool, seconds: float) -> Self:
-        skipped = self.skipped_steps + (not applied)
-        return self.replace(step=self.step + 1, seconds=seconds, skipped_steps=skipped)
+    def advanced(self, seconds: float) -> Self:
+        return self.replace(step=self.step + 1, seconds=seconds)
 
     def lr(self, recipe: Recipe) -> float:
         """A short warm-up, a flat part, then a straight line to zero."""

@@ -2,9 +2,9 @@
 
 import importlib.util
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
-
-import torch
+from pathlib import Path
 
 from segtrain.config import EngineConfig, format_bytes
 from segtrain.device import Device
@@ -13,16 +13,19 @@ from segtrain.events import Alarm, Note, OnEvent
 from segtrain.model.unet import UNet
 from segtrain.plan import Plan
 from segtrain.runs import Run
+from segtrain.training.batches import Batches
 from segtrain.training.checkpoint import Checkpoint, write_checkpoint
 from segtrain.training.engine import Engine
 from segtrain.training.execution import SPLIT_STATISTICS, Execution, ladder
-from segtrain.training.footprint import Footprint, first_fitting
+from segtrain.training.footprint import Footprint, estimate_footprint, first_fitting
 from segtrain.training.guard import Guard
 from segtrain.training.history import History, open_tensorboard
 from segtrain.training.loop import Loop
+from segtrain.training.paths import PLAIN
 from segtrain.training.ranks import Ranks
 from segtrain.training.sampling import Sampler
 from segtrain.training.schedule import State
+from segtrain.training.tuning import Choice, Tuner
 
 _DECIDE_EXECUTION = {
     *("precision", "memory", "micro_batch"),
@@ -71,6 +74,7 @@ class Trainer:
     run: Run
     plan: Plan
     config: EngineConfig
+    cache: Path
     device: Device
     ranks: Ranks
     on_event: OnEvent
@@ -89,13 +93,8 @@ class Trainer:
         engine = Engine(self.plan, network, self.device, fit.execution, self.ranks)
         if saved:
             engine.load_state_dict(saved.engine)
-        guard = Guard(engine, fit.lower_rungs, self.on_event)
-        self._trial_step(engine, guard, samplers[0], fit)
-        wants_compiling = self.config.compile
-        if wants_compiling == "auto":
-            wants_compiling = self.device.should_compile(state.budget.seconds)
-        if wants_compiling:
-            engine.forward = torch.compile(network, dynamic=False)
+        batches = Batches(samplers[0], self.device)
+        guard = Guard(engine, batches, fit.lower_rungs, self.on_event)
 
         has_board = self.config.tensorboard and self.ranks.leads
         board = open_tensorboard(self.run.folder / "tensorboard", state.step) if has_board else None
@@ -116,30 +115,38 @@ class Trainer:
 
         loop = Loop(engine, guard, *samplers, history, save, self.config.save_every, self.on_event)
         try:
-            return loop.run(state)
+            with closing(batches):
+                peak_bytes = self._choose_path(engine, guard, fit, state)
+                if not self.device.is_cpu:
+                    batches.move_to_device(self.device.room_bytes - peak_bytes, self.on_event)
+                return loop.run(state)
         finally:
             if board:
                 board.close()
 
-    def _trial_step(self, engine: Engine, guard: Guard, sampler: Sampler, fit: Fit) -> None:
-        """Confirm the estimate with real tensors, and change nothing."""
-        # The optimiser makes its state in the first update, so leave that much room.
-        ballast_bytes = 0 if engine.optimizer.state else fit.footprint.optimizer
+    def _choose_path(self, engine: Engine, guard: Guard, fit: Fit, state: State) -> int:
+        """Tune, and confirm the memory's estimate with real tensors. Gives a step's peak bytes."""
 
-        def attempt() -> None:
+        def dry_run() -> int:
             self.device.reset_peak()
-            ballast = self.ranks.together(
-                lambda: torch.empty(ballast_bytes, dtype=torch.uint8, device=self.device.handle)
-            )
-            with engine.restoring_statistics():
-                engine.compute_gradients(sampler.at(0))
-            engine.optimizer.zero_grad()
-            del ballast
+            with engine.dry_run():
+                engine.launch(guard.batch(state.step), lr=0.0)()
+            return self.device.peak_bytes() or 0
 
-        guard.within_memory(attempt)
-        memory = f"an estimated {format_bytes(fit.footprint.peak)}"
-        if peak_bytes := self.device.peak_bytes():
+        def tune() -> Choice | None:
+            tuner = Tuner(engine, guard.batch(state.step), self.on_event, self.config.compile)
+            return tuner.tune_for_run(state, self.cache / "paths")
+
+        footprint, peak_bytes = fit.footprint, guard.retrying(dry_run)
+        if choice := guard.retrying(tune):
+            self.on_event(Note(str(choice)))
+            peak_bytes = guard.retrying(dry_run)
+        if (engine.execution, engine.path) != (fit.execution, PLAIN):
+            footprint = estimate_footprint(self.plan, engine.execution, self.device, engine.path)
+        memory = f"an estimated {format_bytes(footprint.peak)}"
+        if peak_bytes:
             memory = f"{format_bytes(peak_bytes)} ({memory})"
         self.on_event(Note(f"Training on {self.device.name}: {engine.execution}, in {memory}."))
         if engine.execution.splits_statistics(self.plan, self.ranks.count):
             self.on_event(Alarm(SPLIT_STATISTICS))
+        return footprint.peak

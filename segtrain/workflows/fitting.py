@@ -143,8 +143,8 @@ class Fitting:
                 alarms=tuple(dict.fromkeys([*earlier_alarms, *self.log.alarms])),
             ).write(self.run)
 
-        engine = self.config.engine
-        trainer = Trainer(self.run, plan, engine, self.device, ranks, self.log, write_status)
+        engine, cache = self.config.engine, cache_folder(self.config)
+        trainer = Trainer(self.run, plan, engine, cache, self.device, ranks, self.log, write_status)
         trainer.train(
             network, start.fit, (train, val if val.cases else None), start.state, start.saved
         )

@@ -1,7 +1,9 @@
 """`segtrain selftest`: proves the engine on this machine's device, with no outside data."""
 
+import math
 import tempfile
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,26 +16,31 @@ from segtrain.data.cache import fill_cache
 from segtrain.data.discovery import find_cases
 from segtrain.data.phantoms import write_phantoms
 from segtrain.data.study import cache_folder, study_data
-from segtrain.device import WORKSPACE_FACTOR, Device, Precision, find_device, first_line
+from segtrain.device import WORKSPACE_FACTOR, Device, Precision, first_line
 from segtrain.errors import SegtrainError
-from segtrain.events import OnEvent, Progress, ignore_event
+from segtrain.events import Alarm, Event, OnEvent, Progress, ignore_event
 from segtrain.memory import count_peak, measure_peak
 from segtrain.model.unet import seeded_unet
 from segtrain.planning.planner import make_plan
+from segtrain.planning.speed import GPU_JOBS, SCALED_DOWN_JOBS
 from segtrain.runs import Run
+from segtrain.training.batches import Batch, Batches
 from segtrain.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from segtrain.training.engine import Engine
 from segtrain.training.execution import Execution, ladder
 from segtrain.training.footprint import estimate_footprint
 from segtrain.training.guard import Guard
+from segtrain.training.paths import PLAIN, StepPath
 from segtrain.training.ranks import Ranks
 from segtrain.training.sampling import Sampler
 from segtrain.training.schedule import Budget, State
+from segtrain.training.tuning import Tuner
 from segtrain.workflows.status import AlarmLog, Status
 from segtrain.workflows.train import train
 
 Outcome = tuple[bool, str]
 LEAST_DICE = 0.7
+RESIDENT_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -43,8 +50,34 @@ class Verdict:
     detail: str
 
 
-def selftest(device_name: str, on_event: OnEvent) -> tuple[str, list[Verdict]]:
-    device = find_device(device_name, "auto", on_event)
+@dataclass(frozen=True)
+class Timing:
+    job: str
+    shape: str
+    path: str
+    patches_per_second: float
+    chosen: bool
+
+
+def time_paths(device: Device, on_event: OnEvent) -> list[Timing]:
+    """Tune each standard job as a long run would. A path that fails is reported, and left out."""
+    timings = []
+    precision = device.precision("auto")
+    for name, job in (GPU_JOBS if device.kind == "cuda" else SCALED_DOWN_JOBS).items():
+        device.tune(precision, job.slices is None, on_event)
+        try:
+            tuner = job.tuner(device, precision, on_event)
+            choice = tuner.tune(tuner.parts_for(math.inf))
+        except RuntimeError as error:
+            on_event(Alarm(f"The {name} job cannot be timed: {first_line(error)}"))
+            continue
+        for trial in choice.trials:
+            speed = job.batch_size / trial.seconds
+            timings.append(Timing(name, str(job), trial.path.name, speed, trial == choice.chosen))
+    return timings
+
+
+def selftest(device: Device, device_name: str, on_event: OnEvent) -> list[Verdict]:
     verdicts = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         bench = Bench(Path(folder), device_name, device)
@@ -55,7 +88,7 @@ def selftest(device_name: str, on_event: OnEvent) -> tuple[str, list[Verdict]]:
             except (SegtrainError, RuntimeError) as error:
                 verdicts.append(Verdict(name, False, first_line(error)))
         on_event(Progress("Testing", len(CHECKS), len(CHECKS)))
-    return device.name, verdicts
+    return verdicts
 
 
 @dataclass(frozen=True)
@@ -97,25 +130,34 @@ class Bench:
     def rungs(self, precision: Precision = "fp32") -> list[Execution]:
         return ladder(self.sampler.plan, self.config.engine, precision, not self.device.is_cpu)
 
-    def engine(self, execution: Execution) -> Engine:
+    @property
+    def fastest_path(self) -> StepPath:
+        """Short of compiling, which takes minutes."""
+        device = self.device
+        return StepPath(fused=device.no_triton_reason is None, captured=device.can_capture)
+
+    def engine(self, execution: Execution, path: StepPath = PLAIN) -> Engine:
         plan = self.sampler.plan
-        return Engine(plan, seeded_unet(plan.network, 0), self.device, execution, Ranks())
+        return Engine(plan, seeded_unet(plan.network, 0), self.device, execution, Ranks(), path)
+
+    def batches(self) -> closing[Batches]:
+        return closing(Batches(self.sampler, self.device))
+
+    def batch(self, step: int) -> Batch:
+        with self.batches() as batches:
+            return batches.at(step, self.sampler.plan.recipe.batch_size)
 
     def gradient(self, engine: Engine) -> Tensor:
         # A loss scale starts high and falls to its level. This one is safe from the first step.
-        engine.scaler = torch.amp.GradScaler(
-            self.device.kind, init_scale=2.0**10, enabled=engine.scaler.is_enabled()
-        )
-        engine.compute_gradients(self.sampler.at(0))
-        parts = [p.grad.flatten().cpu() for p in engine.network.parameters() if p.grad is not None]
-        return torch.cat(parts) / engine.scaler.get_scale()
+        engine.loss_scale.value.clamp_(max=2.0**10)
+        engine.compute_gradients(self.batch(0))
+        return torch.cat([part.flatten() for part in engine.gradient().values()])
 
-    def two_steps(self, execution: Execution) -> Callable[[], None]:
-        """Work to measure. The second step finds the optimiser's state."""
-        batch = self.sampler.without_augmentation().at(0)
+    def two_steps(self, execution: Execution, path: StepPath = PLAIN) -> Callable[[], None]:
+        """Work to measure, from building the engine on."""
 
         def work() -> None:
-            engine = self.engine(execution)
+            batch, engine = self.batch(0), self.engine(execution, path)
             for _ in range(2):
                 engine.step(batch, 1e-3)
 
@@ -170,8 +212,10 @@ def rungs_work_under_a_cap(bench: Bench) -> Outcome:
             return passed, f"{found}; this device takes no cap"
         try:
             engine = bench.engine(rungs[0])
-            guard = Guard(engine, rungs[1:], ignore_event)
-            passed &= all(guard.step(n, bench.sampler.at(n), 1e-3).applied for n in range(2))
+            with bench.batches() as batches:
+                guard = Guard(engine, batches, rungs[1:], ignore_event)
+                results = guard.step(0, 1e-3) | guard.step(1, 1e-3) | guard.finish()
+            passed &= all(result.applied for result in results.values())
             passed &= engine.execution != rungs[0]
             del engine, guard
         finally:
@@ -181,18 +225,45 @@ def rungs_work_under_a_cap(bench: Bench) -> Outcome:
 
 def estimate_matches(bench: Bench) -> Outcome:
     whole = bench.rungs(bench.device.precision("auto"))[0]
-    estimated = estimate_footprint(bench.sampler.plan, whole, bench.device).peak
-    measured = measure_peak(bench.two_steps(whole), bench.device)
     most = WORKSPACE_FACTOR if bench.device.kind == "cuda" else 1.1
-    found = f"estimated {format_bytes(estimated)}, measured {format_bytes(measured)}"
-    return 0.9 <= measured / estimated <= most, found
+    passed, found = True, []
+    for path in dict.fromkeys([PLAIN, bench.fastest_path]):
+        estimated = estimate_footprint(bench.sampler.plan, whole, bench.device, path).peak
+        measured = measure_peak(bench.two_steps(whole, path), bench.device)
+        passed &= 0.9 <= measured / estimated <= most
+        found.append(f"{path.name}: {format_bytes(measured)} for {format_bytes(estimated)}")
+    return passed, "; ".join(found)
+
+
+def fast_paths_agree(bench: Bench) -> Outcome:
+    """A run would fall back from a path that fails here, and be slower than it could."""
+    path = bench.fastest_path
+    engine = bench.engine(bench.rungs(bench.device.precision("auto"))[0])
+    notes: list[Event] = []
+    trials = Tuner(engine, bench.batch(0), notes.append).tune(tuple(path.parts)).trials
+    said = " ".join(event.message for event in notes if not isinstance(event, Progress))
+    return trials[-1].path == path, said or ", ".join(trial.path.name for trial in trials)
+
+
+def resident_cache_agrees(bench: Bench) -> Outcome:
+    with bench.batches() as batches:
+        batches.move_to_device(bench.device.room_bytes, ignore_event)
+        same = 0
+        for step in range(RESIDENT_STEPS):
+            found, expected = batches.at(step, len(bench.sampler.cases)), bench.batch(step)
+            same += found.images.equal(expected.images) and found.labels.equal(expected.labels)
+        if not batches.leave_device():
+            return False, "the cache was not kept on the device"
+    return same == RESIDENT_STEPS, f"{same} of {RESIDENT_STEPS} batches are the host's"
 
 
 def overflow_is_survived(bench: Bench) -> Outcome:
-    engine, log = bench.engine(bench.rungs("fp16")[0]), AlarmLog(ignore_event)
+    engine, log = bench.engine(bench.rungs("fp16")[0], bench.fastest_path), AlarmLog(ignore_event)
     with torch.no_grad():
         next(engine.network.parameters()).mul_(1e6)
-    result = Guard(engine, [], log).step(0, bench.sampler.at(0), 1e-3)
+    with bench.batches() as batches:
+        guard = Guard(engine, batches, [], log)
+        result = (guard.step(0, 1e-3) | guard.finish())[0]
     is_named = any("encoder.0" in alarm for alarm in log.alarms)
     return result.applied and is_named, f"went on in {engine.execution.precision}"
 
@@ -200,14 +271,14 @@ def overflow_is_survived(bench: Bench) -> Outcome:
 def resuming_continues(bench: Bench) -> Outcome:
     execution, path = bench.rungs()[0], bench.folder / "checkpoint.pt"
     first, second = bench.engine(execution), bench.engine(execution)
-    first.step(bench.sampler.at(0), 1e-3)
+    first.step(bench.batch(0), 1e-3)
     state = State(budget=Budget.of(bench.config.train))
     write_checkpoint(path, Checkpoint(state, execution, "", first.state_dict(), []))
     second.load_state_dict(read_checkpoint(path).engine)
 
     def update(engine: Engine) -> Tensor:
         before = torch.cat([p.detach().flatten().cpu() for p in engine.network.parameters()])
-        engine.step(bench.sampler.at(1), 1e-3)
+        engine.step(bench.batch(1), 1e-3)
         return torch.cat([p.detach().flatten().cpu() for p in engine.network.parameters()]) - before
 
     error = _error(update(second), update(first))
@@ -228,6 +299,8 @@ CHECKS: dict[str, Callable[[Bench], Outcome]] = {
     "mixed precision agrees with fp32": mixed_precision_agrees,
     "every rung gives the same gradient": rungs_give_one_gradient,
     "every rung saves memory": rungs_work_under_a_cap,
+    "the fast paths give the same gradient": fast_paths_agree,
+    "the device cuts the same patches": resident_cache_agrees,
     "the memory estimate holds": estimate_matches,
     "an overflow is survived": overflow_is_survived,
     "resuming continues exactly": resuming_continues,

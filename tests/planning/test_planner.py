@@ -1,4 +1,5 @@
 import math
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -9,7 +10,10 @@ from segtrain.events import Alarm, Note
 from segtrain.plan import Plan
 from segtrain.planning import effort
 from segtrain.planning.architecture import training_flops
+from segtrain.planning.speed import Speed, line_through
+from segtrain.training.schedule import Budget
 from tests.plans import ball, planned, write_cases
+from tests.training.builders import CPU
 
 
 def phantoms(folder, shape, spacing_mm, count=2):
@@ -30,7 +34,7 @@ def large(tmp_path_factory):
 @pytest.fixture
 def speed(monkeypatch):
     """A device of 100 GFLOP/s."""
-    monkeypatch.setattr(effort, "measure_speed", lambda *_: 1e11)
+    monkeypatch.setattr(effort, "measure_speed", lambda *_: Speed(1e11, 0))
 
 
 def step_flops(plan):
@@ -38,7 +42,7 @@ def step_flops(plan):
 
 
 def test_a_budget_in_steps_consults_no_clock(small, monkeypatch):
-    monkeypatch.setattr(effort, "time", None)
+    monkeypatch.setattr(effort, "measure_speed", None)
     assert planned(small, "train.epochs=2")[1] == planned(small)[1]
 
 
@@ -72,6 +76,31 @@ def test_a_day_on_a_large_gpu_gets_a_large_residual_encoder(large):
     assert [stage.encoder_depth for stage in plan.network.stages] == [1, 3, 4, 6, 6, 6]
     assert math.prod(plan.patch) >= 128**3
     assert plan.preprocessing.spacing_mm == (1, 1, 1)
+
+
+def test_a_day_on_small_scans_gets_no_deep_encoder_and_is_said_to_be_too_long(small):
+    events, settings = [], ("train.time=24h", "engine.device=cuda")
+    assert not planned(small, *settings, on_event=events.append)[1].network.residual
+    assert any("better spent on --cv" in event.message for event in events)
+    assert planned(small, *settings, "model.residual=true")[1].network.residual
+
+
+def test_a_steps_fixed_cost_makes_for_fewer_and_larger_steps():
+    def planned_for(fixed_seconds):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(effort, "measure_speed", lambda *_: Speed(3e14, fixed_seconds))
+            found = effort.plan_effort(Budget(unit="seconds", amount=60), CPU, "fp32", None, 1)
+        return found.step_flops, found.steps(found.step_flops)
+
+    assert planned_for(0.02) == (6e12, 1500)
+    assert planned_for(0)[0] < 3e12
+
+
+def test_two_timed_steps_give_the_speed_and_the_fixed_cost():
+    assert astuple(line_through((1e11, 0.003), (8e11, 0.010))) == pytest.approx((1e14, 0.002))
+    host_bound = line_through((1e11, 0.0121), (8e11, 0.012))
+    assert astuple(host_bound) == pytest.approx((2e14, 0.008))
+    assert line_through((1e11, 0.001), (8e11, 0.016)) == Speed(5e13, 0)
 
 
 def test_a_thin_class_keeps_the_spacing_fine(tmp_path, speed):

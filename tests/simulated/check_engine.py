@@ -10,12 +10,13 @@ from segtrain.errors import SegtrainError
 from segtrain.memory import measure_peak
 from segtrain.training.execution import ladder
 from segtrain.training.footprint import estimate_footprint
-from segtrain.training.guard import Guard
+from segtrain.training.paths import PLAIN, StepPath
 from tests.simulated_device import card, simulated
 from tests.training.builders import (
     Events,
     engine_for,
     gradient_of,
+    guarded_step,
     random_batch,
     relative_error,
     tiny_plan,
@@ -25,21 +26,15 @@ from tests.training.builders import (
 DEVICE = simulated()
 
 
-@pytest.fixture(autouse=True)
-def _no_cap():
-    yield
-    DEVICE.cap(DEVICE.memory_bytes)
+def on_device(plan, execution, path=PLAIN):
+    return engine_for(plan, device=DEVICE, path=path, **execution.model_dump())
 
 
-def on_device(plan, execution):
-    return engine_for(plan, device=DEVICE, **execution.model_dump())
-
-
-def peak_of(plan, execution):
+def peak_of(plan, execution, path=PLAIN):
     def two_steps():
-        engine = on_device(plan, execution)
+        engine = on_device(plan, execution, path)
         for step in range(2):
-            engine.step(random_batch(plan, step), 0.01)
+            engine.step(random_batch(plan, step, DEVICE), 0.01)
 
     return measure_peak(two_steps, DEVICE)
 
@@ -59,15 +54,17 @@ def test_the_simulation_is_as_strict_as_a_card():
         torch.ones(251, device=DEVICE.handle)
 
 
-@pytest.mark.parametrize("norm", ["instance", "group"])
-def test_every_rung_gives_the_gradient_that_the_host_does(norm):
+@pytest.mark.parametrize(
+    ("norm", "fused"), [("instance", False), ("instance", True), ("group", False)]
+)
+def test_every_rung_gives_the_gradient_that_the_host_does(norm, fused):
     plan = tiny_plan(learned=True, norm=norm, batch_size=2)
     host, rungs = engine_for(plan), ladder(plan, EngineConfig(), "fp32", can_offload=True)
     host.compute_gradients(random_batch(plan))
     assert rungs[-1].offload_activations
     for rung in rungs:
-        engine = on_device(plan, rung)
-        engine.compute_gradients(random_batch(plan))
+        engine = on_device(plan, rung, StepPath(fused=fused))
+        engine.compute_gradients(random_batch(plan, device=DEVICE))
         assert relative_error(gradient_of(engine), gradient_of(host)) < 1e-4, rung
 
 
@@ -82,42 +79,52 @@ def test_the_lowest_rungs_take_what_was_estimated(precision, options):
         assert estimate == pytest.approx(peak_of(plan, rung), rel=0.1), rung
 
 
+@pytest.mark.parametrize("options", [{"side": 24}, {"side": 96, "slices": 3}])
+def test_a_fused_and_captured_step_takes_what_was_estimated(options):
+    plan, path = (
+        tiny_plan(features=(8, 16), batch_size=2, **options),
+        StepPath(fused=True, captured=True),
+    )
+    whole = ladder(plan, EngineConfig(), "bf16", can_offload=True)[0]
+    footprint = estimate_footprint(plan, whole, DEVICE, path)
+    assert footprint.peak == pytest.approx(peak_of(plan, whole, path), rel=0.05)
+
+
 def test_failure_4_a_backward_pass_that_does_not_fit_is_redone_lower_down():
     plan = tiny_plan(side=24, features=(8, 16), batch_size=2, optimizer="sgd")
-    batch, (whole, *lower) = random_batch(plan), ladder(plan, EngineConfig(), "fp32", True)
+    batch = random_batch(plan, device=DEVICE)
+    whole, *lower = ladder(plan, EngineConfig(), "fp32", True)
     roomy = on_device(plan, whole)
     start = weights_of(roomy)
     roomy.step(batch, 1.0)
 
     naive, engine, events = on_device(plan, whole), on_device(plan, whole), Events()
-    images, labels = naive.augment(batch.images, batch.labels, batch.draws)
-    loss = naive.loss(naive.loss.sums(naive.network(images), labels))
+    loss = naive.loss(naive.loss.sums(naive.network(batch.images), batch.labels))
     DEVICE.cap(card.used_bytes + 2**18)  # The forward pass has fitted.
     with pytest.raises(torch.OutOfMemoryError):
         loss.backward()
-    del naive, loss, images, labels
+    del naive, loss
 
     DEVICE.cap(DEVICE.memory_bytes)
     smallest_bytes = peak_of(plan, lower[-1])
     DEVICE.cap(card.used_bytes + smallest_bytes)
-    assert Guard(engine, lower, events).step(0, batch, 1.0).applied
+    assert guarded_step(engine, batch, 1.0, lower, events).applied
     assert engine.execution.offload_activations
     assert events.alarms.count("Out of memory. Redoing the step") == len(lower)
     assert relative_error(weights_of(engine) - start, weights_of(roomy) - start) < 1e-4
 
     DEVICE.cap(card.used_bytes + smallest_bytes // 3)
     with pytest.raises(SegtrainError, match=r"(?s)checkpoint is intact.*train\.patch=\["):
-        Guard(engine, [], events).step(1, batch, 1.0)
+        guarded_step(engine, batch, 1.0)
 
 
 def test_failure_5_learned_weights_keep_no_graph():
     plan = tiny_plan(learned=True, side=16)
-    batch = random_batch(plan)
+    batch = random_batch(plan, device=DEVICE)
 
     naive, running, used = engine_for(plan, device=DEVICE), 1.0, []
     for _ in range(4):
-        images, labels = naive.augment(batch.images, batch.labels, batch.draws)
-        loss = naive.loss(naive.loss.sums(naive.network(images), labels))
+        loss = naive.loss(naive.loss.sums(naive.network(batch.images), batch.labels))
         running = 0.9 * running + 0.1 * loss  # A weight that follows the loss, and its graph.
         (loss / running).backward(retain_graph=True)
         used.append(card.used_bytes)

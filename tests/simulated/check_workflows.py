@@ -1,7 +1,6 @@
 """The real train, validate and predict workflows on the simulated device."""
 
 import gc
-import sys
 
 import nibabel
 import numpy as np
@@ -10,12 +9,13 @@ import torch
 
 from segtrain import predict, train, validate
 from segtrain.data.phantoms import phantom
-from segtrain.device import find_device
 from segtrain.io import write_image
 from segtrain.model.modelfile import read_model
 from segtrain.runs import Run
+from segtrain.training import tuning
 from segtrain.training.checkpoint import read_checkpoint
 from segtrain.training.history import read_history
+from segtrain.training.paths import StepPath
 from segtrain.workflows import selftest
 from tests.simulated_device import card, simulated
 from tests.training.builders import (
@@ -24,40 +24,17 @@ from tests.training.builders import (
     relative_error,
     saved_weights,
     train_only,
-    write_tiny_job,
 )
 
 DEVICE = simulated()
+pytestmark = pytest.mark.usefixtures("as_the_default_device")
 THIN = ("model.type=unet2.5d", "model.norm=batch", "train.patch=[16,16]", "train.optimizer=adam")
 ONLY_DICE = ("loss.type=dice", "loss.weights=auto")  # It finds foreground within a few steps.
 JOBS = {"fp16": THIN, "bf16": ("train.patch=[16,16,12]", "train.batch_size=2", *ONLY_DICE)}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _simulated_unless_the_cpu_is_named():
-    def find(asked, *args, **options):
-        return find_device(asked, *args, **options) if asked == "cpu" else DEVICE
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("segtrain.workflows.") and hasattr(module, "find_device"):
-                patch.setattr(module, "find_device", find)
-        yield
-
-
-@pytest.fixture(autouse=True)
-def _no_cap():
-    yield
-    DEVICE.cap(DEVICE.memory_bytes)
-
-
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return write_tiny_job(tmp_path_factory.mktemp("job"))
-
-
-@pytest.fixture(scope="module")
-def trained(job):
+def trained(job, as_the_default_device):
     """By precision: the run, and after each step the waits so far and that step's peak."""
 
     def run(precision):
@@ -76,16 +53,16 @@ def trained(job):
 
 
 @pytest.mark.parametrize("precision", JOBS)
-def test_training_learns_with_two_waits_a_step_and_flat_memory(trained, precision):
+def test_training_learns_in_flat_memory_and_waits_only_to_validate(trained, precision):
     run, readings = trained[precision]
     rows = read_history(run.history)
     assert read_checkpoint(run.checkpoint).execution.precision == precision
     assert (rows[0]["loss_scale"] > 1) == (precision == "fp16")
     assert np.mean([row["loss"] for row in rows[-5:]]) < np.mean([row["loss"] for row in rows[:5]])
-    # Every other step validates, which is the second wait. The last one also saves.
-    assert set(np.diff(readings[:-1, 0])) == {1, 2}
+    # Every other step validates, and waits for itself and for the score. The last one also saves.
+    assert np.diff(readings[:-1, 0]).tolist() == [2, 0] * 9
     assert readings[10:, 1].max() <= 1.05 * readings[1:10, 1].max()
-    assert len({row["memory_bytes"] for row in rows[12:]}) == 1
+    assert len({row["memory_bytes"] for row in rows[12::2]}) == 1
 
 
 @pytest.mark.parametrize("precision", JOBS)
@@ -131,8 +108,9 @@ def test_failure_2_the_peak_of_validation_does_not_grow_with_the_scan(trained, t
     assert (nibabel.load(scored).get_fdata() == roomy).mean() > 0.999
 
 
-def test_a_run_that_loses_memory_steps_down_and_resumes_there(job, tmp_path):
+def test_a_run_that_loses_memory_steps_down_and_resumes_there(job, tmp_path, monkeypatch):
     settings = ("engine.device=auto", "engine.precision=fp32", "train.steps=4", "train.patch=16")
+    monkeypatch.setattr(tuning, "REPAID_AFTER_SECONDS", dict.fromkeys(StepPath.model_fields, 1e9))
     roomy = train_only(config_of(job, tmp_path / "roomy", *settings))
 
     def take_memory(step):

@@ -24,12 +24,13 @@ from segtrain.plan import (
     Target,
 )
 from segtrain.runs import Run
-from segtrain.training.augment import Draw
+from segtrain.training.batches import Batch
 from segtrain.training.checkpoint import read_checkpoint
 from segtrain.training.engine import Engine
 from segtrain.training.execution import Execution
+from segtrain.training.guard import Guard
+from segtrain.training.paths import PLAIN
 from segtrain.training.ranks import Ranks
-from segtrain.training.sampling import Batch
 from segtrain.workflows import fitting
 from segtrain.workflows.train import train
 
@@ -102,7 +103,7 @@ def tiny_plan(
     )
 
 
-def random_batch(plan, seed=0):
+def random_batch(plan, seed=0, device=CPU):
     """Samples that differ in how much of each is foreground, and how much is ignored."""
     random, size = torch.Generator().manual_seed(seed), plan.recipe.batch_size
     classes, is_softmax = len(plan.labelling.classes), plan.loss.activation == "softmax"
@@ -115,15 +116,34 @@ def random_batch(plan, seed=0):
         labels = torch.cat([labels == number for number in range(1, classes + 1)], 1)
     ignored = torch.rand(shape, generator=random) < share.flip(0)
     labels = labels.to(torch.int16).masked_fill(ignored, IGNORED)
-    draws, cases = (Draw((), None, {}, False, 0),) * size, tuple(f"case_{n}" for n in range(size))
-    return Batch(images.half(), labels, draws, cases)
+    cases = tuple(f"case_{n}" for n in range(size))
+    return Batch(device.upload(images.half().float()), device.upload(labels), cases)
 
 
-def engine_for(plan, precision="fp32", device=CPU, ranks=None, **execution):
+class GivenBatches:
+    """In place of `Batches`: `make(step)` gives each."""
+
+    def __init__(self, make):
+        self._make = make
+
+    def at(self, step, micro_batch):
+        return self._make(step)
+
+    def leave_device(self):
+        return False
+
+
+def guarded_step(engine, batch, lr=0.01, lower_rungs=(), on_event=None, step=0):
+    events = Events() if on_event is None else on_event
+    guard = Guard(engine, GivenBatches(lambda _: batch), lower_rungs, events)
+    return (guard.step(step, lr) | guard.finish())[step]
+
+
+def engine_for(plan, precision="fp32", device=CPU, ranks=None, path=PLAIN, **execution):
     execution = Execution(
         precision=precision, **{"micro_batch": plan.recipe.batch_size} | execution
     )
-    return Engine(plan, seeded_unet(plan.network, 0), device, execution, ranks or Ranks())
+    return Engine(plan, seeded_unet(plan.network, 0), device, execution, ranks or Ranks(), path)
 
 
 def flat(tensors):

@@ -5,7 +5,7 @@ import torch
 
 from segtrain.model.losses import LOG_VARIANCE_LIMIT, term_count
 from segtrain.model.unet import seeded_unet
-from segtrain.training.engine import LOSS_SCALE_FLOOR
+from segtrain.training.loss_scale import FLOOR, GROWTH_INTERVAL, LossScale
 from tests.training.builders import (
     engine_for,
     flat,
@@ -27,7 +27,7 @@ RUNGS = (
 
 def plain_backward(engine, batch, share=1.0):
     """A step as anyone would write it."""
-    logits = engine.network(batch.images.float())
+    logits = engine.network(batch.images)
     loss = engine.loss(engine.loss.sums(logits, batch.labels))
     (share * loss).backward()
     return loss.item()
@@ -46,7 +46,7 @@ def test_every_rung_gives_the_gradient_of_the_whole_batch(loss, activation, batc
     expected_loss = plain_backward(engine, batch)
     expected, whole = gradient_of(engine), engine.execution
     for rung in RUNGS:
-        engine.use(whole.replace(**rung))
+        engine.use(whole.replace(**rung), engine.path)
         assert float(engine.compute_gradients(batch)) == pytest.approx(expected_loss, rel=1e-5)
         assert relative_error(gradient_of(engine), expected) < 1e-4, rung
         if learned:
@@ -74,7 +74,7 @@ def test_failure_1_gradients_vanish_in_a_model_cast_to_fp16_and_not_here():
     batch.labels.copy_(batch.images[:, :1].float().abs().mul(3).clamp(max=6).long())
 
     cast = seeded_unet(plan.network, 0).half()
-    logits = cast(batch.images)
+    logits = cast(batch.images.half())
     probabilities = logits.softmax(1)
     truth = batch.labels == torch.arange(7).view(1, 7, 1, 1, 1)
     both, total = ((v.sum((0, 2, 3, 4))) for v in (probabilities * truth, probabilities + truth))
@@ -87,7 +87,7 @@ def test_failure_1_gradients_vanish_in_a_model_cast_to_fp16_and_not_here():
     exact.compute_gradients(batch)
     ours.compute_gradients(batch)
     assert all(p.dtype == torch.float32 for p in ours.network.parameters())
-    assert relative_error(gradient_of(ours) / ours.scaler.get_scale(), gradient_of(exact)) < 0.02
+    assert relative_error(gradient_of(ours) / ours.loss_scale.value, gradient_of(exact)) < 0.02
 
 
 @pytest.mark.parametrize("rung", [{}, {"checkpoint_activations": True}])
@@ -114,21 +114,57 @@ def test_an_update_is_the_clipped_gradient_times_the_rate():
 def test_an_overflowing_scale_skips_the_step_and_halves():
     plan = tiny_plan(norm="batch", slices=3)
     engine = engine_for(plan, "fp16")
-    engine.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40)
+    engine.loss_scale.value.fill_(2.0**40)
     before = flat(engine.network.state_dict().values())
     result = engine.step(random_batch(plan), 0.01)
-    assert (result.applied, result.is_sound, engine.scaler.get_scale()) == (False, True, 2.0**39)
+    assert (result.applied, result.is_sound, float(engine.loss_scale.value)) == (
+        False,
+        True,
+        2.0**39,
+    )
     assert torch.equal(flat(engine.network.state_dict().values()), before)
 
 
 def test_the_loss_scale_has_a_floor():
     plan = tiny_plan(slices=3)
     engine = engine_for(plan, "fp16")
-    engine.scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    engine.loss_scale.value.fill_(4)
     next(engine.network.parameters()).register_hook(lambda gradient: gradient * torch.inf)
     results = [engine.step(random_batch(plan), 0.01) for _ in range(5)]
-    assert [result.loss_scale for result in results] == [4, 2, *[LOSS_SCALE_FLOOR] * 3]
+    assert [result.loss_scale for result in results] == [4, 2, *[FLOOR] * 3]
     assert [result.is_sound for result in results] == [True, True, False, False, False]
+
+
+def test_the_loss_scale_follows_torchs_and_shares_its_state():
+    theirs, weight = torch.amp.GradScaler("cpu"), torch.zeros(1, requires_grad=True)
+    ours, optimizer = LossScale(torch.device("cpu"), enabled=True), torch.optim.SGD([weight])
+    theirs.scale(weight)
+    for step in range(GROWTH_INTERVAL + 20):
+        overflows = torch.tensor(step in (3, 4, 9))
+        weight.grad = torch.where(overflows, torch.inf, 1.0)[None]
+        theirs.step(optimizer)
+        theirs.update()
+        ours.update(~overflows, overflows)
+    assert ours.state_dict() == theirs.state_dict()
+    assert theirs.get_scale() == 2.0**14
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", "adam", "sgd"])
+def test_a_bad_step_those_launched_after_it_and_a_dry_run_change_no_bit(optimizer):
+    plan = tiny_plan(norm="batch", learned=True, optimizer=optimizer)
+    engine, unbroken = engine_for(plan), engine_for(plan)
+    good, bad = random_batch(plan), random_batch(plan)
+    bad.images[0] = torch.nan
+    for each in (engine, unbroken):
+        each.step(good, 0.01)
+    with engine.dry_run():
+        assert engine.launch(good, 0.01)().applied
+    assert not engine.launch(bad, 0.01)().is_sound
+    engine.launch(good, 0.01)
+    torch.testing.assert_close(engine.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+    for each in (engine, unbroken):
+        each.step(good, 0.01)
+    assert torch.equal(weights_of(engine), weights_of(unbroken))
 
 
 def test_learned_weights_are_bounded_and_do_not_decay():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from segtrain.training.history import History, read_history, steady_growth_bytes
+from segtrain.training.history import History, is_recorded, read_history, steady_growth_bytes
 from tests.training.builders import Events
 
 MIB, STEPS = 2**20, np.arange(200)
@@ -42,3 +42,9 @@ def test_a_row_holds_the_mean_of_the_finite_losses_since_the_last(tmp_path):
     rows = read_history(tmp_path / "history.csv")
     assert [row["loss"] for row in rows] == [1.5, None, 4]
     assert rows[0]["memory_bytes"] == 12_345_678_901
+
+
+def test_a_million_steps_make_a_few_thousand_rows():
+    recorded = [step for step in range(1, 1_000_001) if is_recorded(step)]
+    assert recorded[:101] == [*range(1, 101), 110]
+    assert len(recorded) == 100 + 990 + 900 + 900

@@ -3,6 +3,7 @@ import torch
 
 from segtrain.errors import SegtrainError
 from segtrain.model.unet import seeded_unet
+from segtrain.planning.speed import Speed
 from segtrain.training.checkpoint import read_checkpoint
 from segtrain.training.history import read_history
 from segtrain.workflows import fitting
@@ -54,7 +55,7 @@ def test_a_budget_in_time_ends_at_the_first_step_past_it(job, tmp_path, monkeypa
             return self.seconds
 
     monkeypatch.setattr("segtrain.training.loop.time", Clock())
-    monkeypatch.setattr("segtrain.planning.effort.measure_speed", lambda *_: 1e10)
+    monkeypatch.setattr("segtrain.planning.effort.measure_speed", lambda *_: Speed(1e10, 0))
     run = train_only(config_of(job, tmp_path, "train.time=30s"))
     assert [row["seconds"] for row in read_history(run.history)] == [7, 14, 21, 28, 35]
 

@@ -18,10 +18,10 @@ from segtrain.training.checkpoint import read_checkpoint
 from segtrain.training.execution import ladder
 from segtrain.training.guard import Guard
 from segtrain.training.ranks import join_ranks
-from segtrain.training.sampling import Batch
 from tests.training.builders import (
     CPU,
     Events,
+    GivenBatches,
     config_of,
     engine_for,
     exit_status,
@@ -72,13 +72,12 @@ def update_of(plan, ranks=None, trouble=lambda engine: None):
     rank, count = (ranks.rank, ranks.count) if ranks else (0, 1)
     first, *lower = ladder(plan, EngineConfig(), "fp32", False, count)
     engine, events = engine_for(plan, ranks=ranks, **first.model_dump()), Events()
-    start, guard, own = weights_of(engine), Guard(engine, lower, events), slice(rank, None, count)
+    shares = GivenBatches(lambda step: random_batch(plan, step)[rank::count])
+    start, guard = weights_of(engine), Guard(engine, shares, lower, events)
     if rank == count - 1:
         trouble(engine)
     for step in range(2):
-        batch = random_batch(plan, step)
-        share = Batch(batch.images[own], batch.labels[own], batch.draws[own], batch.cases[own])
-        guard.step(step, share, 0.1)
+        guard.step(step, 0.1)
     return weights_of(engine) - start, events.alarms
 
 

@@ -33,7 +33,7 @@ def test_a_budget_in_time_follows_the_clock():
     state = State(budget=Budget(unit="seconds", amount=100), step=50, seconds=65)
     assert state.lr(RECIPE) == pytest.approx(0.005)
     assert not state.is_finished
-    assert state.advanced(True, 100.2).is_finished
+    assert state.advanced(100.2).is_finished
 
 
 def test_a_larger_budget_warms_up_again_and_ends_at_zero():

@@ -18,8 +18,8 @@ from segtrain.io import write_image
 from segtrain.model.modelfile import read_model
 from segtrain.runs import Run
 from segtrain.training.checkpoint import read_checkpoint
-from segtrain.training.engine import Engine
 from segtrain.training.history import read_history
+from segtrain.training.optimizer import Optimizer
 from segtrain.workflows.resuming import stored_config
 from tests.training.builders import (
     Events,
@@ -68,7 +68,7 @@ def signal_at(step, number):
 
 def train_until_killed(job, output, name, count):
     """kill -9 in the `count`th update, or half-way through that write of the file `name`."""
-    calls, replace, clip = [], Path.replace, Engine._clip_and_read
+    calls, replace, update = [], Path.replace, Optimizer.step
 
     def count_down(partial=None):
         calls.append(None)
@@ -82,12 +82,12 @@ def train_until_killed(job, output, name, count):
             count_down(partial)
         return replace(partial, path)
 
-    def clipping(*args):
+    def updating(*args):
         if name == "update":
             count_down()
-        return clip(*args)
+        return update(*args)
 
-    Path.replace, Engine._clip_and_read = replacing, clipping
+    Path.replace, Optimizer.step = replacing, updating
     train_only(config_of(job, output, EVERY_STEP))
 
 

@@ -4,6 +4,7 @@ import json
 
 from segtrain.cli.main import run
 from segtrain.training.engine import Engine
+from segtrain.training.tuning import Tuner
 from segtrain.workflows import selftest
 
 RUNGS, RESUMING = "every rung gives the same gradient", "resuming continues exactly"
@@ -23,3 +24,15 @@ def test_a_broken_engine_fails_its_check_and_the_others_still_run(monkeypatch, c
     assert [verdicts[name]["passed"] for name in checks] == [False, False, True]
     assert verdicts["crash"]["detail"] == "CUDA error: an illegal memory access."
     assert f"the self-test failed: crash, {RUNGS}." in output.err
+
+
+def test_speed_lists_each_job_with_its_chosen_path(monkeypatch, capsys):
+    monkeypatch.setattr(selftest, "CHECKS", {})
+    monkeypatch.setattr(Tuner, "time_step", lambda _: 0.5)
+    assert run(["selftest", "--device", "cpu", "--speed", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["speed"]
+    assert [(r["job"], r["path"], r["patches_per_second"], r["chosen"]) for r in rows] == [
+        ("small 3D", "plain", 18, True),
+        ("128^3", "plain", 4, True),
+        ("2.5D", "plain", 16, True),
+    ]

@@ -1,0 +1,133 @@
+"""How fast a device trains, from whole steps of jobs that need no data."""
+
+from dataclasses import dataclass
+
+import torch
+
+from segtrain.device import Device, Precision
+from segtrain.events import OnEvent, ignore_event
+from segtrain.model.unet import seeded_unet
+from segtrain.plan import Familiar, Labelling, Objective, Plan, Preprocessing, Recipe, Target
+from segtrain.planning.architecture import Family, training_flops
+from segtrain.training.batches import Batch
+from segtrain.training.engine import Engine
+from segtrain.training.execution import Execution
+from segtrain.training.ranks import Ranks
+from segtrain.training.tuning import Tuner
+
+
+@dataclass(frozen=True)
+class Job:
+    """A step's shape, with one channel and two classes."""
+
+    batch_size: int
+    patch: tuple[int, int, int]
+    features: tuple[int, ...]
+    slices: int | None = None
+    slim: bool = False
+
+    def __str__(self) -> str:
+        sides = self.patch[1:] if self.slices else self.patch
+        shape = "x".join(map(str, sides)) + (" in 2.5D" if self.slices else "")
+        return f"{self.batch_size} x {shape}, features {self.features[0]} to {self.features[-1]}"
+
+    @property
+    def plan(self) -> Plan:
+        family = Family(1, 3, self.slices, "instance", self.features, True, self.slim, False)
+        classes = tuple(Target(name=str(n), sources=(n,), value=n) for n in (1, 2))
+        return Plan(
+            seed=0,
+            preprocessing=Preprocessing(channels=(), slice_axis="SI", spacing_mm=(1, 1, 1)),
+            labelling=Labelling(classes=classes),
+            network=family.network(self.patch, (1, 1, 1)),
+            patch=self.patch,
+            loss=Objective(type="dice_ce", activation="softmax", batch_dice=True, weights=(1, 1)),
+            recipe=Recipe(
+                batch_size=self.batch_size,
+                optimizer="muon",
+                lr=0.01,
+                weight_decay=0.05,
+                clip_norm=1,
+                warmup_steps=1,
+                augment="strong",
+                mirror=("LR", "AP", "SI"),
+                validation_batches=1,
+            ),
+            familiar=Familiar(spacing_mm=((), ()), extent_mm=((), ()), intensity=()),
+        )
+
+    @property
+    def flops(self) -> float:
+        return self.batch_size * training_flops(self.plan.network, self.patch)
+
+    def tuner(self, device: Device, precision: Precision, on_event: OnEvent) -> Tuner:
+        """An engine with a batch of noise, in which the brightest voxels are the classes."""
+        plan, random = self.plan, torch.Generator().manual_seed(0)
+        images = torch.randn(self.batch_size, 1, *self.patch, generator=random)
+        shown = images[:, :, self.slices // 2, None] if self.slices else images
+        labels = shown.clamp(0, 2).to(torch.int16)
+        batch = Batch(device.upload(images), device.upload(labels), ("",) * self.batch_size)
+        execution = Execution(precision=precision, micro_batch=self.batch_size)
+        engine = Engine(plan, seeded_unet(plan.network, 0), device, execution, Ranks())
+        return Tuner(engine, batch, on_event)
+
+
+GPU_JOBS = {
+    "small 3D": Job(9, (40, 56, 40), (32, 64, 128, 256)),
+    "128^3": Job(2, (128, 128, 128), (32, 64, 128, 256, 320, 320)),
+    "2.5D": Job(32, (3, 256, 256), (32, 64, 128, 256, 512, 512), slices=3),
+}
+SCALED_DOWN_JOBS = {
+    "small 3D": Job(9, (16, 24, 16), (8, 16, 32)),
+    "128^3": Job(2, (48, 48, 48), (8, 16, 32, 64)),
+    "2.5D": Job(8, (3, 64, 64), (8, 16, 32, 64), slices=3),
+}
+
+
+@dataclass(frozen=True)
+class Speed:
+    """A step takes a fixed time, for its launches and its update, and time for its work."""
+
+    flops_a_second: float
+    fixed_seconds: float
+
+    def step_seconds(self, flops: float) -> float:
+        return self.fixed_seconds + flops / self.flops_a_second
+
+
+def measure_speed(
+    device: Device, precision: Precision, slices: int | None, budget_seconds: float, ranks: int
+) -> Speed:
+    """From a small and a large step through one network, each by its fastest path.
+
+    Compiling is left out, since it takes minutes. So a compiled run gets more steps than planned.
+    """
+    features = (16, 32, 64, 128) if device.is_cpu else (32, 64, 128, 256, 320)
+    sides = (16, 32) if device.is_cpu else (32, 64)
+    jobs = [
+        Job(2, (side, side, side), features, slim=device.is_cpu)
+        if slices is None
+        else Job(16, (slices, 2 * side, 2 * side), features, slices, slim=device.is_cpu)
+        for side in sides
+    ]
+    unused = {"compiled", "captured"} if ranks > 1 else {"compiled"}
+
+    def seconds(job: Job) -> float:
+        tuner = job.tuner(device, precision, ignore_event)
+        parts = tuple(part for part in tuner.parts_for(budget_seconds) if part not in unused)
+        return tuner.tune(parts).chosen.seconds if parts else tuner.time_step()
+
+    speed = line_through(*((job.flops, seconds(job)) for job in jobs))
+    device.release_memory()
+    return speed
+
+
+def line_through(small: tuple[float, float], large: tuple[float, float]) -> Speed:
+    """The speed that explains two steps' FLOPs and seconds.
+
+    Where the host sets the pace, both take as long, and the large one gives only a least speed.
+    """
+    (small_flops, small_seconds), (large_flops, large_seconds) = small, large
+    work_seconds = (large_seconds - small_seconds) * large_flops / (large_flops - small_flops)
+    work_seconds = min(max(work_seconds, large_seconds / 3), large_seconds)
+    return Speed(large_flops / work_seconds, large_seconds - work_seconds)

@@ -1,0 +1,20 @@
+"""What a step asks of the host. scripts/bench_host.py counts the same at true size."""
+
+from dataclasses import replace
+
+import pytest
+
+from segtrain.planning.speed import GPU_JOBS
+from tests.host_work import busiest_steps, most_in_a_step
+from tests.plans import ball, sampler_for, write_cases
+
+
+@pytest.mark.parametrize("name", GPU_JOBS)
+def test_even_the_busiest_step_is_few_operations_two_uploads_and_no_wait(name, tmp_path):
+    job, mask = GPU_JOBS[name], ball((24, 24, 24), (12, 12, 12), 6)
+    job = replace(job, patch=(job.slices or 16, 16, 16), features=(2, 4))
+    cases = sampler_for(write_cases(tmp_path, [(mask + 1, mask)]))
+    sampler = replace(cases, plan=job.plan)
+    most = most_in_a_step(sampler, busiest_steps(sampler, 3, among=300))
+    assert 50 < most["operations"] <= 100
+    assert (most["uploads"], most["waits"]) == (2, 0)
