@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -25,7 +26,7 @@ from segtrain.device import find_device
 from segtrain.events import Alarm, Progress, ignore_event
 from segtrain.model.unet import seeded_unet
 from segtrain.runs import Run
-from segtrain.threads import map_ahead
+from segtrain.training.batches import Batches
 from segtrain.training.checkpoint import read_checkpoint
 from segtrain.training.engine import Engine
 from segtrain.training.history import read_history
@@ -78,19 +79,10 @@ def bare_steps(config):
     cached = fill_cache(cache_folder(config), cases, study.surveys, plan, align, ignore_event)
     sampler = Sampler([cached[case] for case in study.split.train], plan)
     execution = fit_execution(plan, config.engine, device, ranks=1).execution
-    parts = Engine(plan, seeded_unet(plan.network, plan.seed), device, execution, Ranks())
-    for batch in map_ahead(sampler.at, itertools.count(), 1):
-        images, labels = parts.augment(batch.images, batch.labels, batch.draws)
-        with device.autocast(execution.precision):
-            logits = parts.network(images)
-        loss = parts.loss(parts.loss.sums(logits, labels))
-        parts.scaler.scale(loss).backward()
-        parts.scaler.unscale_(parts.optimizer)
-        torch.nn.utils.clip_grad_norm_(parts.network.parameters(), plan.recipe.clip_norm)
-        parts.scaler.step(parts.optimizer)
-        parts.scaler.update()
-        parts.optimizer.zero_grad()
-        yield loss.item()
+    engine = Engine(plan, seeded_unet(plan.network, plan.seed), device, execution, Ranks())
+    with closing(Batches(sampler, device)) as batches:
+        for step in itertools.count():
+            yield engine.step(batches.at(step, execution.micro_batch), plan.recipe.lr)
 
 
 def overhead(folder, data, steps, overrides):

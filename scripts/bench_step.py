@@ -8,9 +8,9 @@ import multiprocessing
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 from training_peers import COMMANDS, Peers
@@ -19,9 +19,8 @@ import segtrain
 from segtrain.config import apply_overrides, format_bytes
 from segtrain.data.phantoms import write_phantoms
 from segtrain.device import process_bytes
-from segtrain.events import ignore_event
+from segtrain.events import Progress
 from segtrain.runs import Run
-from segtrain.threads import map_ahead
 from segtrain.training.schedule import Budget
 
 
@@ -30,31 +29,21 @@ def warm_up(steps: int) -> int:
     return max(2, steps // 5)
 
 
-def time_steps(config) -> tuple[list[float], float, int]:
-    """Train. Returns when each step ended, the share spent waiting for data, and the memory."""
-    waits, ends, memory_bytes = [], [], []
+def time_steps(config) -> tuple[list[float], int]:
+    """Train. Returns when each step ended, and the memory. Periodic validation is in the time."""
+    ends, memory_bytes = [], []
 
-    def timed(*arguments):
-        batches = map_ahead(*arguments)
-        try:
-            while True:
-                asked = time.perf_counter()
-                ends.append(asked)
-                batch = next(batches)
-                waits.append(time.perf_counter() - asked)
+    def on_event(event):
+        if isinstance(event, Progress) and event.task == "Training":
+            ends.append(time.perf_counter())
+            if len(ends) % 10 == 1:
                 memory_bytes.append(process_bytes())
-                yield batch
-        finally:
-            batches.close()
 
-    with mock.patch("segtrain.training.loop.map_ahead", timed):
-        segtrain.train(config, on_event=ignore_event)
-    first = warm_up(len(ends))
-    waiting = sum(waits[first:-1]) / (ends[-1] - ends[first])
-    return ends[1:], waiting, int(statistics.median(memory_bytes))
+    segtrain.train(config, on_event=on_event)
+    return ends[:-1], int(statistics.median(memory_bytes))  # The last step also saves.
 
 
-def in_fresh_process(config) -> tuple[list[float], float, int]:
+def in_fresh_process(config) -> tuple[list[float], int]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(time_steps, config).result()
 
@@ -64,8 +53,8 @@ def step_seconds(ends: list[float]) -> float:
     return (ends[-1] - ends[first - 1]) / (len(ends) - first)
 
 
-def compare(path: str, overrides: list[str], steps: int, folder: Path) -> None:
-    config = segtrain.load_config(path, [*overrides, f"output={folder}"])
+def compare(config, folder: Path, steps: int, peer_steps: dict[str, int]) -> Iterator[str]:
+    """Lines of results, as they come."""
     peers = Peers(config, folder)
     theirs = peers.settings["architecture"]["arch_kwargs"]
     batch, patch = peers.settings["batch_size"], peers.settings["patch_size"][::-1]
@@ -78,15 +67,15 @@ def compare(path: str, overrides: list[str], steps: int, folder: Path) -> None:
         "data.fold": "all",
     }
     config = apply_overrides(config, [f"{key}={value}" for key, value in settings.items()])
-    ends, waiting, _ = in_fresh_process(config)
+    ours = batch / step_seconds(in_fresh_process(config)[0])
     stages = Run(folder / config.name).read_plan().network.stages
-    print(f"features {theirs['features_per_stage']}, patch {patch}, batch {batch}")
-    print(f"strides: segtrain {[list(s.stride) for s in stages]}, nnU-Net {theirs['strides']}")
-    ours = batch / step_seconds(ends)
-    print(f"segtrain {ours:7.2f} patches/s, {waiting:.2%} of the time waiting for data", flush=True)
-    for peer in COMMANDS:
-        speed = batch / step_seconds(peers.train(peer, Budget.of(config.train), batch))
-        print(f"{peer:8} {speed:7.2f} patches/s: segtrain has {ours / speed:.2f} times", flush=True)
+    yield f"features {theirs['features_per_stage']}, patch {patch}, batch {batch}"
+    if (strides := [list(stage.stride) for stage in stages]) != theirs["strides"]:
+        yield f"the strides differ: segtrain {strides}, nnU-Net {theirs['strides']}"
+    yield f"segtrain {ours:.2f} patches/s"
+    for peer, count in peer_steps.items():
+        speed = batch / step_seconds(peers.train(peer, Budget(unit="steps", amount=count), batch))
+        yield f"{peer} {speed:.2f} patches/s: segtrain has {ours / speed:.2f} times"
 
 
 def scale(cases: int, steps: int, folder: Path) -> None:
@@ -102,7 +91,7 @@ def scale(cases: int, steps: int, folder: Path) -> None:
             "data": {"root": folder / str(count), "fold": "all"},
             "train": {"steps": steps, "augment": "light"},
         }
-        ends, _, memory_bytes = in_fresh_process(segtrain.load_config(config))
+        ends, memory_bytes = in_fresh_process(segtrain.load_config(config))
         seconds = step_seconds(ends)
         totals[count] += seconds, memory_bytes
         print(f"{count:5} cases: {seconds * 1000:.1f} ms a step, {format_bytes(memory_bytes)}")
@@ -124,7 +113,12 @@ def main() -> None:
         if arguments.scaling:
             scale(arguments.scaling, arguments.steps, Path(folder))
         else:
-            compare(arguments.config, arguments.overrides, arguments.steps, Path(folder))
+            config = segtrain.load_config(
+                arguments.config, [*arguments.overrides, f"output={folder}"]
+            )
+            peer_steps = dict.fromkeys(COMMANDS, arguments.steps)
+            for line in compare(config, Path(folder), arguments.steps, peer_steps):
+                print(line, flush=True)
 
 
 if __name__ == "__main__":

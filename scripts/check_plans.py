@@ -13,7 +13,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from segtrain import load_config
 from segtrain.data.phantoms import phantom
@@ -50,6 +49,15 @@ def write_data(folder, shapes, spacing_mm, channels, classes):
     (folder / "dataset.json").write_text(json.dumps(description))
 
 
+def data_by_config(slices):
+    """`write_data`'s arguments for each config. `slices` is the longest CT series'."""
+    return {
+        "brain_mri_3d": ([(240, 240, 155)] * 2, (1, 1, 1), ["FLAIR", "T1", "T1c", "T2"], 6),
+        "abdomen_ct_25d": ([(512, 512, slices), (512, 512, 60)], (0.8, 0.8, 1), ["CT"], 1),
+        "patch128_16gb": ([(256, 256, 192)] * 2, (1, 1, 1), ["CT"], 2),
+    }
+
+
 def plan_for_a_gpu(name, folder, memory):
     settings = [f"data.root={folder / name}", f"output={folder}", "data.folds=2"]
     settings += ["engine.device=cuda", f"engine.memory={memory}"]
@@ -69,7 +77,7 @@ def estimate_holds(name, planned, shrink):
 
     def two_steps():
         engine = Engine(planned, seeded_unet(planned.network, 0), cpu, execution, Ranks())
-        batch = blank_batch(planned, planned.recipe.batch_size, torch.device("cpu"))
+        batch = blank_batch(planned)
         batch.images.normal_()
         for _ in range(2):
             engine.step(batch, 1e-3)
@@ -90,15 +98,10 @@ def main():
     parser.add_argument("--slices", type=int, default=1000, help="of the longest CT series")
     parser.add_argument("--shrink", type=int, default=2, choices=(1, 2))
     options = parser.parse_args()
-    jobs = {
-        "brain_mri_3d": ([(240, 240, 155)] * 2, (1, 1, 1), ["FLAIR", "T1", "T1c", "T2"], 6),
-        "abdomen_ct_25d": ([(512, 512, options.slices), (512, 512, 60)], (0.8, 0.8, 1), ["CT"], 1),
-        "patch128_16gb": ([(256, 256, 192)] * 2, (1, 1, 1), ["CT"], 2),
-    }
     plans = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        for name, data in jobs.items():
+        for name, data in data_by_config(options.slices).items():
             write_data(folder / name, *data)
             plans[name] = plan_for_a_gpu(name, folder, "16GB")
         plan_for_a_gpu("patch128_16gb", folder, "4GB")
