@@ -65,7 +65,7 @@ def read_crops(sampler: Sampler, codes: LabelCodes, samples: Samples) -> Crops:
     labels = np.zeros((count, 1, *label_shape), codes.dtype)
     for row, case in enumerate(samples.cases):
         image, own_codes = sampler.cases[case].open()
-        flipped = tuple(np.flatnonzero(samples.flips[row]) + 1)
+        flipped = tuple(axis + 1 for axis in range(3) if samples.flips[row, axis])
         source, target = _overlap(samples.corners[row], shape, own_codes.shape)
         np.flip(images[row], flipped)[:, *target] = image[:, *source]
         source, target = _overlap(samples.corners[row] + to_labels, label_shape, own_codes.shape)

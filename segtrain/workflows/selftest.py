@@ -238,6 +238,8 @@ def estimate_matches(bench: Bench) -> Outcome:
 def fast_paths_agree(bench: Bench) -> Outcome:
     """A run would fall back from a path that fails here, and be slower than it could."""
     path = bench.fastest_path
+    if path == PLAIN:
+        return True, "this device has only the plain path"
     engine = bench.engine(bench.rungs(bench.device.precision("auto"))[0])
     notes: list[Event] = []
     trials = Tuner(engine, bench.batch(0), notes.append).tune(tuple(path.parts)).trials

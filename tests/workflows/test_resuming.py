@@ -83,7 +83,7 @@ def train_until_killed(job, output, name, count):
         return replace(partial, path)
 
     def updating(*args):
-        if name == "update":
+        if name == "update" and args[-1]:  # A dry run applies nothing.
             count_down()
         return update(*args)
 

@@ -27,7 +27,7 @@ def test_a_broken_engine_fails_its_check_and_the_others_still_run(monkeypatch, c
 
 
 def test_speed_lists_each_job_with_its_chosen_path(monkeypatch, capsys):
-    monkeypatch.setattr(selftest, "CHECKS", {})
+    monkeypatch.setattr(selftest, "CHECKS", {"none": lambda _: (True, "")})
     monkeypatch.setattr(Tuner, "time_step", lambda _: 0.5)
     assert run(["selftest", "--device", "cpu", "--speed", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["speed"]
