@@ -6,19 +6,23 @@ so a working slice comes from a few neighbouring source slices, and is made when
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.nn import functional
 
+from segtrain.data.slabs import HOST, SliceBuffer, slabs_of, stacked
+from segtrain.device import Device
 from segtrain.geometry import Array, Axis, Grid, Orientation, Volume, working_axes
 from segtrain.labels import Box
 from segtrain.plan import Channel, Preprocessing, Scaling
 
 HALF_MAX = float(np.finfo(np.float16).max)
+# These go to the device as they are stored. The host turns any other type into fp32.
+COMPACT_TYPES = (np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int16))
 
 
 def occupied_box(image: Array) -> Box:
@@ -92,42 +96,73 @@ class Frame:
 
 
 def working_slices(
-    image: Volume, frame: Frame, channels: Sequence[Channel]
-) -> Iterator[torch.Tensor]:
-    """The normalised, resampled image as fp16 slices of (channel, row, column), in order."""
+    image: Volume,
+    frame: Frame,
+    channels: Sequence[Channel],
+    device: Device = HOST,
+    thickness: int = 1,
+) -> Iterator[Tensor]:
+    """The normalised, resampled image as fp16 slices of (channel, row, column), in order.
+
+    They are made on `device`, up to `thickness` at a time.
+    """
     source = frame.view(image.array)
     scalings = [c.scaling or _own_scaling(source[n], c) for n, c in enumerate(channels)]
+    count, source_count = frame.shape[0], source.shape[1]
+    normalised = SliceBuffer(
+        planes
+        for slab in slabs_of(source_count, thickness)
+        for planes in _normalised(source[:, slab], channels, scalings, device)
+    )
+    indices, weights = _slice_weights(count, source_count)
+    (weights_there,) = device.upload_together([weights[..., None, None, None]])
 
-    @lru_cache(maxsize=4)
-    def normalised(index: int) -> Array:
-        planes = np.array(source[:, index], dtype=np.float32, order="C")
-        for plane, channel, scaling in zip(planes, channels, scalings, strict=True):
-            outside = plane == 0 if channel.nonzero_only else None
-            np.clip(plane, scaling.low, scaling.high, out=plane)
-            plane -= scaling.mean
-            plane /= scaling.deviation
-            if outside is not None:
-                plane[outside] = 0
-        return planes
+    def resampled(slab: slice) -> Tensor:
+        # A sum of products, since a GPU may round a matrix product's factors to ten bits.
+        taps, length = np.count_nonzero(weights[slab].any(axis=0)), slab.stop - slab.start
+        neighbours = normalised.get(indices[slab, :taps].T.ravel().tolist())
+        blend = torch.zeros(length, *neighbours[0].shape, device=device.handle)
+        for tap in range(taps):
+            blend += stacked(neighbours[tap * length :][:length]) * weights_there[slab, tap]
+        if blend.shape[2:] != frame.shape[1:]:
+            blend = functional.interpolate(blend, frame.shape[1:], mode="bilinear", antialias=True)
+        return blend.clamp_(-HALF_MAX, HALF_MAX).half()
 
-    for indices, weights in _slice_weights(frame.shape[0], source.shape[1]):
-        blend = sum(w * normalised(index) for index, w in zip(indices, weights, strict=True))
-        planes = torch.as_tensor(blend)
-        if planes.shape[1:] != frame.shape[1:]:
-            planes = functional.interpolate(
-                planes[None], frame.shape[1:], mode="bilinear", antialias=True
-            )[0]
-        yield planes.clamp(-HALF_MAX, HALF_MAX).half()
+    for slab in slabs_of(count, thickness, source_count):
+        yield from resampled(slab)
 
 
-def _slice_weights(count: int, source_count: int) -> Iterator[tuple[list[int], list[float]]]:
-    """Linear interpolation, widened when shrinking so that every source slice counts."""
+def _normalised(
+    source: Array, channels: Sequence[Channel], scalings: Sequence[Scaling], device: Device
+) -> Tensor:
+    """Stored voxels (channel, slice, row, column) as fp32 (slice, channel, row, column)."""
+    dtype = source.dtype if source.dtype in COMPACT_TYPES else np.float32
+    slab = device.upload(
+        torch.from_numpy(np.array(source.swapaxes(0, 1), dtype, order="C"))
+    ).float()
+    for planes, channel, scaling in zip(slab.unbind(1), channels, scalings, strict=True):
+        outside = planes == 0 if channel.nonzero_only else None
+        planes.clamp_(scaling.low, scaling.high).sub_(scaling.mean).div_(scaling.deviation)
+        if outside is not None:
+            planes.masked_fill_(outside, 0)
+    return slab
+
+
+def _slice_weights(count: int, source_count: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+    """Linear interpolation, widened when shrinking so that every source slice counts.
+
+    Each slice has a row of source slices and one of their weights, filled up with zeros.
+    """
     reach = max(1.0, source_count / count)
-    for centre in centres(count, source_count):
+    shape = (count, int(2 * reach) + 2)
+    all_indices, all_weights = np.empty(shape, np.intp), np.zeros(shape, np.float32)
+    for row, centre in enumerate(centres(count, source_count)):
         indices = np.arange(max(0, int(centre - reach)), min(source_count, int(centre + reach) + 2))
         weights = 1 - np.abs(indices - centre) / reach
-        used = weights > 1e-9
-        yield indices[used].tolist(), (weights[used] / weights[used].sum()).tolist()
+        indices, weights = indices[weights > 1e-9], weights[weights > 1e-9]
+        all_indices[row] = np.minimum(indices[0] + np.arange(shape[1]), indices[-1])
+        all_weights[row, : len(weights)] = weights / weights.sum()
+    return all_indices, all_weights
 
 
 def _own_scaling(voxels: Array, channel: Channel) -> Scaling:

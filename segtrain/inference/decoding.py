@@ -1,147 +1,158 @@
 """From score slices on the working grid to labels on the scan's own grid.
 
-The result is that of resampling every class's scores linearly and then choosing. Where all the
-neighbours of a voxel agree on the winner, interpolation cannot change it, so scores are
-interpolated only at the boundaries.
+The result is that of resampling every class's scores linearly and then choosing. That is done where
+the scores are, a slab at a time, and each slab comes to the host in one copy.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from segtrain.data.preprocessing import Frame, centres
+from segtrain.data.preprocessing import Frame
+from segtrain.data.slabs import SliceBuffer, slabs_of, stacked
+from segtrain.device import Device
 from segtrain.geometry import Array
-from segtrain.labels import LabelMap, Painter
+from segtrain.inference.boundaries import Neighbours, ScoreSlice, argmax, winners_between
+from segtrain.inference.probabilities import LEVELS
+from segtrain.labels import LabelMap, Painter, look_up
 from segtrain.plan import Plan
 
-# With more boundary than this, as from an untrained model, it is quicker to interpolate it all.
-DENSE_ABOVE_SHARE = 0.1
-OnProbabilities = Callable[[int, Tensor], None]  # a slice of the box, and (row, column, class)
+# A slab's first slice in the box, and its probabilities in LEVELS as (class, slice, row, column).
+OnProbabilities = Callable[[int, NDArray[np.uint16]], None]
+Download = Callable[[], list[Array]]
 
 
-@dataclass(frozen=True)
-class Neighbours:
-    """For each source voxel along an axis: the working voxels on either side, and its place."""
-
-    lower: Tensor
-    upper: Tensor
-    fraction: Tensor
-
-    @classmethod
-    def along(cls, count: int, working_count: int, device: torch.device) -> "Neighbours":
-        places = np.clip(centres(count, working_count), 0, working_count - 1)
-        lower, upper = (torch.from_numpy(f(places)).long().to(device) for f in (np.floor, np.ceil))
-        return cls(lower, upper, torch.from_numpy(places % 1).float().to(device))
-
-
-@dataclass(frozen=True)
-class ScoreSlice:
-    scores: Tensor  # (row, column, class)
-
-    @cached_property
-    def winners(self) -> Tensor:
-        return _argmax(self.scores)
+class NotFiniteError(Exception):
+    """Some scores are infinite or NaN."""
 
 
 def decode(
-    scores: Iterator[Tensor], frame: Frame, plan: Plan, on_probabilities: OnProbabilities | None
+    scores: Iterator[Tensor],
+    frame: Frame,
+    plan: Plan,
+    device: Device,
+    thickness: int,
+    on_probabilities: OnProbabilities | None,
 ) -> LabelMap:
-    labelling, plane = plan.labelling, frame.box_shape[1:]
-    is_softmax = plan.loss.activation == "softmax"
-    oriented_shape = frame.orientation.apply_to_grid(frame.grid).shape
-    painter = Painter(np.zeros(oriented_shape, np.min_scalar_type(len(labelling.classes))))
-    for index, (lower, upper, fraction) in enumerate(_bracketed(scores, frame)):
-        where = (frame.box[0].start + index, *frame.box[1:])
-        if is_softmax and not on_probabilities:
-            painter.codes[where] = _winners(lower, upper, fraction, plane).cpu().numpy()
-            continue
-        logits = _interpolated(lower, upper, fraction, plane)
-        if on_probabilities:
-            on_probabilities(index, logits.softmax(-1)[..., 1:] if is_softmax else logits.sigmoid())
-        if is_softmax:
-            painter.codes[where] = _argmax(logits).cpu().numpy()
-            continue
-        found = (logits > 0).cpu().numpy()
-        for number in labelling.painting_order:
-            if labelling.arrangement == "overlapping":
-                painter.add(number, found[..., number], where)
-            else:
-                painter.codes[where][found[..., number]] = number + 1
-    return LabelMap(frame.orientation.undo(painter.codes), frame.grid, _members(painter, plan))
+    decoder = _Decoder(scores, frame, plan, device, on_probabilities)
+    # A slab is read once the next is queued, so the device has work while the host paints.
+    queued: deque[tuple[slice, Download]] = deque()
+    for slab in slabs_of(frame.box_shape[0], thickness, frame.shape[0]):
+        queued.append((slab, _download_together(decoder.choose(slab), device)))
+        if len(queued) > 1:
+            decoder.paint(*queued.popleft())
+    decoder.paint(*queued.popleft())
+    deque(scores, maxlen=0)  # A coarse scan needs no last few, but their progress must end.
+    return decoder.labels()
 
 
-def _members(painter: Painter, plan: Plan) -> Array:
-    classes = plan.labelling.classes
-    rows = [set(), *({number, *target.inside} for number, target in enumerate(classes))]
-    found = painter.combinations if plan.labelling.arrangement == "overlapping" else rows
-    return np.array([[number in row for number in range(len(classes))] for row in found])
+class _Decoder:
+    """`choose` is the device's part of a slab, and `paint` the host's."""
 
+    def __init__(
+        self,
+        scores: Iterator[Tensor],
+        frame: Frame,
+        plan: Plan,
+        device: Device,
+        on_probabilities: OnProbabilities | None,
+    ) -> None:
+        self._scores = SliceBuffer(map(ScoreSlice, scores))
+        self._frame, self._labelling, self._device = frame, plan.labelling, device
+        self._on_probabilities = on_probabilities
+        self._is_softmax = plan.loss.activation == "softmax"
+        self._are_masks = not self._is_softmax and plan.labelling.arrangement == "overlapping"
+        classes = len(plan.labelling.classes)
+        shape = frame.orientation.apply_to_grid(frame.grid).shape
+        self._painter = Painter(np.zeros(shape, np.min_scalar_type(classes)))
+        self._slices = Neighbours.along(frame.box_shape[0], frame.shape[0])
 
-def _bracketed(
-    scores: Iterator[Tensor], frame: Frame
-) -> Iterator[tuple[ScoreSlice, ScoreSlice, float]]:
-    """For each source slice, the score slices on either side, and its place between them."""
-    held: dict[int, ScoreSlice] = {}
-    numbered = enumerate(map(ScoreSlice, scores))
-    for place in np.clip(centres(frame.box_shape[0], frame.shape[0]), 0, frame.shape[0] - 1):
-        lower, upper = int(np.floor(place)), int(np.ceil(place))
-        while upper not in held:
-            held = {index: kept for index, kept in held.items() if index >= lower}
-            held.update([next(numbered)])
-        yield held[lower], held[upper], float(place - lower)
-    deque(numbered, maxlen=0)  # A coarse scan needs no last few, but their progress must end.
+        # With sigmoid, a voxel goes to the class that comes last in the painting order.
+        order = np.array(plan.labelling.painting_order)
+        ranks = (np.argsort(order) + 1).astype(np.uint8 if classes < 256 else np.int16)
+        self._code_of_rank = np.array([0, *(order + 1)], self._painter.codes.dtype)
+        self._ranks, self._fractions = device.upload_together(
+            [ranks, self._slices.fraction.numpy()[:, None, None, None]]
+        )
 
+    def choose(self, slab: slice) -> list[Tensor]:
+        """The sum of the scores, which shows if they are finite; the choice; any probabilities."""
+        count, plane = slab.stop - slab.start, self._frame.box_shape[1:]
+        sides = self._slices.lower[slab].tolist() + self._slices.upper[slab].tolist()
+        held = self._scores.get(sides)
+        if self._device.is_cpu and count == 1 and self._is_softmax and not self._on_probabilities:
+            lower, upper = held
+            winners = winners_between(lower, upper, float(self._fractions[slab]), plane)
+            if winners is not None:
+                return [lower.total + upper.total, winners[None]]
 
-def _interpolated(
-    lower: ScoreSlice, upper: ScoreSlice, fraction: float, plane: tuple[int, ...]
-) -> Tensor:
-    scores = torch.lerp(lower.scores, upper.scores, fraction) if fraction else lower.scores
-    if scores.shape[:2] == plane:
-        return scores
-    channels_last = scores[None].permute(0, 3, 1, 2)
-    return functional.interpolate(channels_last, plane, mode="bilinear")[0].permute(1, 2, 0)
-
-
-def _winners(
-    lower: ScoreSlice, upper: ScoreSlice, fraction: float, plane: tuple[int, ...]
-) -> Tensor:
-    if lower is upper and lower.scores.shape[:2] == plane:
-        return lower.winners
-    height, width, _ = lower.scores.shape
-    rows = Neighbours.along(plane[0], height, lower.scores.device)
-    columns = Neighbours.along(plane[1], width, lower.scores.device)
-
-    # The winner where the neighbours agree, and -1 where they do not, one axis after another.
-    winners = _agreed(lower.winners, upper.winners)
-    winners = _agreed(winners[:, columns.lower], winners[:, columns.upper])
-    winners = _agreed(winners[rows.lower], winners[rows.upper])
-    row, column = torch.nonzero(winners < 0, as_tuple=True)
-    if len(row) > DENSE_ABOVE_SHARE * winners.numel():
-        return _argmax(_interpolated(lower, upper, fraction, plane))
-
-    def in_plane(scores: Tensor) -> Tensor:
-        def in_row(at: Tensor) -> Tensor:
-            left, right = (
-                scores.flatten(0, 1).index_select(0, at * width + side[column])
-                for side in (columns.lower, columns.upper)
+        logits = stacked([one.scores for one in held[:count]])
+        if sides[:count] != sides[count:]:
+            logits = logits.lerp(
+                stacked([one.scores for one in held[count:]]), self._fractions[slab]
             )
-            return left.lerp_(right, columns.fraction[column, None])
+        total = logits.sum()
+        if logits.shape[1:3] != plane:
+            logits = functional.interpolate(logits.movedim(-1, 1), plane, mode="bilinear")
+            logits = logits.movedim(1, -1)
+        if not self._on_probabilities:
+            return [total, self._choice(logits)]
+        return [total, self._choice(logits), self._levels(logits)]
 
-        return in_row(rows.lower[row]).lerp_(in_row(rows.upper[row]), rows.fraction[row, None])
+    def _choice(self, logits: Tensor) -> Tensor:
+        if self._is_softmax:
+            return argmax(logits)
+        if self._are_masks:
+            return (logits > 0).movedim(-1, 1)
+        return ((logits > 0) * self._ranks).amax(-1)
 
-    winners[row, column] = _argmax(in_plane(lower.scores).lerp_(in_plane(upper.scores), fraction))
-    return winners
+    def _levels(self, logits: Tensor) -> Tensor:
+        levels = logits.softmax(-1)[..., 1:] if self._is_softmax else logits.sigmoid()
+        levels = levels.mul_(LEVELS).round_().int()
+        # Devices have little uint16. These are the same bits.
+        return levels.movedim(-1, 0).to(torch.int16, memory_format=torch.contiguous_format)
+
+    def paint(self, slab: slice, download: Download) -> None:
+        total, choice, *levels = download()
+        if not np.isfinite(total):
+            raise NotFiniteError
+        if self._on_probabilities:
+            self._on_probabilities(slab.start, levels[0].view(np.uint16))
+        box = self._frame.box
+        for index, chosen in enumerate(choice, start=box[0].start + slab.start):
+            where = (index, *box[1:])
+            if self._is_softmax:
+                self._painter.codes[where] = chosen
+            elif self._are_masks:
+                for number in self._labelling.painting_order:
+                    if chosen[number].any():
+                        self._painter.add(number, chosen[number], where)
+            else:
+                self._painter.codes[where] = look_up(self._code_of_rank, chosen)
+
+    def labels(self) -> LabelMap:
+        classes, painter = self._labelling.classes, self._painter
+        rows = [set(), *({number, *target.inside} for number, target in enumerate(classes))]
+        found = painter.combinations if self._labelling.arrangement == "overlapping" else rows
+        members = np.array([[number in row for number in range(len(classes))] for row in found])
+        return LabelMap(self._frame.orientation.undo(painter.codes), self._frame.grid, members)
 
 
-def _agreed(one: Tensor, other: Tensor) -> Tensor:
-    return torch.where(one == other, one, -1)
+def _download_together(tensors: Sequence[Tensor], device: Device) -> Download:
+    """Queue one copy of several tensors to the host. The function waits for it."""
+    if device.is_cpu:
+        return lambda: [tensor.contiguous().numpy() for tensor in tensors]
+    layouts = [(tensor.dtype, tensor.shape) for tensor in tensors]
+    sizes = [tensor.nbytes for tensor in tensors]
+    wait = device.download_later(torch.cat([t.reshape(-1).view(torch.uint8) for t in tensors]))
 
+    def arrays() -> list[Array]:
+        parts = zip(wait().split(sizes), layouts, strict=True)
+        return [part.view(dtype).view(shape).numpy() for part, (dtype, shape) in parts]
 
-def _argmax(scores: Tensor) -> Tensor:
-    return scores.max(-1).indices.to(torch.int16)
+    return arrays

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from segtrain.device import Device, Precision
+from segtrain.device import Precision
 from segtrain.errors import InputError
 from segtrain.geometry import Axis
+from segtrain.inference.forward import Forward
 from segtrain.model.modelfile import Model
 from segtrain.plan import Plan, format_axes
 
@@ -26,19 +27,16 @@ class Team:
         return self.plan.network.output_shape(self.plan.patch)
 
     def logits(
-        self, patches: Tensor, device: Device, precision: Precision, mirror: Sequence[Axis]
+        self, patches: Tensor, forward: Forward, precision: Precision, mirror: Sequence[Axis]
     ) -> Tensor:
         """The mean over models and mirrorings. `mirror` gives each array axis's name, for TTA."""
-        # With one channel the layout is ambiguous, and a CPU would choose the slower one.
-        layout = torch.channels_last_3d if device.is_cpu else torch.contiguous_format
-        images = device.upload(patches).to(torch.float32, memory_format=layout)
+        images = patches.to(torch.float32, memory_format=forward.layout)
         total: Tensor | None = None
         count = 0
         for model in self.models:
             axes = [n + 2 for n, axis in enumerate(mirror) if axis in model.plan.recipe.mirror]
             for flips in _subsets([axis for axis in axes if images.shape[axis] > 1]):
-                with device.autocast(precision):
-                    logits = model.network(images.flip(flips) if flips else images)
+                logits = forward(model.network, images.flip(flips) if flips else images, precision)
                 logits = (logits.flip(flips) if flips else logits).float()
                 total = logits if total is None else total.add_(logits)
                 count += 1

@@ -12,17 +12,58 @@ from segtrain.plan import Plan
 CPU_BATCH_VOXELS, GPU_BATCH_VOXELS = 2**17, 2**23
 # At its peak a forward pass holds about this many feature maps of the top stage.
 LIVE_MAPS = 8
-# Decoding holds a few slices of scores, on the working grid and on the scan's.
-LIVE_SLICES = 4
+MOST_WINDOWS = 64
+# On a GPU, slices are resampled and decoded in slabs. No tensor of theirs comes near 2^31 elements.
+MOST_THICKNESS, MOST_THICKNESS_BYTES = 32, 6 * 2**30
+# Decoding holds about this many slabs of scores, on the working grid and on the scan's,
+LIVE_WORKING_SLABS, LIVE_SOURCE_SLABS = 5, 3
+# and resampling this many of the image.
+LIVE_IMAGE_SLABS = 5
 
 
 @dataclass(frozen=True)
 class Placement:
     window_batch: int
     slab: Literal["device", "host", "disk"]
+    thickness: int = 1  # how many slices are resampled or decoded at once
 
     def __str__(self) -> str:
-        return f"{self.window_batch} windows at a time, with the scores on the {self.slab}"
+        slices = f" and {self.thickness} slices" if self.thickness > 1 else ""
+        return f"{self.window_batch} windows{slices} at a time, with the scores on the {self.slab}"
+
+    def run(self, plan: Plan, depth: int) -> int:
+        """How many patches of consecutive slices are cut and blended as one. In 3D, that is 1."""
+        if plan.network.output_shape(plan.patch)[0] > 1:
+            return 1
+        return min(self.thickness, self.window_batch, power_of_two_above(depth))
+
+
+def power_of_two_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _power_of_two_below(count: int) -> int:
+    return 1 << (max(1, count).bit_length() - 1)
+
+
+def slab_bytes(plans: Sequence[Plan], shape: Sequence[int]) -> int:
+    """What the scores and the image of one layer of windows take, on a working grid of `shape`."""
+    total = 0
+    for plan in plans:
+        network = plan.network
+        total += 4 * network.out_channels * min(network.output_shape(plan.patch)[0], shape[0])
+        total += 3 * 2 * network.in_channels * plan.patch[0]  # its slices, stacked, and padded
+    return total * math.prod(shape[1:])
+
+
+def slice_bytes(plans: Sequence[Plan], working_pixels: int, source_pixels: int) -> int:
+    """An upper estimate of what each slice of a placement's thickness takes."""
+    classes, channels = plans[0].network.out_channels, plans[0].network.in_channels
+    # Each further team has finished slices of its own, and in 2.5D the slab is as deep as a run.
+    working = LIVE_WORKING_SLABS + len(plans) - 1 + sum(bool(p.network.slices) for p in plans)
+    scores = classes * (working * working_pixels + LIVE_SOURCE_SLABS * source_pixels)
+    image = len(plans) * channels * LIVE_IMAGE_SLABS * max(working_pixels, source_pixels)
+    return 4 * (scores + image)
 
 
 def window_bytes(plan: Plan, precision: Precision) -> int:
@@ -38,7 +79,7 @@ def placements(
     """What is expected to fit, and then what to fall back on if it does not."""
     one_bytes = max(window_bytes(plan, precision) for plan in plans)
     voxels = max(math.prod(plan.network.output_shape(plan.patch)) for plan in plans)
-    score_bytes = slab_bytes + LIVE_SLICES * slice_bytes
+    score_bytes = slab_bytes + slice_bytes
 
     places: list[Literal["device", "host", "disk"]] = ["disk"]
     room_bytes = device.room_bytes
@@ -50,8 +91,18 @@ def placements(
         if score_bytes + one_bytes <= room_bytes / 2:
             places, room_bytes = ["device", *places], room_bytes - score_bytes
 
+    thickness = 1
+    if places[0] == "device":
+        spare_bytes = min((room_bytes - one_bytes) // 2, MOST_THICKNESS_BYTES)
+        thickness = _power_of_two_below(min(spare_bytes // slice_bytes, MOST_THICKNESS))
+        room_bytes -= (thickness - 1) * slice_bytes
     most = (CPU_BATCH_VOXELS if device.is_cpu else GPU_BATCH_VOXELS) // voxels
-    sizes = [max(1, min(most, room_bytes // one_bytes, 64))]
-    while sizes[-1] > 1:
-        sizes.append(sizes[-1] // 2)
-    return [Placement(size, places[0]) for size in sizes] + [Placement(1, p) for p in places[1:]]
+    size = max(1, min(most, room_bytes // one_bytes, MOST_WINDOWS))
+    if not device.is_cpu:
+        size = _power_of_two_below(size)  # so that scans of all sizes share a few shapes
+
+    options = []
+    while size > 1 or (thickness > 1 and not options):
+        options.append(Placement(size, places[0], thickness))
+        size, thickness = max(1, size // 2), max(1, thickness // 2)
+    return options + [Placement(1, place) for place in places]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from torch import Tensor
+from numpy.typing import NDArray
 
 from segtrain.data.preprocessing import Frame
 from segtrain.errors import SegtrainError
@@ -24,12 +24,11 @@ class Probabilities:
     def __init__(self, frame: Frame, classes: int, file: IO[bytes]) -> None:
         self._frame, self._classes, self._file = frame, classes, file
 
-    def add(self, index: int, probabilities: Tensor) -> None:
-        levels = (probabilities * LEVELS).round_().cpu().numpy().astype(np.uint16)
-        for number in range(self._classes):
-            plane = levels[..., number].tobytes()
-            self._file.seek((number * self._frame.box_shape[0] + index) * len(plane))
-            self._file.write(plane)
+    def add(self, first: int, levels: NDArray[np.uint16]) -> None:
+        """Keep a slab (class, slice, row, column) that begins at slice `first` of the box."""
+        for number, planes in enumerate(levels):
+            self._file.seek((number * self._frame.box_shape[0] + first) * planes[0].nbytes)
+            self._file.write(planes.tobytes())
 
     def write(self, path: Path, source: Source) -> None:
         write_channels(path, self._volumes(), self._classes, self._frame.grid, source, 1 / LEVELS)

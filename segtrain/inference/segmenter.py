@@ -10,15 +10,24 @@ import torch
 from torch import Tensor
 
 from segtrain.data.preprocessing import Frame, working_slices
+from segtrain.data.slabs import HOST
 from segtrain.device import Device, Precision, is_out_of_memory, safer_precision
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Alarm, Note, OnEvent, Progress
 from segtrain.geometry import Volume
-from segtrain.inference.decoding import OnProbabilities, decode
+from segtrain.inference.decoding import NotFiniteError, OnProbabilities, decode
 from segtrain.inference.ensemble import Team, form_teams
-from segtrain.inference.placement import Placement, placements, window_bytes
-from segtrain.inference.streaming import DiskSlab, Slab, stream_scores
-from segtrain.inference.windows import count_windows
+from segtrain.inference.forward import Forward
+from segtrain.inference.placement import (
+    Placement,
+    placements,
+    power_of_two_above,
+    slab_bytes,
+    slice_bytes,
+    window_bytes,
+)
+from segtrain.inference.streaming import DiskSlab, Patches, Slab, stream_scores
+from segtrain.inference.windows import Window, count_windows, windows_over
 from segtrain.labels import LabelMap
 from segtrain.model.modelfile import Model
 
@@ -26,10 +35,6 @@ T = TypeVar("T")
 DEFAULT_OVERLAP = 0.5
 MOST_WORKING_VOXELS = 2**33
 LARGE_SCAN_VOXELS = 2**21  # Smaller scans are done before a progress bar could be read.
-
-
-class _NotFiniteError(Exception):
-    pass
 
 
 class Segmenter:
@@ -55,8 +60,7 @@ class Segmenter:
         if tta and not any(model.plan.recipe.mirror for model in models):
             on_event(Note("The model was trained without mirroring, so TTA changes nothing."))
         device.tune(precision, self.plan.network.slices is None, on_event)
-        for model in models:
-            device.place(model.network.eval())
+        self._forward = Forward(models, device, on_event)
 
     def frame(self, image: Volume) -> Frame:
         channels = self.plan.preprocessing.channels
@@ -81,7 +85,8 @@ class Segmenter:
         frame = self.frame(image)
 
         def attempt(placement: Placement) -> LabelMap:
-            return decode(self.scores(image, frame, placement), frame, self.plan, on_probabilities)
+            scores, holder = self.scores(image, frame, placement), self._holder(placement)
+            return decode(scores, frame, self.plan, holder, placement.thickness, on_probabilities)
 
         return self._persevering(attempt, frame.shape, math.prod(frame.box_shape[1:]))
 
@@ -91,20 +96,26 @@ class Segmenter:
         sizes = [len(team.models) for team in self.teams]
         for parts in zip(*streams, strict=True):
             shares = (part.mul_(n / sum(sizes)) for part, n in zip(parts, sizes, strict=True))
-            scores = parts[0] if len(parts) == 1 else reduce(Tensor.add_, shares)
-            if not scores.sum().isfinite():
-                raise _NotFiniteError
-            yield scores
+            yield parts[0] if len(parts) == 1 else reduce(Tensor.add_, shares)
 
     def rehearse(self, shape: Sequence[int]) -> Placement:
-        """Score one batch of windows beside the slab of a scan of this shape, to see it fit."""
-        team = self.teams[0]
+        """Score one batch of windows beside the slabs of a scan of this shape, to see it fit.
+
+        It runs in plain torch, which takes the most memory and is what a first batch also runs in.
+        """
+        plan, network = self.teams[0].plan, self.teams[0].models[0].network
+        pixels, handle = math.prod(shape[1:]), self.device.handle
 
         def attempt(placement: Placement) -> Placement:
-            slab = self._slab(team, shape, placement) if placement.slab == "device" else None
-            size = (placement.window_batch, team.plan.network.in_channels, *team.plan.patch)
-            team.logits(torch.zeros(size, dtype=torch.float16), self.device, self.precision, ())
-            del slab
+            held = []
+            if placement.slab == "device":
+                sizes = [slice_bytes([plan], pixels, pixels)] * placement.thickness
+                for size_bytes in (slab_bytes([plan], shape), *sizes):
+                    held.append(torch.empty(size_bytes, dtype=torch.uint8, device=handle))
+            size = (placement.window_batch, plan.network.in_channels, *plan.patch)
+            images = torch.empty(size, device=handle, memory_format=self._forward.layout).zero_()
+            with self.device.autocast(self.precision):
+                network(images).float()
             return placement
 
         return self._persevering(attempt, shape, math.prod(shape[1:]))
@@ -114,14 +125,13 @@ class Segmenter:
         self, attempt: Callable[[Placement], T], shape: Sequence[int], source_pixels: int
     ) -> T:
         """Try again in less memory, or in a safer precision. What worked is kept."""
-        slab_bytes = sum(4 * math.prod(_slab_shape(team, shape)) for team in self.teams)
-        slice_bytes = 4 * max(math.prod(shape[1:]), source_pixels) * self.plan.network.out_channels
         plans = [team.plan for team in self.teams]
-        options = placements(plans, slab_bytes, slice_bytes, self.device, self.precision)
+        sizes = slab_bytes(plans, shape), slice_bytes(plans, math.prod(shape[1:]), source_pixels)
+        options = placements(plans, *sizes, self.device, self.precision)
         while True:
             try:
                 return attempt(options[min(self._steps_down, len(options) - 1)])
-            except _NotFiniteError:
+            except NotFiniteError:
                 self._use_safer_precision()
                 continue
             except (RuntimeError, MemoryError) as error:
@@ -132,36 +142,45 @@ class Segmenter:
     def _team_scores(
         self, team: Team, image: Volume, frame: Frame, placement: Placement
     ) -> Iterator[Tensor]:
+        plan, shape, window = team.plan, frame.shape, team.window_shape
         mirror = frame.axes if self.tta else ()
-        done, total = 0, count_windows(frame.shape, team.window_shape, self.overlap)
+        done, total = 0, count_windows(shape, window, self.overlap)
         # The teams move through the scan together, so one of them speaks for all.
-        is_shown = team is self.teams[0] and math.prod(frame.shape) > LARGE_SCAN_VOXELS
+        is_shown = team is self.teams[0] and math.prod(shape) > LARGE_SCAN_VOXELS
+        run = placement.run(plan, shape[0])
+        batch_size = max(1, min(placement.window_batch, power_of_two_above(total)) // run)
 
-        def score(patches: Tensor) -> Tensor:
+        def score(batch: Sequence[Window], patches: list[Tensor]) -> Tensor:
             nonlocal done
-            logits = team.logits(patches, self.device, self.precision, mirror)
-            done += len(patches)
+            if not self.device.is_cpu:
+                # Each new shape has its kernels tuned anew, which takes longer than spare windows.
+                patches = patches + patches[-1:] * (batch_size - len(patches))
+            logits = team.logits(torch.cat(patches), self._forward, self.precision, mirror)
+            done += sum(min(run, shape[0] - w.slices.in_scan.start) for w in batch)
             if is_shown:
                 self.on_event(Progress("Windows", done, total))
-            return logits
+            return logits.movedim(1, -1).unflatten(0, (-1, run)).flatten(1, 2)
 
+        channels = plan.preprocessing.channels
+        slices = working_slices(image, frame, channels, self.device, placement.thickness)
         return stream_scores(
-            working_slices(image, frame, team.plan.preprocessing.channels),
-            frame.shape,
-            team.plan.patch,
-            team.window_shape,
+            Patches(slices, shape[0], plan.patch, window[0], run),
+            windows_over(shape, window, self.overlap, run, self._holder(placement)),
             score,
-            self._slab(team, frame.shape, placement),
-            self.overlap,
-            placement.window_batch,
+            self._slab(min(window[0] * run, shape[0]), shape[1:], placement),
+            batch_size,
+            placement.thickness,
         )
 
-    def _slab(self, team: Team, shape: Sequence[int], placement: Placement) -> Slab:
-        shape = _slab_shape(team, shape)
+    def _holder(self, placement: Placement) -> Device:
+        """Where the scores are blended and decoded."""
+        return self.device if placement.slab == "device" else HOST
+
+    def _slab(self, depth: int, plane: Sequence[int], placement: Placement) -> Slab:
+        shape = (depth, *plane, self.plan.network.out_channels)
         if placement.slab == "disk":
             return DiskSlab(shape, self.scratch)
-        place = self.device.handle if placement.slab == "device" else "cpu"
-        return Slab(torch.zeros(shape, device=place))
+        return Slab(torch.zeros(shape, device=self._holder(placement).handle))
 
     def _step_down(self, options: list[Placement]) -> None:
         self.device.release_memory()
@@ -184,7 +203,3 @@ class Segmenter:
             )
         self.on_event(Alarm(f"The scores overflow in {self.precision}. Going on in {safer}."))
         self.precision = safer
-
-
-def _slab_shape(team: Team, shape: Sequence[int]) -> tuple[int, ...]:
-    return min(team.window_shape[0], shape[0]), *shape[1:], team.plan.network.out_channels

@@ -1,4 +1,4 @@
-"""Blended window scores, one finished slice at a time. Scores exist for one slab only."""
+"""Blended window scores, a few finished slices at a time. Scores exist for one slab only."""
 
 import itertools
 import math
@@ -10,12 +10,15 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from segtrain.config import format_bytes
+from segtrain.data.slabs import SliceBuffer
 from segtrain.errors import SegtrainError
-from segtrain.inference.windows import Window, windows_over
+from segtrain.inference.windows import Span, Window
 
-Scorer = Callable[[Tensor], Tensor]  # fp16 patches on the host to logits
+# For some windows and their fp16 patches, each one's logits as (slice, row, column, class).
+Scorer = Callable[[Sequence[Window], list[Tensor]], Tensor]
 
 
 class Slab:
@@ -25,25 +28,30 @@ class Slab:
         self._scores = scores
 
     def add(self, window: Window, logits: Tensor) -> None:
-        slices, rows, columns = window
-        place = self._scores.device
-        logits = logits.to(place).permute(1, 2, 3, 0)[tuple(span.in_window for span in window)]
-        by_slice = slices.weights.to(place)[:, None, None, None]
-        in_plane = torch.outer(rows.weights, columns.weights).to(place)[..., None]
-        first = slices.in_scan.start % len(self._scores)
-        until_end = min(len(logits), len(self._scores) - first)
-        for start, part in ((first, slice(0, until_end)), (0, slice(until_end, len(logits)))):
-            target = self._scores[start : start + part.stop - part.start]
-            target[:, rows.in_scan, columns.in_scan].addcmul_(
-                logits[part], by_slice[part] * in_plane
-            )
+        slices, rows, columns = window.slices, window.rows, window.columns
+        logits = logits.to(self._scores.device)[slices.in_window, rows.in_window, columns.in_window]
+        weights, done = window.weights, 0
+        for target in self._parts(slices.in_scan.start, slices.in_scan.stop, len(logits)):
+            part = slice(done, done + len(target))
+            target[:, rows.in_scan, columns.in_scan].addcmul_(logits[part], weights[part])
+            done = part.stop
 
-    def take(self, index: int) -> Tensor:
-        """A finished slice. Its place in the ring is cleared for a later one."""
-        scores = self._scores[index % len(self._scores)]
+    def take(self, start: int, stop: int, thickness: int) -> Iterator[Tensor]:
+        """Finished slices. They leave `thickness` at a time, and their place is cleared."""
+        for scores in self._parts(start, stop, thickness):
+            yield from self._emptied(scores)
+
+    def _emptied(self, scores: Tensor) -> Tensor:
         finished = scores.clone()
         scores.zero_()
         return finished
+
+    def _parts(self, start: int, stop: int, thickness: int) -> Iterator[Tensor]:
+        """Views of these slices, none of which goes round the ring's end."""
+        while start < stop:
+            part = self._scores[start % len(self._scores) :][: min(thickness, stop - start)]
+            start += len(part)
+            yield part
 
 
 class DiskSlab(Slab):
@@ -67,8 +75,8 @@ class DiskSlab(Slab):
         super().add(window, logits)
         self._let_go()
 
-    def take(self, index: int) -> Tensor:
-        finished = super().take(index)
+    def _emptied(self, scores: Tensor) -> Tensor:
+        finished = super()._emptied(scores)
         self._let_go()
         return finished
 
@@ -77,52 +85,58 @@ class DiskSlab(Slab):
             self._map.madvise(mmap.MADV_DONTNEED)
 
 
-def stream_scores(
-    image: Iterator[Tensor],
-    shape: Sequence[int],
-    patch: Sequence[int],
-    window_shape: Sequence[int],
-    score: Scorer,
-    slab: Slab,
-    overlap: float,
-    batch_size: int,
-) -> Iterator[Tensor]:
-    """Turn image slices (channel, row, column) into score slices (row, column, class).
-
-    A window is what the network gives for a patch: all of it in 3D, its middle slice in 2.5D.
-    """
-    patches = _Patches(image, shape[0], patch, context=(patch[0] - window_shape[0]) // 2)
-    windows = windows_over(shape, window_shape, overlap)
-    finished = 0
-    while batch := list(itertools.islice(windows, batch_size)):
-        logits = score(torch.stack([patches.cut(window) for window in batch]))
-        for number, window in enumerate(batch):
-            yield from map(slab.take, range(finished, window[0].in_scan.start))
-            finished = window[0].in_scan.start
-            slab.add(window, logits[number])
-        del logits  # or it would live on beside the next batch's
-    yield from map(slab.take, range(finished, shape[0]))
-
-
-class _Patches:
+class Patches:
     """Cuts patches from a stream of slices, and holds only the slices that are still needed."""
 
     def __init__(
-        self, image: Iterator[Tensor], depth: int, patch: Sequence[int], context: int
+        self,
+        image: Iterator[Tensor],
+        depth: int,
+        patch: Sequence[int],
+        window_depth: int,
+        run: int,
     ) -> None:
-        self._image = enumerate(image)
-        self._depth, self._patch, self._context = depth, patch, context
-        self._held: dict[int, Tensor] = {}
+        self._image = SliceBuffer(image)
+        self._depth, self._patch, self._run = depth, patch, run
+        self._context = (patch[0] - window_depth) // 2
+        self._layer: tuple[Span, Tensor] | None = None
 
     def cut(self, window: Window) -> Tensor:
-        slices, rows, columns = window
-        first = slices.start - self._context
-        needed = range(max(0, first), min(self._depth, first + self._patch[0]))
-        self._held = {index: planes for index, planes in self._held.items() if index >= first}
-        while needed[-1] not in self._held:
-            self._held.update([next(self._image)])
-        inside = torch.stack([self._held[n][:, rows.in_scan, columns.in_scan] for n in needed], 1)
-        patch = inside.new_zeros((len(inside), *self._patch))
-        depth = slice(needed.start - first, needed.stop - first)
-        patch[:, depth, rows.in_window, columns.in_window] = inside
-        return patch
+        """A view of the window's patches, as (patch, channel, slice, row, column)."""
+        if self._layer is None or self._layer[0] is not window.slices:
+            self._layer = None  # or it would live on beside the next
+            self._layer = window.slices, self._padded_layer(window)
+        top, left = window.rows.in_scan.start, window.columns.in_scan.start
+        block = self._layer[1][..., top : top + self._patch[1], left : left + self._patch[2]]
+        return block.unfold(1, self._patch[0], 1).permute(1, 0, 4, 2, 3)
+
+    def _padded_layer(self, window: Window) -> Tensor:
+        """The slices that the window sees, with zeros where its patches reach beyond the scan."""
+        first = window.slices.start - self._context
+        end = first + self._patch[0] + self._run - 1
+        needed = range(max(0, first), min(self._depth, end))
+        layer = torch.stack(self._image.get(needed), 1)
+        padding = [needed.start - first, end - needed.stop]
+        for span, size in zip((window.rows, window.columns), self._patch[1:], strict=True):
+            padding = [span.in_window.start, size - span.in_window.stop, *padding]
+        return functional.pad(layer, padding) if any(padding) else layer
+
+
+def stream_scores(
+    patches: Patches,
+    windows: Iterator[Window],
+    score: Scorer,
+    slab: Slab,
+    batch_size: int,
+    thickness: int,
+) -> Iterator[Tensor]:
+    """Score slices (row, column, class), each as soon as it has had all its windows."""
+    finished = end = 0
+    while batch := list(itertools.islice(windows, batch_size)):
+        logits = score(batch, [patches.cut(window) for window in batch])
+        for number, window in enumerate(batch):
+            yield from slab.take(finished, window.slices.in_scan.start, thickness)
+            finished, end = window.slices.in_scan.start, window.slices.in_scan.stop
+            slab.add(window, logits[number])
+        del logits  # or it would live on beside the next batch's
+    yield from slab.take(finished, end, thickness)

@@ -2,13 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from monai.data.utils import compute_importance_map, dense_patch_slices
 from monai.utils.enums import BlendMode
 from torch import Tensor
+
+from segtrain.data.slabs import slabs_of
+from segtrain.device import Device
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,22 @@ class Span:
     weights: Tensor  # of its part in the scan; at each voxel, all windows' weights sum to 1
 
 
-Window = tuple[Span, ...]
+@dataclass(frozen=True)
+class Window:
+    """Where the logits of one patch go, or in 2.5D those of a run of patches, a slice each."""
+
+    slices: Span
+    rows: Span
+    columns: Span
+    in_plane: Tensor  # the weights as (row, column, 1), where the scores are
+    by_slice: Tensor | None  # and as (slice, 1, 1, 1), unless they are all 1
+
+    @property
+    def weights(self) -> Tensor:
+        """As (slice, row, column, 1)."""
+        if self.by_slice is None:
+            return self.in_plane.expand(len(self.slices.weights), -1, -1, -1)
+        return self.by_slice * self.in_plane
 
 
 def spans_along(size: int, window: int, overlap: float) -> list[Span]:
@@ -41,10 +59,29 @@ def count_windows(shape: Sequence[int], window: Sequence[int], overlap: float) -
     return math.prod(len(spans_along(*axis, overlap)) for axis in zip(shape, window, strict=True))
 
 
-def windows_over(shape: Sequence[int], window: Sequence[int], overlap: float) -> Iterator[Window]:
-    """Every window, in the order of their first slices.
+def windows_over(
+    shape: Sequence[int], window: Sequence[int], overlap: float, run: int, device: Device
+) -> Iterator[Window]:
+    """Every window, in the order of their first slices. Those of one slice come in runs.
 
     The Gaussian is separable, so it is normalised axis by axis and its sum needs no volume.
     """
-    axes = (spans_along(size, length, overlap) for size, length in zip(shape, window, strict=True))
-    return itertools.product(*axes)
+    axes = [spans_along(size, length, overlap) for size, length in zip(shape, window, strict=True)]
+    by_slice, by_row, by_column = device.upload_together(
+        [torch.stack([span.weights for span in spans]).numpy() for spans in axes]
+    )
+    in_plane = (by_row[:, None, :, None] * by_column[None, :, None, :]).flatten(0, 1)[..., None]
+    places = list(zip(itertools.product(*axes[1:]), in_plane, strict=True))
+    layers: Iterable[tuple[Span, Tensor | None]]
+    if window[0] == 1:
+        layers = ((_run_span(slab), None) for slab in slabs_of(shape[0], run))
+    else:
+        layers = zip(axes[0], by_slice[..., None, None, None], strict=True)
+    for slices, slice_weights in layers:
+        for (rows, columns), plane_weights in places:
+            yield Window(slices, rows, columns, plane_weights, slice_weights)
+
+
+def _run_span(slab: slice) -> Span:
+    length = slab.stop - slab.start
+    return Span(slab.start, slab, slice(0, length), torch.ones(length))

@@ -10,7 +10,7 @@ from segtrain.data.preprocessing import working_slices
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Alarm, Note, Progress
 from segtrain.geometry import Orientation, Volume
-from segtrain.inference import decoding, placement
+from segtrain.inference import boundaries, placement
 from segtrain.inference.placement import Placement
 from segtrain.memory import Tally
 from tests.inference.builders import (
@@ -94,7 +94,7 @@ def test_labels_equal_those_of_resampling_every_score(
     image = volume(blobs(shape), spacing_mm)
     stored = Volume(turn.apply(image.array), turn.apply_to_grid(image.grid))
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(decoding, "DENSE_ABOVE_SHARE", dense_above)
+        patched.setattr(boundaries, "DENSE_ABOVE_SHARE", dense_above)
         labels = segmenter(model).segment(stored)
     assert labels.grid is stored.grid
     assert_winners(turn.undo(labels.codes), reference_on_source(model, image))
