@@ -7,6 +7,9 @@ file. nnU-Net needs the environment that scripts/peers.sh makes. The jobs are:
   scaling     segtrain alone: a longer scan, more classes, a noisy model
   unet        a real U-Net, and the share of the time that is spent in it
   validation  `segtrain validate` on ten times as many scans
+
+On a GPU, `--jobs unet --short 300 --peer-seconds 100` takes about two minutes. Add `--small` to try
+that on a CPU.
 """
 
 import argparse
@@ -27,7 +30,11 @@ JOBS = ("peers", "scaling", "unet", "validation")
 # A child's peak counts that of the process that started it, so a small one does.
 LAUNCHER = """
 import resource, subprocess, sys
-status = subprocess.call(sys.argv[1:])
+try:
+    status = subprocess.call(sys.argv[2:], timeout=float(sys.argv[1]) or None)
+except subprocess.TimeoutExpired:
+    print("\\nstopped")
+    status = 0
 peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
 print(peak if sys.platform == "darwin" else 1024 * peak)
 sys.exit(status)
@@ -44,10 +51,13 @@ class Cost:
         return f"{self.seconds:8.1f} s {self.peak_bytes / 1e9:6.2f} GB"
 
 
-def measure(*command: object) -> Cost:
+def measure(*command: object, limit_seconds: float = 0) -> Cost:
+    """If the command reaches the limit, its last line is `stopped`."""
     start = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-c", LAUNCHER, *map(str, command)], capture_output=True, text=True
+        [sys.executable, "-c", LAUNCHER, *map(str, (limit_seconds, *command))],
+        capture_output=True,
+        text=True,
     )
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed with {done.returncode}:\n{done.stderr}")
@@ -68,7 +78,13 @@ class Bench:
 
     def unet(self) -> None:
         ours = self._compare("nnU-Net", "unet", self.options.short, self.options.classes)
-        print(f"  {float(ours.last_line):.1%} of segtrain's time after start-up is in the network")
+        seconds, *passes = map(float, ours.last_line.split())
+        print(f"  {sum(passes) / seconds:.1%} of segtrain's time after start-up is in the network")
+        # On a GPU the first two are the plain and the fused trial, which tune and compile kernels.
+        first, rest = sum(passes[:2]), sum(passes[2:])
+        print(
+            f"  of its {len(passes)} passes, the first two take {first:.1f} s, the rest {rest:.1f} s"
+        )
 
     def scaling(self) -> None:
         options = self.options
@@ -112,9 +128,14 @@ class Bench:
         }[peer]
         model, scan = self._model(kind, classes), self._scan(slices, classes)
         mask = self.folder / "peer.nii.gz"
-        theirs = measure(python, PEERS / script, model, scan, mask, self.options.device)
-        one, other = (np.asarray(nibabel.load(path).dataobj) for path in (our_mask, mask))
+        command = (python, PEERS / script, model, scan, mask, self.options.device)
+        theirs = measure(*command, limit_seconds=self.options.peer_seconds)
         print(f"  {peer:8} {theirs}")
+        if theirs.last_line == "stopped":
+            speed = theirs.seconds / ours.seconds
+            print(f"  segtrain is over {speed:.2f} times as fast: {peer} was stopped unfinished")
+            return ours
+        one, other = (np.asarray(nibabel.load(path).dataobj) for path in (our_mask, mask))
         print(
             f"  segtrain is {theirs.seconds / ours.seconds:.2f} times as fast, in "
             f"{ours.peak_bytes / theirs.peak_bytes:.1%} of the memory; "
@@ -163,7 +184,11 @@ def main() -> None:
     parser.add_argument("--scans", type=int, default=5, help="to validate, and then ten times that")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--nnunet-python", default=PEERS.parents[1] / ".venv-nnunet/bin/python")
+    parser.add_argument("--peer-seconds", type=float, default=0, help="stop a peer after this long")
+    parser.add_argument("--small", action="store_true", help="as --width 96 --patch 64")
     options = parser.parse_args()
+    if options.small:
+        options.width, options.patch = 96, 64
     if {"peers", "unet"} & set(options.jobs) and not Path(options.nnunet_python).exists():
         parser.error("nnU-Net is not installed. Run scripts/peers.sh, or give --nnunet-python.")
     sys.stdout.reconfigure(line_buffering=True)

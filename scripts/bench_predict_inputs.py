@@ -43,7 +43,7 @@ def write_scan(
 
 def write_network(folder: Path, kind: str, classes: int, patch: int) -> None:
     """model.safetensors for segtrain, and the same as network.pt and recipe.json for the peers."""
-    plan = _plan(_stages(kind), "instance" if kind == "unet" else "batch", classes, patch)
+    plan = make_plan(kind, classes, patch)
     network = seeded_unet(plan.network, seed=0).eval()
     first, head = next(network.parameters()).data, network.head.conv
     weights = dict(network.state_dict())
@@ -86,7 +86,8 @@ def _stages(kind: str) -> list[plans.Stage]:
     ]
 
 
-def _plan(stages: list[plans.Stage], norm: str, classes: int, patch: int) -> plans.Plan:
+def make_plan(kind: str, classes: int, patch: int) -> plans.Plan:
+    stages, norm = _stages(kind), "instance" if kind == "unet" else "batch"
     top_hu = HU_A_CLASS * classes
     scaling = plans.Scaling(low=AIR_HU - 100, high=top_hu, mean=top_hu / 2, deviation=HU_A_CLASS)
     return plans.Plan(

@@ -81,7 +81,7 @@ class _Decoder:
         )
 
     def choose(self, slab: slice) -> list[Tensor]:
-        """The sum of the scores, which shows if they are finite; the choice; any probabilities."""
+        """The sum of the scores, which shows if they are finite; any probabilities; the choice."""
         count, plane = slab.stop - slab.start, self._frame.box_shape[1:]
         sides = self._slices.lower[slab].tolist() + self._slices.upper[slab].tolist()
         held = self._scores.get(sides)
@@ -102,7 +102,7 @@ class _Decoder:
             logits = logits.movedim(1, -1)
         if not self._on_probabilities:
             return [total, self._choice(logits)]
-        return [total, self._choice(logits), self._levels(logits)]
+        return [total, self._levels(logits), self._choice(logits)]
 
     def _choice(self, logits: Tensor) -> Tensor:
         if self._is_softmax:
@@ -118,7 +118,7 @@ class _Decoder:
         return levels.movedim(-1, 0).to(torch.int16, memory_format=torch.contiguous_format)
 
     def paint(self, slab: slice, download: Download) -> None:
-        total, choice, *levels = download()
+        total, *levels, choice = download()
         if not np.isfinite(total):
             raise NotFiniteError
         if self._on_probabilities:
@@ -144,7 +144,7 @@ class _Decoder:
 
 
 def _download_together(tensors: Sequence[Tensor], device: Device) -> Download:
-    """Queue one copy of several tensors to the host. The function waits for it."""
+    """Queue one copy of several tensors, the widest types first. The function waits for it."""
     if device.is_cpu:
         return lambda: [tensor.contiguous().numpy() for tensor in tensors]
     layouts = [(tensor.dtype, tensor.shape) for tensor in tensors]

@@ -13,7 +13,8 @@ CPU_BATCH_VOXELS, GPU_BATCH_VOXELS = 2**17, 2**23
 # At its peak a forward pass holds about this many feature maps of the top stage.
 LIVE_MAPS = 8
 MOST_WINDOWS = 64
-# On a GPU, slices are resampled and decoded in slabs. No tensor of theirs comes near 2^31 elements.
+MOST_ELEMENTS = 2**31 - 1  # of one tensor: some kernels count in 32 bits
+# On a GPU, slices are resampled and decoded in slabs. These bounds keep theirs well below that.
 MOST_THICKNESS, MOST_THICKNESS_BYTES = 32, 6 * 2**30
 # Decoding holds about this many slabs of scores, on the working grid and on the scan's,
 LIVE_WORKING_SLABS, LIVE_SOURCE_SLABS = 5, 3
@@ -97,6 +98,8 @@ def placements(
         thickness = _power_of_two_below(min(spare_bytes // slice_bytes, MOST_THICKNESS))
         room_bytes -= (thickness - 1) * slice_bytes
     most = (CPU_BATCH_VOXELS if device.is_cpu else GPU_BATCH_VOXELS) // voxels
+    widest = max(max(p.network.out_channels, 2 * p.network.stages[0].features) for p in plans)
+    most = min(most, MOST_ELEMENTS // (voxels * widest))
     size = max(1, min(most, room_bytes // one_bytes, MOST_WINDOWS))
     if not device.is_cpu:
         size = _power_of_two_below(size)  # so that scans of all sizes share a few shapes

@@ -1,0 +1,298 @@
+"""Prediction on the simulated device: what it asks of the host, and that it equals the CPU's."""
+
+import gc
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from segtrain.data.preprocessing import working_slices
+from segtrain.device import Device, FastPathError
+from segtrain.events import Alarm, Note, Progress
+from segtrain.geometry import Volume
+from segtrain.inference import placement
+from segtrain.inference.placement import Placement
+from segtrain.inference.probabilities import LEVELS
+from segtrain.model import norm
+from tests import simulated_kernels  # noqa: F401 (It registers itself.)
+from tests.inference.builders import blobs, segmenter, thresholding, untrained, volume
+from tests.inference.test_segmenter import (
+    HU,
+    assert_close,
+    assert_winners,
+    fail_above,
+    orientations,
+    patches,
+    reference,
+    reference_on_source,
+    shapes,
+    spacings,
+    streamed,
+)
+from tests.simulated_device import KIND, Simulated, card
+
+WRONG_NORMS = {
+    "a little everywhere": lambda output: output + 0.3,
+    "much in one voxel": lambda output: output.index_put_(ONE_VOXEL, output.max() * 20),
+    "not a number": lambda output: output * math.nan,
+}
+ONE_VOXEL = (torch.tensor([0]),) * 5
+
+
+class Fusing(Simulated):
+    no_triton_reason = None
+    download_later = (
+        Device.download_later
+    )  # Each download counts as a wait, however late it is read.
+
+
+def fusing(memory_bytes=2**30):
+    return Fusing(torch.device(KIND, 0), memory_bytes, KIND)
+
+
+DEVICE = fusing()
+
+
+@pytest.fixture(autouse=True)
+def _no_cap():
+    DEVICE.cap(math.inf)
+    yield
+    DEVICE.cap(math.inf)
+
+
+def count_outside_the_network(model, image, device, on_probabilities=None):
+    predictor, counts = segmenter(model, device=device, precision="bf16"), np.zeros(2, int)
+
+    def tally(sign):
+        counts[:] += sign * np.array([card.operations, card.waits])
+
+    model.network.register_forward_pre_hook(lambda *_: tally(1))
+    model.network.register_forward_hook(lambda *_: tally(-1))
+    tally(-1)
+    predictor.segment(image, on_probabilities)
+    tally(1)
+    return counts.tolist()
+
+
+def batch_shapes(model):
+    seen = []
+    model.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
+    return seen
+
+
+def replace_fused_norm(monkeypatch, change=lambda output: output):
+    """The list gets an entry for each fused norm that runs."""
+    fused_norm, calls = norm.fused_norm, []
+
+    def changed(*args):
+        calls.append(args[0].dtype)
+        return change(fused_norm(*args))
+
+    monkeypatch.setattr(norm, "fused_norm", changed)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("patch", "slices", "spacing_mm", "activation", "arrangement"),
+    [
+        ((128, 8, 8), None, 1.5, "softmax", "exclusive"),
+        ((128, 8, 8), None, None, "sigmoid", "overlapping"),
+        ((3, 16, 16), 3, 1.5, "sigmoid", "nested"),
+        ((3, 8, 8), 3, None, "softmax", "exclusive"),
+    ],
+)
+def test_300_slices_take_at_most_2500_operations_and_40_waits(
+    monkeypatch, patch, slices, spacing_mm, activation, arrangement
+):
+    """The benchmark's CT at a sixteenth of its width, with its windows, batches and slabs."""
+    monkeypatch.setattr(placement, "GPU_BATCH_VOXELS", placement.GPU_BATCH_VOXELS // 16**2)
+    monkeypatch.setattr(placement, "MOST_THICKNESS", 16)
+    options = {"activation": activation, "arrangement": arrangement, "slices": slices}
+    model = untrained(patch=patch, spacing_mm=(spacing_mm,) * 3, **options)
+    image, seen = volume(blobs((32, 32, 300)), (0.8, 0.8, 1)), batch_shapes(model)
+    operations, waits = count_outside_the_network(model, image, DEVICE, lambda *_: None)
+    assert len(seen) < operations <= 2500
+    assert 0 < waits <= 40
+    assert len(set(seen)) == 1
+
+
+@given(shapes, patches, spacings, orientations, st.sampled_from([None, 1, 3]))
+@example((1, 1, 1), (4, 4, 4), (1, 1, 2), None, 3)
+@example((9, 7, 75), (12, 4, 6), (1, 1, 2), None, None)
+@example((9, 7, 75), (12, 4, 6), (1, 1, 3), None, 3)
+@settings(max_examples=10)
+def test_labels_and_probabilities_are_those_of_resampling_every_score(
+    shape, patch, spacing_mm, turn, slices
+):
+    model = untrained(patch=patch, slices=slices, spacing_mm=(2.4, 1.3, 1.3))
+    stored = image = volume(blobs(shape), spacing_mm)
+    if turn:
+        stored = Volume(turn.apply(image.array), turn.apply_to_grid(image.grid))
+    logits, slabs = reference_on_source(model, image), {}
+    labels = segmenter(model, device=DEVICE).segment(stored, slabs.__setitem__)
+    assert_winners(turn.undo(labels.codes) if turn else labels.codes, logits)
+    levels = np.concatenate(list(slabs.values()), 1)
+    assert list(slabs) == np.cumsum([0, *(s.shape[1] for s in slabs.values())])[:-1].tolist()
+    expected = torch.tensor(logits).softmax(0)[1:].numpy()
+    np.testing.assert_allclose(levels.transpose(0, 3, 2, 1) / LEVELS, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("arrangement", ["exclusive", "nested", "overlapping"])
+def test_sigmoid_classes_are_those_of_the_cpu(arrangement):
+    options = {"activation": "sigmoid", "arrangement": arrangement, "spacing_mm": (1.4, 0.7, 1.6)}
+    model, image = thresholding(((1, 0.2), (-1, 0.4)), **options), volume(blobs((13, 11, 50)))
+    expected, labels = (
+        segmenter(model).segment(image),
+        segmenter(model, device=DEVICE).segment(image),
+    )
+    assert len(np.unique(expected.codes)) > 1
+    assert np.array_equal(labels.codes, expected.codes)
+    assert np.array_equal(labels.members, expected.members)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", ">i2", "u2", "u4", "i8", "f2", ">f4", "f8"])
+def test_any_stored_type_reaches_the_device_as_one_that_it_supports(dtype):
+    uploaded = []
+
+    class Watched(Fusing):
+        def upload(self, tensor):
+            uploaded.append(tensor.dtype)
+            return super().upload(tensor)
+
+    model = untrained(spacing_mm=(1.5, 1.5, 1.5), scaling=None)
+    stored = np.abs(HU).astype(dtype)[::-1, :, ::-1]
+    stored.flags.writeable = False
+    frame, channels = segmenter(model).frame(volume(stored)), model.plan.preprocessing.channels
+    slices = working_slices(volume(stored), frame, channels, Watched(DEVICE.handle, 0), 8)
+    expected = working_slices(volume(stored.astype(np.float32)), frame, channels)
+    assert torch.equal(torch.stack(list(slices)).cpu(), torch.stack(list(expected)))
+    assert set(uploaded) <= {torch.uint8, torch.int16, torch.float32}
+
+
+@pytest.mark.parametrize(
+    "place", [Placement(16, "device", 4), Placement(2, "host"), Placement(1, "disk")]
+)
+def test_a_mixed_ensemble_with_tta_scores_as_on_the_cpu(place):
+    models = [untrained(0, mirror=("LR",)), untrained(1, mirror=("LR",)), untrained(2, slices=3)]
+    expected = streamed(segmenter(*models, tta=True), volume(HU[:8]))
+    predictor = segmenter(*models, device=DEVICE, tta=True)
+    with torch.no_grad():
+        slices = list(predictor.scores(volume(HU[:8]), predictor.frame(volume(HU[:8])), place))
+    assert (slices[0].device == DEVICE.handle) == (place.slab == "device")
+    assert_close(torch.stack(slices).cpu().movedim(-1, 0), expected)
+
+
+def test_progress_does_not_count_the_windows_that_fill_a_batch(monkeypatch):
+    monkeypatch.setattr("segtrain.inference.segmenter.LARGE_SCAN_VOXELS", 0)
+    events, image = [], volume(blobs((16, 8, 37)))
+    segmenter(untrained(slices=3), device=DEVICE, on_event=events.append).segment(image)
+    assert events == [Progress("Windows", done, 3 * 37) for done in (64, 101, 111)]
+
+
+@pytest.mark.parametrize("slices", [None, 3])
+@pytest.mark.parametrize("spacing_mm", [None, 0.6, 2])
+def test_memory_is_flat_and_within_the_estimate(monkeypatch, slices, spacing_mm):
+    monkeypatch.setattr(placement, "MOST_WINDOWS", 4)
+    monkeypatch.setattr(placement, "MOST_THICKNESS", 4)
+    model = thresholding(patch=(8, 24, 24), slices=slices, spacing_mm=(spacing_mm,) * 3)
+    predictor, peaks = segmenter(model, device=DEVICE), []
+    for length in (40, 100):
+        image = volume(blobs((32, 32, round(length * (spacing_mm or 1)))))
+        gc.collect()
+        DEVICE.reset_peak()
+        before = card.used_bytes
+        predictor.segment(image, lambda *_: None)
+        peaks.append(card.peak_bytes - before)
+    shape = predictor.frame(image).shape
+    estimate = placement.slab_bytes([model.plan], shape)
+    estimate += 4 * placement.slice_bytes([model.plan], math.prod(shape[1:]), 32 * 32)
+    estimate += 4 * placement.window_bytes(model.plan, "fp32")
+    assert peaks[1] == pytest.approx(peaks[0], rel=0.02)
+    assert estimate / 4 < peaks[1] < estimate
+
+
+def test_running_out_of_memory_thins_the_slabs_and_then_moves_them_to_the_host():
+    model, events, hu = thresholding(), [], blobs((40, 40, 20))
+    predictor = segmenter(model, device=DEVICE, on_event=events.append)
+    gc.collect()
+    DEVICE.cap(card.used_bytes + 4 * 3 * 8 * 40 * 40)  # what the slab alone would take
+    assert np.array_equal(predictor.segment(volume(hu)).codes, np.digitize(hu, [50, 150]))
+    assert "32 windows and 16 slices at a time" in events[0].message
+    assert "on the host" in events[-1].message
+
+
+def test_a_rehearsal_steps_down_and_leaves_the_network_plain(monkeypatch):
+    model, calls = untrained(), replace_fused_norm(monkeypatch)
+    fail_above(model, 8)
+    assert segmenter(model, device=DEVICE).rehearse((40, 16, 16)) == Placement(8, "device", 4)
+    assert calls == []
+
+
+def test_an_overflow_in_the_last_slice_is_found():
+    model, events = thresholding(((0, 0), (1e4, -5e3), (2e4, -2e4))), []
+    hu = blobs((8, 8, 70)).clip(-199, 199)
+    hu[0, 0, -1] = 999
+    labels = segmenter(model, device=DEVICE, precision="fp16", on_event=events.append).segment(
+        volume(hu)
+    )
+    assert events == [Alarm("The scores overflow in fp16. Going on in bf16.")]
+    assert (labels.codes == np.digitize(hu, [50, 150])).mean() > 0.99
+    assert labels.codes[0, 0, -1] == 2
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_a_right_fused_norm_is_tried_once_and_then_used(monkeypatch, precision):
+    monkeypatch.setattr(placement, "MOST_WINDOWS", 8)
+    model, events, calls = untrained(), [], replace_fused_norm(monkeypatch)
+    seen = batch_shapes(model)
+    segmenter(model, device=DEVICE, precision=precision, on_event=events.append).segment(volume(HU))
+    assert events == []
+    assert (len(seen), len(calls)) == (3 + 1, 3 * 3)  # three batches, and three norms
+    assert model.network.encoder[1][0].conv.weight.is_contiguous(
+        memory_format=torch.channels_last_3d
+    )
+
+
+@pytest.mark.parametrize("fault", WRONG_NORMS)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_wrong_fused_norm_is_reported_and_never_used(monkeypatch, fault, precision):
+    monkeypatch.setattr(placement, "MOST_WINDOWS", 8)
+    models, events = [untrained(0), untrained(1)], []
+    options = {"device": DEVICE, "precision": precision}
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(Fusing, "no_triton_reason", "Triton is not installed")
+        expected = segmenter(*models, **options).segment(volume(HU))
+    calls = replace_fused_norm(monkeypatch, WRONG_NORMS[fault])
+    labels = segmenter(*models, on_event=events.append, **options).segment(volume(HU))
+    assert [type(event) for event in events] == [Alarm]
+    assert "other scores than plain torch" in events[0].message
+    assert len(calls) == 3
+    assert (labels.codes == expected.codes).mean() > 0.99
+
+
+def test_blank_windows_do_not_prove_a_fused_norm(monkeypatch):
+    monkeypatch.setattr(placement, "MOST_WINDOWS", 1)
+    model, events, hu = untrained(), [], blobs((8, 8, 24))
+    hu[..., :8] = 1
+    calls = replace_fused_norm(monkeypatch, lambda output: output + 0.3 * (len(calls) > 3))
+    segmenter(model, device=DEVICE, on_event=events.append).segment(volume(hu))
+    assert [type(event) for event in events] == [Alarm]
+
+
+@pytest.mark.parametrize("good_calls", [0, 4], ids=["on trial", "later"])
+def test_a_fused_norm_that_cannot_run_gives_a_note_and_plain_scores(monkeypatch, good_calls):
+    def fail(output):
+        if len(calls) > good_calls:
+            raise FastPathError("Triton failed: no compiler.")
+        return output
+
+    model, events, calls = untrained(), [], replace_fused_norm(monkeypatch, fail)
+    expected = reference(model)
+    scores = streamed(segmenter(model, device=DEVICE, on_event=events.append), volume(HU))
+    assert_close(scores, expected)
+    assert [type(event) for event in events] == [Note]
+    assert "Triton failed: no compiler." in events[0].message
+    assert len(calls) == good_calls + 1
