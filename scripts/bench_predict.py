@@ -82,9 +82,7 @@ class Bench:
         print(f"  {sum(passes) / seconds:.1%} of segtrain's time after start-up is in the network")
         # On a GPU the first two are the plain and the fused trial, which tune and compile kernels.
         first, rest = sum(passes[:2]), sum(passes[2:])
-        print(
-            f"  of its {len(passes)} passes, the first two take {first:.1f} s, the rest {rest:.1f} s"
-        )
+        print(f"  of {len(passes)} passes, the first two take {first:.1f} s, the rest {rest:.1f} s")
 
     def scaling(self) -> None:
         options = self.options

@@ -125,7 +125,7 @@ class _Decoder:
             self._on_probabilities(slab.start, levels[0].view(np.uint16))
         box = self._frame.box
         for index, chosen in enumerate(choice, start=box[0].start + slab.start):
-            where = (index, *box[1:])
+            where: tuple[int | slice, ...] = (index, *box[1:])
             if self._is_softmax:
                 self._painter.codes[where] = chosen
             elif self._are_masks:

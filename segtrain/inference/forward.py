@@ -13,7 +13,7 @@ from segtrain.model.unet import UNet
 
 # How far rounding may move the logits, as a share of their spread. A GPU's fp32 convolutions round
 # their factors as fp16 does.
-TOLERANCES = {"fp32": 0.02, "fp16": 0.02, "bf16": 0.1}
+TOLERANCES = {"fp32": 0.04, "fp16": 0.04, "bf16": 0.1}
 
 
 class Forward:

@@ -36,7 +36,9 @@ class Placement:
         """How many patches of consecutive slices are cut and blended as one. In 3D, that is 1."""
         if plan.network.output_shape(plan.patch)[0] > 1:
             return 1
-        return min(self.thickness, self.window_batch, power_of_two_above(depth))
+        return min(
+            _power_of_two_below(self.thickness), self.window_batch, power_of_two_above(depth)
+        )
 
 
 def power_of_two_above(count: int) -> int:
@@ -95,7 +97,7 @@ def placements(
     thickness = 1
     if places[0] == "device":
         spare_bytes = min((room_bytes - one_bytes) // 2, MOST_THICKNESS_BYTES)
-        thickness = _power_of_two_below(min(spare_bytes // slice_bytes, MOST_THICKNESS))
+        thickness = max(1, min(spare_bytes // slice_bytes, MOST_THICKNESS))
         room_bytes -= (thickness - 1) * slice_bytes
     most = (CPU_BATCH_VOXELS if device.is_cpu else GPU_BATCH_VOXELS) // voxels
     widest = max(max(p.network.out_channels, 2 * p.network.stages[0].features) for p in plans)
@@ -104,7 +106,7 @@ def placements(
     if not device.is_cpu:
         size = _power_of_two_below(size)  # so that scans of all sizes share a few shapes
 
-    options = []
+    options: list[Placement] = []
     while size > 1 or (thickness > 1 and not options):
         options.append(Placement(size, places[0], thickness))
         size, thickness = max(1, size // 2), max(1, thickness // 2)

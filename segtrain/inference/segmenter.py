@@ -159,7 +159,7 @@ class Segmenter:
             done += sum(min(run, shape[0] - w.slices.in_scan.start) for w in batch)
             if is_shown:
                 self.on_event(Progress("Windows", done, total))
-            return logits.movedim(1, -1).unflatten(0, (-1, run)).flatten(1, 2)
+            return torch.unflatten(logits.movedim(1, -1), 0, (-1, run)).flatten(1, 2)
 
         channels = plan.preprocessing.channels
         slices = working_slices(image, frame, channels, self.device, placement.thickness)

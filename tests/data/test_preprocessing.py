@@ -48,6 +48,15 @@ def test_the_image_and_its_mask_stay_together(spacing_mm):
         assert (np.abs(centre_mm - [18, 15, 12]) <= frame.spacing_mm / 2).all()
 
 
+@given(st.integers(1, 40), st.floats(0.2, 6), st.integers(2, 9))
+def test_the_thickness_of_a_slab_changes_no_bit(length, step_mm, thickness):
+    image = volume(blobs((7, 6, length)))
+    frame, working = prepared(image, (step_mm, 1.4, 0.8))
+    channels = [Channel(name="a", modality="mr", scaling=UNSCALED)]
+    slices = working_slices(image, frame, channels, thickness=thickness)
+    assert np.array_equal(torch.cat(list(slices)).float().numpy(), working)
+
+
 def test_the_coarsest_axis_becomes_the_first():
     hu = blobs((4, 5, 6))
     frame, working = prepared(volume(hu, (1, 5, 1)))

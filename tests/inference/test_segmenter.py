@@ -225,6 +225,21 @@ def test_the_slab_goes_where_it_fits(monkeypatch, kind, device_gib, slab_gib, pl
     assert options[0].window_batch == (4 if kind == "cuda" else 1)
 
 
+@pytest.mark.parametrize(("device_gib", "classes"), [(8, 3), (16, 30), (80, 30), (1000, 600)])
+def test_slabs_and_batches_fit_the_card_and_32_bit_indices(device_gib, classes):
+    device = replace(CPU, handle=torch.device("cuda"), memory_bytes=device_gib * 2**30)
+    plan = untrained(patch=(128, 128, 128)).plan
+    plan = plan.replace(network=plan.network.replace(out_channels=classes))
+    slab_bytes = placement.slab_bytes([plan], (200, 273, 273))
+    slice_bytes = placement.slice_bytes([plan], 273**2, 512**2)
+    first, *later = placement.placements([plan], slab_bytes, slice_bytes, device, "fp16")
+    batch_bytes = first.window_batch * placement.window_bytes(plan, "fp16")
+    assert first.thickness > 1
+    assert slab_bytes + first.thickness * slice_bytes + batch_bytes <= device.room_bytes
+    assert classes * max(first.thickness * 512**2, first.window_batch * 128**3) < 2**31
+    assert Placement(1, "device", 1) in later
+
+
 def test_scores_that_overflow_fp16_are_made_again_in_fp32():
     model, events = thresholding(((0, 0), (1e5, -5e4), (2e5, -2e5))), []
     labels = segmenter(model, precision="fp16", on_event=events.append).segment(volume(HU))

@@ -107,7 +107,7 @@ def replace_fused_norm(monkeypatch, change=lambda output: output):
 def test_300_slices_take_at_most_2500_operations_and_40_waits(
     monkeypatch, patch, slices, spacing_mm, activation, arrangement
 ):
-    """The benchmark's CT at a sixteenth of its width, with its windows, batches and slabs."""
+    """The benchmark's CT at a sixteenth of its width, with as many windows and like slabs."""
     monkeypatch.setattr(placement, "GPU_BATCH_VOXELS", placement.GPU_BATCH_VOXELS // 16**2)
     monkeypatch.setattr(placement, "MOST_THICKNESS", 16)
     options = {"activation": activation, "arrangement": arrangement, "slices": slices}

@@ -79,7 +79,7 @@ def test_predictions_are_those_of_the_host(trained, job, tmp_path, precision):
 
 def test_failure_2_the_peak_of_validation_does_not_grow_with_the_scan(trained, tmp_path):
     run, peaks = trained["fp16"][0], []
-    for slices in (64, 128):
+    for slices in (256, 128):  # Each is more than one batch of windows.
         image, mask = phantom(9, (16, 16, slices))
         write_image(tmp_path / f"{slices}/imagesTr/long_0000.nii.gz", image)
         write_image(tmp_path / f"{slices}/labelsTr/long.nii.gz", mask)
