@@ -1,12 +1,15 @@
 """Operations and waits outside the network for bench_predict.py's CT, on the simulated device.
 
-Run it from the repository's root, with PYTHONPATH=. so that it finds the tests' device. Batches and
-slabs are sized for the real U-Net on a card of 16 GB. One layer stands in for it, to save time.
+Batches and slabs are sized for the real U-Net on a card of 16 GB. One layer stands in for it, to
+save time.
 """
 
 import itertools
+import sys
 import tempfile
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 from bench_predict_inputs import TARGET_MM, make_plan, write_scan
 

@@ -17,7 +17,6 @@ from segtrain.inference import placement
 from segtrain.inference.placement import Placement
 from segtrain.inference.probabilities import LEVELS
 from segtrain.model import norm
-from tests import simulated_kernels  # noqa: F401 (It registers itself.)
 from tests.inference.builders import blobs, segmenter, thresholding, untrained, volume
 from tests.inference.test_segmenter import (
     HU,
@@ -43,10 +42,9 @@ ONE_VOXEL = (torch.tensor([0]),) * 5
 
 
 class Fusing(Simulated):
-    no_triton_reason = None
-    download_later = (
-        Device.download_later
-    )  # Each download counts as a wait, however late it is read.
+    """Each download counts as a wait, however late it is read."""
+
+    download_later = Device.download_later
 
 
 def fusing(memory_bytes=2**30):
@@ -54,13 +52,6 @@ def fusing(memory_bytes=2**30):
 
 
 DEVICE = fusing()
-
-
-@pytest.fixture(autouse=True)
-def _no_cap():
-    DEVICE.cap(math.inf)
-    yield
-    DEVICE.cap(math.inf)
 
 
 def count_outside_the_network(model, image, device, on_probabilities=None):
