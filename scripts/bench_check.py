@@ -46,7 +46,7 @@ def measure(data: Path, count: int) -> tuple[float, int]:
 
 
 def main() -> int:
-    from segtrain.data.phantoms import write_phantoms
+    from segtrain.dataset.phantoms import write_phantoms
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=30, help="the smaller number")

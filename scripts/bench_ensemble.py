@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 
 import segtrain
-from segtrain.data.discovery import find_cases
+from segtrain.discovery.finder import find_cases
 from segtrain.events import ignore_event
-from segtrain.runs import Run
+from segtrain.runs.folder import Run
 
 
 def write_table(data: Path, table: Path) -> None:

@@ -22,9 +22,9 @@ from bench_step import compare
 from check_plans import CONFIGS, data_by_config, write_data
 
 import segtrain
-from segtrain.data.phantoms import write_phantoms
+from segtrain.dataset.phantoms import write_phantoms
 from segtrain.events import Progress
-from segtrain.runs import Run
+from segtrain.runs.folder import Run
 from segtrain.training import tuning
 
 SCRIPTS = Path(__file__).resolve().parent

@@ -13,7 +13,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from segtrain.data.phantoms import phantom
+from segtrain.dataset.phantoms import phantom
 from segtrain.planning.speed import GPU_JOBS
 from tests.host_work import busiest_steps, most_in_a_step
 from tests.plans import sampler_for, write_cases

@@ -116,7 +116,7 @@ def make_plan(kind: str, classes: int, patch: int) -> plans.Plan:
             mirror=(),
             validation_batches=1,
         ),
-        familiar=plans.Familiar(
+        training_range=plans.TrainingRange(
             spacing_mm=(SPACING_MM[::-1],) * 2,
             extent_mm=((10,) * 3, (2000,) * 3),
             intensity=[(AIR_HU, AIR_HU, 0, top_hu)],

@@ -18,14 +18,14 @@ from pathlib import Path
 import torch
 
 from segtrain import load_config, train
-from segtrain.data.cache import fill_cache
-from segtrain.data.discovery import find_cases
-from segtrain.data.phantoms import write_phantoms
-from segtrain.data.study import cache_folder, study_data
+from segtrain.dataset.cache import fill_cache
+from segtrain.dataset.dataset_stats import cache_folder, measure_dataset
+from segtrain.dataset.phantoms import write_phantoms
 from segtrain.device import find_device
-from segtrain.events import Alarm, Progress, ignore_event
+from segtrain.discovery.finder import find_cases
+from segtrain.events import Progress, WarningEvent, ignore_event
 from segtrain.model.unet import seeded_unet
-from segtrain.runs import Run
+from segtrain.runs.folder import Run
 from segtrain.training.batches import Batches
 from segtrain.training.checkpoint import read_checkpoint
 from segtrain.training.engine import Engine
@@ -37,8 +37,8 @@ from segtrain.training.trainer import fit_execution
 MOST_GROWTH, MOST_OVERHEAD = 0.02, 0.03
 
 
-def print_alarms(event):
-    if isinstance(event, Alarm):
+def print_warnings(event):
+    if isinstance(event, WarningEvent):
         print(f"alarm: {event.message}", file=sys.stderr)
 
 
@@ -53,7 +53,7 @@ def memory(folder, steps, overrides):
         "train": {"steps": steps, "patch": 16, "batch_size": 2, "augment": "strong"},
         "engine": {"save_every": "10s"},
     }
-    result = train(load_config(settings, overrides), on_event=print_alarms)
+    result = train(load_config(settings, overrides), on_event=print_warnings)
     run = Run(result.run)
     rows = read_history(run.history)
     early, last = next(row for row in rows if row["step"] >= steps / 10), rows[-1]
@@ -74,10 +74,12 @@ def bare_steps(config):
     """Each `next` trains a twin of the run's network on the run's next batch, and no more."""
     plan = Run(config.output / config.name).read_plan()
     device = find_device(config.engine.device, config.engine.memory, ignore_event)
-    study = study_data(config, find_cases(config.data), ignore_event)
-    cases, align = study.cases(study.split.train), config.data.align
-    cached = fill_cache(cache_folder(config), cases, study.surveys, plan, align, ignore_event)
-    sampler = Sampler([cached[case] for case in study.split.train], plan)
+    dataset_stats = measure_dataset(config, find_cases(config.data), ignore_event)
+    cases, align = dataset_stats.cases(dataset_stats.split.train), config.data.align
+    cached = fill_cache(
+        cache_folder(config), cases, dataset_stats.case_stats, plan, align, ignore_event
+    )
+    sampler = Sampler([cached[case] for case in dataset_stats.split.train], plan)
     execution = fit_execution(plan, config.engine, device, ranks=1).execution
     engine = Engine(plan, seeded_unet(plan.network, plan.seed), device, execution, Ranks())
     with closing(Batches(sampler, device)) as batches:
@@ -92,7 +94,7 @@ def overhead(folder, data, steps, overrides):
     twin, spans = bare_steps(config), []
 
     def on_event(event):
-        print_alarms(event)
+        print_warnings(event)
         if isinstance(event, Progress) and event.task == "Training":
             started = time.perf_counter()
             next(twin)

@@ -16,12 +16,13 @@ import numpy as np
 from training_peers import COMMANDS, Peers
 
 import segtrain
-from segtrain.config import apply_overrides, format_bytes
-from segtrain.data.phantoms import write_phantoms
+from segtrain.config import apply_overrides
+from segtrain.dataset.phantoms import write_phantoms
 from segtrain.device import process_bytes
 from segtrain.events import Progress
-from segtrain.runs import Run
+from segtrain.runs.folder import Run
 from segtrain.training.schedule import Budget
+from segtrain.units import format_bytes
 
 
 def warm_up(steps: int) -> int:

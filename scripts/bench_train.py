@@ -16,9 +16,9 @@ import torch
 from training_peers import COMMANDS, Peers
 
 import segtrain
-from segtrain.config import format_duration
 from segtrain.events import ignore_event
 from segtrain.training.schedule import Budget
+from segtrain.units import format_duration
 
 # At nnU-Net's planned batch for small scans, minutes of a CPU hold only a few dozen steps.
 CPU_BATCH_SIZE = 2

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from segtrain import load_config
-from segtrain.data.phantoms import phantom
+from segtrain.dataset.phantoms import phantom
 from segtrain.device import GIB, find_device
 from segtrain.events import ignore_event
 from segtrain.geometry import Volume

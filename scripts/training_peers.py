@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from segtrain.config import Config
-from segtrain.data.discovery import find_cases
-from segtrain.data.images import read_image
-from segtrain.data.masks import MaskReading, read_regions
-from segtrain.data.study import study_data
+from segtrain.dataset.dataset_stats import measure_dataset
+from segtrain.dataset.images import read_image
+from segtrain.dataset.regions import MaskReading, read_regions
+from segtrain.discovery.finder import find_cases
 from segtrain.events import ignore_event
 from segtrain.geometry import Volume
 from segtrain.io import value_of_each_code, write_image
@@ -61,18 +61,21 @@ class Peers:
 
 def write_cases(config: Config, folder: Path) -> dict[str, list[str]]:
     """Write the cases in nnU-Net's layout, and return the split."""
-    study = study_data(config, find_cases(config.data), ignore_event)
-    labelling = study.labelling
+    dataset_stats = measure_dataset(config, find_cases(config.data), ignore_event)
+    labelling = dataset_stats.labelling
     values = [target.value for target in labelling.classes]
     if labelling.arrangement != "exclusive" or values != list(range(1, len(values) + 1)):
         sys.exit("The peers are set up for classes that exclude one another, numbered from 1.")
-    sides = {"train": study.cases(study.split.train), "val": study.cases(study.split.val)}
+    sides = {
+        "train": dataset_stats.cases(dataset_stats.split.train),
+        "val": dataset_stats.cases(dataset_stats.split.val),
+    }
     reading, is_ct = MaskReading.for_classes(labelling, config.data.align), False
     for case in sides["train"] + sides["val"]:
         scan, _ = read_image(case.images)
         if len(scan.volume.array) > 1:
             sys.exit("The peers are set up for one channel.")
-        is_ct |= study.surveys[case.id].channels[0].has_air or scan.modality == "ct"
+        is_ct |= dataset_stats.case_stats[case.id].channels[0].has_air or scan.modality == "ct"
         labels = read_regions(case.labels, scan, reading).as_classes(labelling)
         mask = value_of_each_code(labels.members, values).astype(np.uint8)[labels.codes]
         write_image(folder / "imagesTr" / f"{case.file_stem}_0000.nii.gz", scan.volume)

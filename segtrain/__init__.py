@@ -10,8 +10,8 @@ from segtrain.errors import SegtrainError
 
 if TYPE_CHECKING:
     from segtrain.config import load_config
+    from segtrain.inference.predictor import Predictor
     from segtrain.workflows.predict import predict
-    from segtrain.workflows.predictor import Predictor
     from segtrain.workflows.train import train
     from segtrain.workflows.validate import validate
 
@@ -21,7 +21,7 @@ __all__ = ["Predictor", "SegtrainError", "load_config", "predict", "train", "val
 _HOMES = {
     "load_config": "segtrain.config",
     "predict": "segtrain.workflows.predict",
-    "Predictor": "segtrain.workflows.predictor",
+    "Predictor": "segtrain.inference.predictor",
     "train": "segtrain.workflows.train",
     "validate": "segtrain.workflows.validate",
 }

@@ -1,5 +1,6 @@
 """The failures that segtrain knows about. Each message gives the place, the cause and a remedy."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -48,8 +49,20 @@ def refuse_errors(findings: Iterable[Finding]) -> None:
         raise InputError("\n".join([f"{len(errors)} problems:", *(f"- {e}" for e in errors)]))
 
 
-def some(names: Iterable[object], limit: int = 10) -> str:
+def join_truncated(names: Iterable[object], limit: int = 10) -> str:
     """A list for a message, cut short if it is long."""
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+def said_once(findings: Iterable[Finding]) -> list[Finding]:
+    """The findings, with those that differ only by their case made into one."""
+    cases: defaultdict[Finding, list[str]] = defaultdict(list)
+    for finding in findings:
+        common = cases[Finding(finding.severity, finding.message, finding.remedy)]
+        common.extend([finding.case] if finding.case else [])
+    return [
+        Finding(f.severity, f.message, f.remedy, join_truncated(ids, 5) or None)
+        for f, ids in cases.items()
+    ]

@@ -1,8 +1,10 @@
 """What the work tells its caller while it runs, through one `on_event` callback."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+
+from segtrain.errors import Finding, refuse_errors, said_once
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,7 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Alarm:
+class WarningEvent:
     """Something that may spoil the result. The work goes on."""
 
     message: str
@@ -29,7 +31,8 @@ class Progress:
     detail: str = ""
 
 
-Event = Note | Alarm | Progress
+Alarm = WarningEvent  # its name in the first release
+Event = Note | WarningEvent | Progress
 OnEvent = Callable[[Event], None]
 
 
@@ -40,5 +43,28 @@ def ignore_event(event: Event) -> None:
 def log_event(event: Event) -> None:
     """The Python API's default, so that no alarm passes in silence."""
     if not isinstance(event, Progress):
-        level = logging.WARNING if isinstance(event, Alarm) else logging.INFO
+        level = logging.WARNING if isinstance(event, WarningEvent) else logging.INFO
         logging.getLogger("segtrain").log(level, "%s", event.message)
+
+
+class WarningLog:
+    """An `on_event` that passes events on, and keeps the alarms for the report."""
+
+    def __init__(self, on_event: OnEvent) -> None:
+        self._on_event = on_event
+        self.warnings: list[str] = []
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, WarningEvent):
+            if event.message in self.warnings:
+                return
+            self.warnings.append(event.message)
+        self._on_event(event)
+
+
+def announce(findings: Iterable[Finding], on_event: OnEvent) -> None:
+    """Refuse the errors, all at once. Say each of the other findings once."""
+    findings = said_once(findings)
+    refuse_errors(findings)
+    for finding in findings:
+        on_event((WarningEvent if finding.severity == "warning" else Note)(str(finding)))

@@ -13,6 +13,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    Field,
     PlainSerializer,
     ValidationError,
     ValidationInfo,
@@ -25,7 +26,7 @@ FORMAT_VERSION = 1
 
 T = TypeVar("T")
 Modality = Literal["ct", "mr", "pet"]
-Source = int | str  # a mask's value, or the name of an ROI, a segment or a class's file
+LabelSource = int | str  # a mask's value, or the name of an ROI, a segment or a class's file
 
 
 def _from_user_order(values: tuple[T, ...], info: ValidationInfo) -> tuple[T, ...]:
@@ -46,7 +47,9 @@ def format_axes(values: Iterable[float | None]) -> str:
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", validate_by_name=True, serialize_by_alias=True
+    )
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -78,7 +81,7 @@ class Target(Frozen):
     """A class to be learned."""
 
     name: str
-    sources: tuple[Source, ...]
+    sources: tuple[LabelSource, ...]
     value: int  # what predictions hold for it
     inside: tuple[int, ...] = ()  # the classes that contain it
 
@@ -149,7 +152,7 @@ class Recipe(Frozen):
     validation_batches: int
 
 
-class Familiar(Frozen):
+class TrainingRange(Frozen):
     """The range of the training scans, to tell when a new scan is unlike them."""
 
     spacing_mm: tuple[ByAxis[float], ByAxis[float]]
@@ -179,7 +182,9 @@ class Plan(Frozen):
     patch: ByAxis[int]  # in 2.5D, as deep as the network's slices
     loss: Objective
     recipe: Recipe
-    familiar: Familiar
+    training_range: TrainingRange = Field(
+        validation_alias="familiar", serialization_alias="familiar"
+    )
     largest_component_only: tuple[int, ...] = ()  # classes; chosen after training
     decisions: tuple[Decision, ...] = ()
     split: Cohort | None = None  # left out of model files

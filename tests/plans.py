@@ -3,10 +3,10 @@
 import numpy as np
 
 from segtrain.config import load_config
-from segtrain.data.cache import fill_cache
-from segtrain.data.discovery import find_cases
-from segtrain.data.study import study_data
+from segtrain.dataset.cache import fill_cache
+from segtrain.dataset.dataset_stats import measure_dataset
 from segtrain.device import find_device
+from segtrain.discovery.finder import find_cases
 from segtrain.events import ignore_event
 from segtrain.geometry import Grid, Volume
 from segtrain.io import write_image
@@ -27,15 +27,15 @@ def planned(data, *overrides, on_event=ignore_event):
     """The study and the plan. The budget is in steps unless an override says otherwise."""
     settings = {"output": data["root"] / "runs", "data": data, "train": {"steps": 500}}
     config = load_config(settings | {"engine": {"device": "cpu"}}, overrides)
-    study = study_data(config, find_cases(config.data), ignore_event)
+    dataset_stats = measure_dataset(config, find_cases(config.data), ignore_event)
     device = find_device(config.engine.device, config.engine.memory, on_event, may_be_absent=True)
-    return study, make_plan(config, study, device, on_event)
+    return dataset_stats, make_plan(config, dataset_stats, device, on_event)
 
 
 def sampler_for(data, *overrides):
-    study, plan = planned(data, *overrides)
-    cases, folder = study.cases(study.split.train), data["root"] / "cache"
-    cached = fill_cache(folder, cases, study.surveys, plan, "world", ignore_event)
+    dataset_stats, plan = planned(data, *overrides)
+    cases, folder = dataset_stats.cases(dataset_stats.split.train), data["root"] / "cache"
+    cached = fill_cache(folder, cases, dataset_stats.case_stats, plan, "world", ignore_event)
     return Sampler(list(cached.values()), plan)
 
 

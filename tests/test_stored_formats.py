@@ -12,7 +12,7 @@ import pytest
 
 import segtrain
 from segtrain.plan import FORMAT_VERSION
-from segtrain.runs import Run
+from segtrain.runs.folder import Run
 from segtrain.training.checkpoint import read_checkpoint
 from tests.workflows.sites import Heard, blocks, load, read_json, save, shaded, write_case
 

@@ -8,7 +8,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from segtrain.events import Alarm, Event, Note, Progress
+from segtrain.events import Event, Note, Progress, WarningEvent
 
 LINE_EVERY_SECONDS = 10
 
@@ -46,7 +46,7 @@ class Display:
         match event:
             case Note(message):
                 say("", "", message)
-            case Alarm(message):
+            case WarningEvent(message):
                 say("warning: ", "bold yellow", message)
             case Progress():
                 self._show(event)

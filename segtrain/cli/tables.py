@@ -10,13 +10,13 @@ from rich.table import Table
 from rich.text import Text
 
 from segtrain.cli.display import out, plain, say
-from segtrain.config import format_bytes
+from segtrain.units import format_bytes
 
 if TYPE_CHECKING:
+    from segtrain.validation.reporting import Result
     from segtrain.workflows.batch import Prediction
     from segtrain.workflows.check import CheckResult
     from segtrain.workflows.plan import Outlook
-    from segtrain.workflows.reporting import Result
     from segtrain.workflows.selftest import Timing, Verdict
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
@@ -85,7 +85,7 @@ def print_prediction(prediction: "Prediction") -> None:
 
 
 def print_check(result: "CheckResult") -> None:
-    from segtrain.data.checks import said_once
+    from segtrain.errors import said_once
 
     summary: dict[str, Any] = result.summary
     split = ", ".join(f"{count} {side}" for side, count in summary["split"].items() if count)

@@ -9,22 +9,17 @@ from segtrain.config.models import (
     ModelConfig,
     TrainConfig,
 )
-from segtrain.config.scan_values import Window
-from segtrain.config.units import format_bytes, format_duration, parse_bytes, parse_duration
+from segtrain.config.scan_values import IntensityWindow
 
 __all__ = [
     "Config",
     "DataConfig",
     "EngineConfig",
+    "IntensityWindow",
     "LossConfig",
     "ModelConfig",
     "TrainConfig",
-    "Window",
     "apply_overrides",
     "dump_config",
-    "format_bytes",
-    "format_duration",
     "load_config",
-    "parse_bytes",
-    "parse_duration",
 ]

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
 from segtrain.config import scan_values as scans
-from segtrain.config.scan_values import Window
+from segtrain.config.scan_values import IntensityWindow
 from segtrain.config.values import (
     DEVICE,
     DURATION,
@@ -79,7 +79,9 @@ class DataConfig(Section):
     """How masks meet images: in patient space, or by index if they have no geometry."""
     modality: Annotated[Modality | dict[str, Modality], scans.MODALITY] = "auto"
     """Decides how intensities are normalised. It may be given by channel."""
-    window: Annotated[Window | dict[str, Window] | None, scans.WINDOW.or_words(auto=None)] = None
+    window: Annotated[
+        IntensityWindow | dict[str, IntensityWindow] | None, scans.WINDOW.or_words(auto=None)
+    ] = None
     """The intensities to keep. It may be given by channel."""
     spacing: Annotated[
         Literal["auto", "native"] | tuple[float, ...],

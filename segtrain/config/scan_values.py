@@ -28,7 +28,7 @@ _SPACINGS = several(POSITIVE, 1, 3)
 _MASK_VALUE = whole(0)
 
 
-class Window(BaseModel):
+class IntensityWindow(BaseModel):
     """The range of intensities that is kept: `center - width / 2` to `center + width / 2`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -111,17 +111,17 @@ def _read_exclude(value: Any) -> dict[str, tuple[str, ...]]:
 
 
 def _is_window(value: Mapping[Any, Any]) -> bool:
-    return not any(isinstance(item, Mapping | Window) for item in value.values())
+    return not any(isinstance(item, Mapping | IntensityWindow) for item in value.values())
 
 
-def _read_window(value: Any) -> Window:
-    if isinstance(value, Window):
+def _read_window(value: Any) -> IntensityWindow:
+    if isinstance(value, IntensityWindow):
         value = value.model_dump()
     if isinstance(value, Mapping):
         numbers = {_WINDOW_KEYS.get(str(key).lower()): item for key, item in value.items()}
         if len(value) == 2 and set(numbers) == {"center", "width"}:
             center, width = read_number(numbers["center"]), read_positive(numbers["width"])
-            return Window(center=center, width=width)
+            return IntensityWindow(center=center, width=width)
     found = f"the keys {list(value)}" if isinstance(value, Mapping) else shown(value)
     raise ValueError(f"found {found}. Give a center and a width: {{center: 50, width: 400}}.")
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from segtrain.config.draft import SECTIONS
 from segtrain.config.models import Config
-from segtrain.config.units import format_duration
 from segtrain.files import write_text
+from segtrain.units import format_duration
 
 
 def config_schema() -> dict[str, Any]:

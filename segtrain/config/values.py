@@ -12,8 +12,8 @@ from typing import Any
 
 from pydantic_core import CoreSchema, core_schema
 
-from segtrain.config.units import format_bytes, format_duration, parse_bytes, parse_duration
 from segtrain.errors import InputError
+from segtrain.units import format_bytes, format_duration, parse_bytes, parse_duration
 
 Schema = dict[str, Any]
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")

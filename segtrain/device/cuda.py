@@ -25,7 +25,7 @@ from segtrain.device.rules import (
     missing_triton_reason,
 )
 from segtrain.errors import InputError
-from segtrain.events import Alarm, OnEvent
+from segtrain.events import OnEvent, WarningEvent
 
 PINNED_BUFFERS, PINNED_BUFFER_BYTES = 8, 8 * 2**20
 
@@ -135,7 +135,7 @@ class Cuda(Device):
         self.cap(self.memory_bytes - CONTEXT_BYTES)
         if avoids_cudnn(torch.backends.cudnn.version(), precision, is_3d):
             on_event(
-                Alarm(
+                WarningEvent(
                     f"With cuDNN 9.8 to 9.14, 3D convolutions in {precision} are several times "
                     "slower. Install a torch with cuDNN 9.15 or later."
                 )

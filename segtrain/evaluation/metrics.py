@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from segtrain.evaluation.masks import BoxedMask, class_masks
+from segtrain.evaluation.boxed_mask import BoxedMask, class_masks
 from segtrain.evaluation.surfaces import surface_scores
 from segtrain.geometry import Grid
 from segtrain.labels import CHUNK_VOXELS, LabelMap

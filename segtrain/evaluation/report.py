@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from segtrain.evaluation.figures.curves import History, draw_curves, run_colour
+from segtrain.evaluation.figures.curves import HistoryRows, draw_curves, run_colour
 from segtrain.evaluation.figures.panels import class_colour, draw_panel
 from segtrain.evaluation.figures.views import Cut, Views
 from segtrain.evaluation.metrics import CaseScore
@@ -25,9 +25,9 @@ class Report:
     summary: Summary | None  # None when nothing was held out
     unfiltered: Summary | None  # the scores before stray components were removed
     examples: Sequence[tuple[str, CaseScore, Views]]  # role: Worst, Median or Best
-    histories: Mapping[str, History]  # by run or fold
+    histories: Mapping[str, HistoryRows]  # by run or fold
     decisions: Sequence[tuple[str, str, str]]  # setting, value, reason
-    alarms: Sequence[str]
+    warnings: Sequence[str]
     facts: Sequence[tuple[str, str]]
 
 

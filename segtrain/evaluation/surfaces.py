@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from segtrain.evaluation.masks import BoxedMask
+from segtrain.evaluation.boxed_mask import BoxedMask
 from segtrain.geometry import Grid
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segtrain.data.preprocessing import centres
+from segtrain.dataset.preprocessing import centres
 
 # With more boundary than this, as from an untrained model, it is quicker to interpolate it all.
 DENSE_ABOVE_SHARE = 0.1

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from segtrain.data.preprocessing import Frame
-from segtrain.data.slabs import SliceBuffer, slabs_of, stacked
+from segtrain.dataset.preprocessing import Frame
+from segtrain.dataset.slabs import SliceBuffer, slabs_of, stacked
 from segtrain.device import Device
 from segtrain.geometry import Array
 from segtrain.inference.boundaries import Neighbours, ScoreSlice, argmax, winners_between

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from segtrain.device import Device, FastPathError, Precision, first_line
-from segtrain.events import Alarm, Note, OnEvent
+from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.model.modelfile import Model
 from segtrain.model.unet import UNet
 
@@ -85,14 +85,14 @@ class Forward:
             self._proven.add((network, precision, images.shape))
         else:
             self._give_up(
-                Alarm(
+                WarningEvent(
                     f"On {self._device.name}, the fused norm gives other scores than plain torch "
                     f"(off by {max(typical, worst):.0%} in {precision}). Going on in plain torch."
                 )
             )
         return plain
 
-    def _give_up(self, reason: Note | Alarm) -> None:
+    def _give_up(self, reason: Note | WarningEvent) -> None:
         for network in self._fusing:
             self._device.place(network)
         self._fusing = []

@@ -10,10 +10,10 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from segtrain.data.preprocessing import Frame
+from segtrain.dataset.preprocessing import Frame
 from segtrain.errors import SegtrainError
 from segtrain.geometry import Array
-from segtrain.io import Source, write_channels
+from segtrain.io import ScanSource, write_channels
 
 LEVELS = 65535
 
@@ -30,7 +30,7 @@ class Probabilities:
             self._file.seek((number * self._frame.box_shape[0] + first) * planes[0].nbytes)
             self._file.write(planes.tobytes())
 
-    def write(self, path: Path, source: Source) -> None:
+    def write(self, path: Path, source: ScanSource) -> None:
         write_channels(path, self._volumes(), self._classes, self._frame.grid, source, 1 / LEVELS)
 
     def _volumes(self) -> Iterator[Array]:

@@ -9,11 +9,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from segtrain.data.preprocessing import Frame, working_slices
-from segtrain.data.slabs import HOST
+from segtrain.dataset.preprocessing import Frame, working_slices
+from segtrain.dataset.slabs import HOST
 from segtrain.device import Device, Precision, is_out_of_memory, safer_precision
 from segtrain.errors import InputError, SegtrainError
-from segtrain.events import Alarm, Note, OnEvent, Progress
+from segtrain.events import Note, OnEvent, Progress, WarningEvent
 from segtrain.geometry import Volume
 from segtrain.inference.decoding import NotFiniteError, OnProbabilities, decode
 from segtrain.inference.ensemble import Team, form_teams
@@ -201,5 +201,7 @@ class Segmenter:
                 "the model's scores are not finite, even in fp32. Its training has diverged: "
                 "train again with a lower train.lr."
             )
-        self.on_event(Alarm(f"The scores overflow in {self.precision}. Going on in {safer}."))
+        self.on_event(
+            WarningEvent(f"The scores overflow in {self.precision}. Going on in {safer}.")
+        )
         self.precision = safer

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from segtrain.config import format_bytes
-from segtrain.data.slabs import SliceBuffer
+from segtrain.dataset.slabs import SliceBuffer
 from segtrain.errors import SegtrainError
 from segtrain.inference.windows import Span, Window
+from segtrain.units import format_bytes
 
 # For some windows and their fp16 patches, each one's logits as (slice, row, column, class).
 Scorer = Callable[[Sequence[Window], list[Tensor]], Tensor]

@@ -10,7 +10,7 @@ from monai.data.utils import compute_importance_map, dense_patch_slices
 from monai.utils.enums import BlendMode
 from torch import Tensor
 
-from segtrain.data.slabs import slabs_of
+from segtrain.dataset.slabs import slabs_of
 from segtrain.device import Device
 
 

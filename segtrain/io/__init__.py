@@ -1,10 +1,10 @@
 """Scans and masks on disk. Only this package knows LPS or a file's axis order."""
 
 from segtrain.io.finding import find_scans, is_annotation, is_mask, is_scan, scan_files
-from segtrain.io.masks import holds_labels, read_mask
+from segtrain.io.mask_files import holds_labels, read_mask
 from segtrain.io.names import is_junk, safe_name, scan_stem, split_selector
 from segtrain.io.reading import read_scan
-from segtrain.io.scan import Mask, Scan, Segment, Source, is_invertible
+from segtrain.io.scan import Mask, Scan, ScanSource, Segment, is_invertible
 from segtrain.io.writing import (
     SUFFIXES,
     MaskFormat,
@@ -23,8 +23,8 @@ __all__ = [
     "Mask",
     "MaskFormat",
     "Scan",
+    "ScanSource",
     "Segment",
-    "Source",
     "all_or_none",
     "check_writable",
     "class_paths",

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from segtrain.io.dicom.files import dicom_files, walk_files
+from segtrain.io.dicom.sniffing import dicom_files, walk_files
 from segtrain.io.itk import itk_files
 from segtrain.io.names import ITK_SUFFIXES, is_junk, split_selector, volume_suffix
 from segtrain.io.nifti import nifti_files
@@ -17,7 +17,7 @@ def is_scan(path: Path) -> bool:
         return selector is None
     if not (files := _dicom_files_at(base)):
         return False
-    from segtrain.io.dicom.selection import holds_images
+    from segtrain.io.dicom.series_selection import holds_images
 
     return holds_images(files, selector)
 
@@ -37,7 +37,7 @@ def _count_annotations(path: Path) -> int:
     base, selector = split_selector(path)
     if not (files := _dicom_files_at(base)):
         return 0
-    from segtrain.io.dicom.selection import find_annotations
+    from segtrain.io.dicom.series_selection import find_annotations
 
     return len(find_annotations(files, selector))
 
@@ -47,7 +47,7 @@ def find_scans(folder: Path) -> list[Path]:
     with reading(folder):
         scans = [file for file in walk_files(folder) if _is_named_as_volume(file)]
         if files := dicom_files(folder):
-            from segtrain.io.dicom.selection import series_paths
+            from segtrain.io.dicom.series_selection import series_paths
 
             scans += series_paths(files)
     return sorted(scans)

@@ -15,7 +15,7 @@ from segtrain.io.scan import (
     FLIP_LPS_RAS,
     UNKNOWN_ORIENTATION,
     Scan,
-    Source,
+    ScanSource,
     check_size,
     damaged,
     is_invertible,
@@ -61,7 +61,7 @@ def read_itk(path: Path) -> Scan:
     if not is_invertible(affine):
         raise damaged(path, "its axes do not span a volume")
     warnings = () if ORIENTATION.search(header) else (UNKNOWN_ORIENTATION,)
-    return Scan(Volume(array, Grid((i, j, k), affine)), Source(), warnings=warnings)
+    return Scan(Volume(array, Grid((i, j, k), affine)), ScanSource(), warnings=warnings)
 
 
 def itk_files(path: Path) -> list[Path]:

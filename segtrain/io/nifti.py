@@ -15,7 +15,7 @@ from segtrain.errors import InputError
 from segtrain.files import atomic_write
 from segtrain.geometry import Array, Volume
 from segtrain.io.names import NIFTI_SUFFIXES, suffix_among
-from segtrain.io.nifti_header import GEOMETRY_FIELDS, Header, NiftiSource, read_grid
+from segtrain.io.nifti_header import GEOMETRY_FIELDS, NiftiHeader, NiftiSource, read_grid
 from segtrain.io.rescaling import rescaled
 from segtrain.io.scan import Scan, check_size, damaged, describe_shape
 
@@ -74,14 +74,14 @@ def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
         raise damaged(path, "its compressed data is corrupt") from error
 
 
-def _read_header(path: Path) -> Header:
+def _read_header(path: Path) -> NiftiHeader:
     import nibabel
 
     with _opened(path) as file:
         block = file.read(nibabel.Nifti2Header.sizeof_hdr)
     if not block:
         raise damaged(path, "it is empty")
-    kinds: list[Header] = [nibabel.Nifti1Header, nibabel.Nifti2Header]
+    kinds: list[NiftiHeader] = [nibabel.Nifti1Header, nibabel.Nifti2Header]
     for kind in kinds:
         for mark in "<>":
             if block[:4] != struct.pack(f"{mark}i", kind.sizeof_hdr):
@@ -95,13 +95,13 @@ def _read_header(path: Path) -> Header:
     raise InputError(f"{path} has no NIfTI header. Check its format, or export it again.")
 
 
-def _forget_analyze_fields(header: Header) -> None:
+def _forget_analyze_fields(header: NiftiHeader) -> None:
     """Analyze 7.5 keeps other things in the bytes where NIfTI has its geometry."""
     for field in set(GEOMETRY_FIELDS) - {"pixdim"}:
         header[field] = 0
 
 
-def _shape(path: Path, header: Header) -> tuple[int, int, int, int]:
+def _shape(path: Path, header: NiftiHeader) -> tuple[int, int, int, int]:
     rank, *sizes = (int(size) for size in header["dim"])
     if not 1 <= rank <= len(sizes):
         raise damaged(path, f"its header gives {rank} dimensions")
@@ -115,7 +115,7 @@ def _shape(path: Path, header: Header) -> tuple[int, int, int, int]:
     return i, j, k, math.prod(rest)
 
 
-def _dtype(path: Path, header: Header) -> np.dtype[np.generic]:
+def _dtype(path: Path, header: NiftiHeader) -> np.dtype[np.generic]:
     try:
         dtype: np.dtype[np.generic] = header.get_data_dtype()
     except KeyError:
@@ -128,7 +128,7 @@ def _dtype(path: Path, header: Header) -> np.dtype[np.generic]:
     return dtype
 
 
-def _scaling(header: Header) -> tuple[float, float]:
+def _scaling(header: NiftiHeader) -> tuple[float, float]:
     slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
     if slope == 0 or not math.isfinite(slope):
         return 1.0, 0.0
@@ -160,7 +160,7 @@ def slabs(array: Array) -> Iterator[Array]:
     return (array[:, :, start : start + depth] for start in range(0, array.shape[2], depth))
 
 
-def write_nifti(path: Path, header: Header, parts: Iterable[Array]) -> None:
+def write_nifti(path: Path, header: NiftiHeader, parts: Iterable[Array]) -> None:
     """Write the header, then each (i, j, k) slab of `parts`."""
     dtype = header.get_data_dtype()
     with atomic_write(path) as partial, partial.open("wb") as raw:

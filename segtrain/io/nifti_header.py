@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike
 
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Grid, Shape
-from segtrain.io.scan import UNKNOWN_ORIENTATION, Source, is_invertible
+from segtrain.io.scan import UNKNOWN_ORIENTATION, ScanSource, is_invertible
 
-Header = Any  # nibabel's Nifti1Header or Nifti2Header, which are untyped
+NiftiHeader = Any  # nibabel's Nifti1Header or Nifti2Header, which are untyped
 
 MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres and microns; any other code means millimetres
 SPACE_UNIT_BITS = 0b111
@@ -26,11 +26,11 @@ GEOMETRY_FIELDS = (
 
 
 @dataclass(frozen=True, eq=False)
-class NiftiSource(Source):
-    header: Header
+class NiftiSource(ScanSource):
+    header: NiftiHeader
 
 
-def read_grid(path: Path, header: Header, shape: Shape) -> tuple[Grid, tuple[str, ...]]:
+def read_grid(path: Path, header: NiftiHeader, shape: Shape) -> tuple[Grid, tuple[str, ...]]:
     """The grid, and warnings of what had to be assumed."""
     affine, warnings = _choose_affine(header)
     if not is_invertible(affine):
@@ -42,7 +42,7 @@ def read_grid(path: Path, header: Header, shape: Shape) -> tuple[Grid, tuple[str
     return Grid(shape, affine), warnings
 
 
-def _choose_affine(header: Header) -> tuple[Array, tuple[str, ...]]:
+def _choose_affine(header: NiftiHeader) -> tuple[Array, tuple[str, ...]]:
     qform = _qform(header) if header["qform_code"] > 0 else None
     sform = header.get_sform() if header["sform_code"] > 0 else None
     pixdim = _pixdim(header)
@@ -63,12 +63,12 @@ def _choose_affine(header: Header) -> tuple[Array, tuple[str, ...]]:
     return sform, ()
 
 
-def _pixdim(header: Header) -> Array:
+def _pixdim(header: NiftiHeader) -> Array:
     pixdim = np.abs(header["pixdim"][1:4].astype(np.float64))
     return np.where(np.isfinite(pixdim) & (pixdim > 0), pixdim, 1.0)
 
 
-def _qform(header: Header) -> Array:
+def _qform(header: NiftiHeader) -> Array:
     """As the standard computes it. nibabel's own refuses a qfac of 0 and a rounded quaternion."""
     from nibabel.quaternions import quat2mat
 
@@ -92,7 +92,9 @@ def _forms_agree(qform: Array, sform: Array) -> bool:
     )
 
 
-def new_header(grid: Grid, source: Source, dtype: DTypeLike, channels: int | None) -> Header:
+def new_header(
+    grid: Grid, source: ScanSource, dtype: DTypeLike, channels: int | None
+) -> NiftiHeader:
     """A header with a NIfTI source's own geometry, or else the grid's, and nothing more."""
     import nibabel
 

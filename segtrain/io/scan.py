@@ -27,7 +27,7 @@ UNKNOWN_ORIENTATION = (
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class ScanSource:
     """What a mask needs, beside the grid, to be written like its scan. It holds no voxels."""
 
     @property
@@ -39,7 +39,7 @@ class Source:
 @dataclass(frozen=True, eq=False)
 class Scan:
     volume: Volume  # (channel, i, j, k)
-    source: Source
+    source: ScanSource
     modality: Modality | None = None
     warnings: tuple[str, ...] = ()
 

@@ -14,7 +14,7 @@ from segtrain.io.itk import write_itk
 from segtrain.io.names import suffix_among, unique_names
 from segtrain.io.nifti import slabs, write_nifti
 from segtrain.io.nifti_header import new_header
-from segtrain.io.scan import Source
+from segtrain.io.scan import ScanSource
 from segtrain.labels import LabelMap, look_up
 
 MaskFormat = Literal["nifti", "nrrd", "seg", "rtstruct"]
@@ -27,7 +27,7 @@ SUFFIXES: dict[MaskFormat, str] = {
 IMAGE_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
 
 
-def check_writable(source: Source, format: MaskFormat) -> None:
+def check_writable(source: ScanSource, format: MaskFormat) -> None:
     if format not in ("seg", "rtstruct"):
         return
     if not isinstance(source, DicomSource):
@@ -46,7 +46,7 @@ def write_mask(
     path: Path,
     labels: LabelMap,
     classes: Sequence[tuple[str, int]],
-    source: Source,
+    source: ScanSource,
     format: MaskFormat,
     overlapping: bool = False,
 ) -> list[Path]:
@@ -79,7 +79,7 @@ def value_of_each_code(members: Array, values: Sequence[int]) -> Array:
 
 
 def _write_values(
-    path: Path, labels: LabelMap, table: Array, source: Source, format: MaskFormat
+    path: Path, labels: LabelMap, table: Array, source: ScanSource, format: MaskFormat
 ) -> None:
     if format == "nrrd":
         write_itk(path, Volume(look_up(table, labels.codes), labels.grid))
@@ -89,7 +89,7 @@ def _write_values(
 
 
 def _write_class_files(
-    path: Path, labels: LabelMap, names: Sequence[str], source: Source, format: MaskFormat
+    path: Path, labels: LabelMap, names: Sequence[str], source: ScanSource, format: MaskFormat
 ) -> list[Path]:
     named = path if suffix_among(path, IMAGE_SUFFIXES) else Path(f"{path}{SUFFIXES[format]}")
     with all_or_none() as written:
@@ -126,7 +126,7 @@ def image_suffix(path: Path) -> str:
 
 
 def write_channels(
-    path: Path, channels: Iterable[Array], count: int, grid: Grid, source: Source, slope: float
+    path: Path, channels: Iterable[Array], count: int, grid: Grid, source: ScanSource, slope: float
 ) -> None:
     """Write `count` (i, j, k) uint16 arrays, one at a time, as a 4D NIfTI scaled by `slope`."""
     header = new_header(grid, source, np.uint16, count)
@@ -134,7 +134,7 @@ def write_channels(
     write_nifti(path, header, (slab for channel in channels for slab in slabs(channel)))
 
 
-def write_image(path: Path, volume: Volume, source: Source | None = None) -> None:
+def write_image(path: Path, volume: Volume, source: ScanSource | None = None) -> None:
     """Write an (i, j, k) or (channel, i, j, k) volume in the format of `path`'s suffix.
 
     `source` is that of a scan on the same grid, whose header a NIfTI file then takes.
@@ -143,7 +143,7 @@ def write_image(path: Path, volume: Volume, source: Source | None = None) -> Non
     channels = array if array.ndim == 4 else array[None]
     count = len(channels) if len(channels) > 1 else None
     if image_suffix(path).startswith(".nii"):
-        header = new_header(volume.grid, source or Source(), array.dtype, count)
+        header = new_header(volume.grid, source or ScanSource(), array.dtype, count)
         write_nifti(path, header, (slab for channel in channels for slab in slabs(channel)))
     else:
         write_itk(path, Volume(channels if count else channels[0], volume.grid))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segtrain.config import DataConfig, Window
-from segtrain.data.cases import Dataset
-from segtrain.data.survey import Intensities
+from segtrain.config import DataConfig, IntensityWindow
+from segtrain.dataset.case_stats import Intensities
+from segtrain.discovery.cases import Dataset
 from segtrain.errors import InputError
 from segtrain.plan import Channel, Modality, Scaling
 from segtrain.planning.fingerprint import Fingerprint
@@ -20,7 +20,7 @@ MOSTLY_ZERO_SHARE = 0.25
 def plan_channels(
     data: DataConfig, dataset: Dataset, fingerprint: Fingerprint, reasons: Reasons
 ) -> tuple[Channel, ...]:
-    count = len(fingerprint.surveys[0].channels)
+    count = len(fingerprint.case_stats[0].channels)
     names = dataset.channels
     if len(names) != count:
         names = ("image",) if count == 1 else tuple(map(str, range(count)))
@@ -33,7 +33,7 @@ def plan_channels(
 
     channels = []
     for number, name in enumerate(names):
-        found = [survey.channels[number] for survey in fingerprint.surveys]
+        found = [stats.channels[number] for stats in fingerprint.case_stats]
         asked = (
             data.modality.get(name, "auto") if isinstance(data.modality, dict) else data.modality
         )
@@ -68,7 +68,7 @@ def _modality(declared: Modality | None, found: Sequence[Intensities]) -> tuple[
     return "mr", "no header says, and the values are not a CT's"
 
 
-def _windowed(window: Window) -> Scaling:
+def _windowed(window: IntensityWindow) -> Scaling:
     low, high = window.center - window.width / 2, window.center + window.width / 2
     return Scaling(low=low, high=high, mean=window.center, deviation=window.width / math.sqrt(12))
 
@@ -79,7 +79,7 @@ def _fitted(foreground: np.typing.NDArray[np.float64], found: Sequence[Intensiti
     usual_range = float(np.median([own.high - own.low for own in found]))
     margin = max((high - low) / 4, usual_range / 100, 1e-3)
     return _windowed(
-        Window(center=round((low + high) / 2, 3), width=round(high - low + 2 * margin, 3))
+        IntensityWindow(center=round((low + high) / 2, 3), width=round(high - low + 2 * margin, 3))
     )
 
 

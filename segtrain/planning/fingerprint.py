@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from segtrain.data.cache import working_geometry
-from segtrain.data.classes import regions_of
-from segtrain.data.survey import Region, Survey
+from segtrain.dataset.cache import working_geometry
+from segtrain.dataset.case_stats import CaseStats, RegionStats
+from segtrain.dataset.classes import regions_of
 from segtrain.geometry import AXES, Array, Axis, working_axes
-from segtrain.plan import Familiar, Labelling
+from segtrain.plan import Labelling, TrainingRange
 
 # Two classes differ only by side if they are about as large, and lie apart along one axis, the
 # same way round, in most scans.
@@ -22,51 +22,51 @@ SIDED_AGREEMENT = 0.8
 
 @dataclass(frozen=True)
 class Fingerprint:
-    surveys: Sequence[Survey]
+    case_stats: Sequence[CaseStats]
     labelling: Labelling
 
     @cached_property
     def slice_axis(self) -> Axis:
         """The axis that most scans allow. SI wins a tie, as it does when all are isotropic."""
-        votes = Counter(a for s in self.surveys for a in AXES if s.grid.slice_axis(a) == a)
+        votes = Counter(a for s in self.case_stats for a in AXES if s.grid.slice_axis(a) == a)
         return max(reversed(AXES), key=lambda axis: votes[axis])
 
     @cached_property
     def spacings_mm(self) -> Array:
-        return np.array([working_geometry(survey, self.slice_axis)[1] for survey in self.surveys])
+        return np.array([working_geometry(stats, self.slice_axis)[1] for stats in self.case_stats])
 
     @cached_property
     def extents_mm(self) -> Array:
-        shapes = [working_geometry(survey, self.slice_axis)[0] for survey in self.surveys]
+        shapes = [working_geometry(stats, self.slice_axis)[0] for stats in self.case_stats]
         return np.asarray(self.spacings_mm * shapes)
 
     @cached_property
-    def _regions(self) -> list[list[list[Region]]]:
+    def _regions(self) -> list[list[list[RegionStats]]]:
         """By case and class."""
         classes = self.labelling.classes
-        return [[regions_of(survey, c.sources) for c in classes] for survey in self.surveys]
+        return [[regions_of(stats, c.sources) for c in classes] for stats in self.case_stats]
 
     @cached_property
     def thinnest_mm(self) -> Array:
         """Along each axis, the mean length of a straight line through the thinnest class."""
         by_class: dict[int, list[Array]] = {}
-        for survey, classes in zip(self.surveys, self._regions, strict=True):
-            order = [AXES.index(a) for a in working_axes(survey.grid.slice_axis(self.slice_axis))]
+        for stats, classes in zip(self.case_stats, self._regions, strict=True):
+            order = [AXES.index(a) for a in working_axes(stats.grid.slice_axis(self.slice_axis))]
             for number, regions in enumerate(classes):
                 if regions:
                     runs = np.sum([region.runs for region in regions], axis=0)
-                    chords_mm = sum(r.voxels for r in regions) / runs * survey.spacing_mm
+                    chords_mm = sum(r.voxels for r in regions) / runs * stats.spacing_mm
                     by_class.setdefault(number, []).append(chords_mm[order])
         return np.asarray(np.min([np.median(c, axis=0) for c in by_class.values()], axis=0))
 
     @cached_property
     def foreground_width_mm(self) -> float:
         """The side of a cube as large as all the classes of a usual scan that has any."""
-        volumes_ml = [sum(r.voxels for r in s.regions) * s.grid.voxel_ml for s in self.surveys]
+        volumes_ml = [sum(r.voxels for r in s.regions) * s.grid.voxel_ml for s in self.case_stats]
         return float(10 * np.cbrt(np.median([volume for volume in volumes_ml if volume])))
 
     def foreground_values(self, channel: int) -> Array:
-        regions = (region for survey in self.surveys for region in survey.regions)
+        regions = (region for stats in self.case_stats for region in stats.regions)
         return np.concatenate([region.samples[channel] for region in regions])
 
     @cached_property
@@ -80,7 +80,7 @@ class Fingerprint:
             if axis and (larger_mm / smaller_mm) ** 3 <= SIDED_VOLUME_RATIO:
                 sided.setdefault(axis, f"{names[one]} and {names[other]} would swap sides")
         # Of a pair of organs only one may be labelled, and mirrored, its twin would pass for it.
-        middles_mm = np.array([survey.centre_mm for survey in self.surveys])
+        middles_mm = np.array([stats.centre_mm for stats in self.case_stats])
         for number, width_mm in widths_mm.items():
             if _axis_apart(_offsets(centres_mm[:, number], middles_mm) * (1, 0, 0), width_mm):
                 sided.setdefault("LR", f"{names[number]} would leave its side of the body")
@@ -89,24 +89,24 @@ class Fingerprint:
     @property
     def _places(self) -> tuple[Array, dict[int, float]]:
         """Centres by case and class, NaN where absent; and each class's usual width, as a cube."""
-        shape = (len(self.surveys), len(self.labelling.classes))
+        shape = (len(self.case_stats), len(self.labelling.classes))
         centres_mm, widths_mm = np.full((*shape, 3), np.nan), dict[int, list[float]]()
         for case, number in np.ndindex(shape):
             if regions := self._regions[case][number]:
                 sizes = [region.voxels for region in regions]
                 centres_mm[case, number] = np.average([r.centre_mm for r in regions], 0, sizes)
-                volume_ml = sum(sizes) * self.surveys[case].grid.voxel_ml
+                volume_ml = sum(sizes) * self.case_stats[case].grid.voxel_ml
                 widths_mm.setdefault(number, []).append(10 * volume_ml ** (1 / 3))
         return centres_mm, {n: float(np.median(widths_mm[n])) for n in sorted(widths_mm)}
 
     @property
-    def familiar(self) -> Familiar:
+    def training_range(self) -> TrainingRange:
         def ends(values: Array) -> tuple[tuple[float, ...], tuple[float, ...]]:
             return tuple(values.min(0).round(3).tolist()), tuple(values.max(0).round(3).tolist())
 
-        by_channel = zip(*(survey.channels for survey in self.surveys), strict=True)
+        by_channel = zip(*(stats.channels for stats in self.case_stats), strict=True)
         ranges = [([c.low for c in own], [c.high for c in own]) for own in by_channel]
-        return Familiar(
+        return TrainingRange(
             spacing_mm=ends(self.spacings_mm),
             extent_mm=ends(self.extents_mm),
             intensity=tuple((min(low), max(low), min(high), max(high)) for low, high in ranges),

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from segtrain.config import Config, format_bytes
-from segtrain.data.cache import cached_bytes
-from segtrain.data.study import Study
+from segtrain.config import Config
+from segtrain.dataset.cache import cached_bytes
+from segtrain.dataset.dataset_stats import DatasetStats
 from segtrain.device import Device
-from segtrain.events import Alarm, Note, OnEvent
+from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.plan import Plan, Preprocessing, format_axes
 from segtrain.planning.architecture import rounded_patch
 from segtrain.planning.channels import plan_channels
@@ -21,6 +21,7 @@ from segtrain.planning.transfer import kept_preprocessing, refuse_misfit
 from segtrain.training.execution import ladder
 from segtrain.training.footprint import estimate_footprint
 from segtrain.training.schedule import Budget
+from segtrain.units import format_bytes
 
 USEFUL_STEPS = 150
 FROM_SOURCE = "kept from train.init_from"
@@ -28,7 +29,7 @@ FROM_SOURCE = "kept from train.init_from"
 
 def make_plan(
     config: Config,
-    study: Study,
+    dataset_stats: DatasetStats,
     device: Device,
     on_event: OnEvent,
     source: Plan | None = None,
@@ -41,12 +42,17 @@ def make_plan(
     device.tune(precision, slices is None, on_event)
     effort = plan_effort(Budget.of(config.train), device, precision, slices, ranks)
     # Held-out cases count too, so that every fold gets the same preprocessing.
-    surveys = [study.surveys[case] for case in sorted((*study.split.train, *study.split.val))]
-    planner = _Planner(config, study, Fingerprint(surveys, study.labelling), source, ranks)
+    case_stats = [
+        dataset_stats.case_stats[case]
+        for case in sorted((*dataset_stats.split.train, *dataset_stats.split.val))
+    ]
+    planner = _Planner(
+        config, dataset_stats, Fingerprint(case_stats, dataset_stats.labelling), source, ranks
+    )
 
     can_shrink = source is None and config.train.patch == config.model.features == "auto"
     while True:
-        events: list[Alarm | Note] = []
+        events: list[WarningEvent | Note] = []
         plan, size = planner.plan(effort, events.append)  # type: ignore[arg-type]
         if not can_shrink or effort.step_flops <= SMALLEST_STEP_FLOPS:
             break
@@ -65,24 +71,27 @@ def make_plan(
 @dataclass(frozen=True)
 class _Planner:
     config: Config
-    study: Study
+    dataset_stats: DatasetStats
     fingerprint: Fingerprint
     source: Plan | None
     ranks: int
 
     def plan(self, effort: Effort, on_event: OnEvent) -> tuple[Plan, Size]:
-        config, labelling, reasons = self.config, self.study.labelling, Reasons()
+        config, labelling, reasons = self.config, self.dataset_stats.labelling, Reasons()
         classes = [f"{target.name}={target.value}" for target in labelling.classes]
         reason = BY_HAND if config.data.classes else "all that the data has"
         reasons.record("data.classes", classes, reason)
         channels = plan_channels(
-            config.data, self.study.dataset, self.fingerprint, Reasons() if self.source else reasons
+            config.data,
+            self.dataset_stats.dataset,
+            self.fingerprint,
+            Reasons() if self.source else reasons,
         )
         activation = plan_activation(config, labelling, reasons)
         outputs = len(labelling.classes) + (activation == "softmax")
         if self.source:
             refuse_misfit(config, channels, self.source)
-            preprocessing = kept_preprocessing(self.source, self.study.dataset.channels)
+            preprocessing = kept_preprocessing(self.source, self.dataset_stats.dataset.channels)
             size = self._source_size(self.source, outputs)
         else:
             ends = (len(channels), outputs)
@@ -97,7 +106,7 @@ class _Planner:
         steps = effort.steps(size.step_flops)
         if steps < USEFUL_STEPS:
             on_event(
-                Alarm(
+                WarningEvent(
                     f"A budget of {effort.budget} is too small for a useful model: about {steps} "
                     f"steps, where {USEFUL_STEPS} are the least. It is enough to try the set-up."
                 )
@@ -110,9 +119,9 @@ class _Planner:
             patch=size.patch,
             loss=plan_loss(config, activation, size, reasons),
             recipe=plan_recipe(config, self.fingerprint, size, steps, reasons, on_event),
-            familiar=self.fingerprint.familiar,
+            training_range=self.fingerprint.training_range,
             decisions=tuple(reasons.decisions),
-            split=self.study.cohort,
+            split=self.dataset_stats.cohort,
         )
         return plan, size
 
@@ -175,5 +184,5 @@ class _Planner:
         is_least = size.batch_size <= BATCH_LIMITS[config.model.type][0]
         reason = "the smallest that trains well" if is_least else "what the patch leaves of a step"
         record("train.batch_size", config.train.batch_size, size.batch_size, reason)
-        cache_bytes = sum(cached_bytes(s, preprocessing) for s in self.fingerprint.surveys)
+        cache_bytes = sum(cached_bytes(s, preprocessing) for s in self.fingerprint.case_stats)
         reasons.record("cache", format_bytes(cache_bytes), "16 bits a voxel, and a byte for labels")

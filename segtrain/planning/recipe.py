@@ -6,7 +6,7 @@ import numpy as np
 
 from segtrain.config import Config
 from segtrain.errors import InputError
-from segtrain.events import Alarm, Note, OnEvent
+from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.geometry import AXES, Axis
 from segtrain.model.losses import term_count
 from segtrain.plan import Labelling, Objective, Recipe
@@ -81,7 +81,7 @@ def plan_recipe(
         lr, reason = lr * FINE_TUNING_LR_SHARE, f"{reason}, lowered for fine-tuning"
     lr = reasons.choose("train.lr", train.lr, float(f"{lr:.2g}"), reason)
 
-    passes = steps * size.batch_size * _share_seen(size, fingerprint) / len(fingerprint.surveys)
+    passes = steps * size.batch_size * _share_seen(size, fingerprint) / len(fingerprint.case_stats)
     seen = (
         f"each scan is seen about {passes:,.0f} times" if passes >= 2 else "no scan is seen twice"
     )
@@ -92,7 +92,7 @@ def plan_recipe(
                 "well. The rest is better spent on --cv, whose folds predict together."
             )
         )
-    is_by_heart = passes >= BY_HEART_PASSES * math.sqrt(len(fingerprint.surveys))
+    is_by_heart = passes >= BY_HEART_PASSES * math.sqrt(len(fingerprint.case_stats))
     strength = "strong" if is_by_heart else "light"
     augment = reasons.choose("train.augment", train.augment, strength, seen)
     usual: tuple[Axis, ...] = AXES if augment == "strong" else ()
@@ -135,7 +135,7 @@ def _mirror(
             swap = f"{harm} along {axis}"
             reason = f"{reason}; {swap}"
             if config.train.mirror != "auto":
-                on_event(Alarm(f"train.mirror has {axis}, which is left out: {swap}."))
+                on_event(WarningEvent(f"train.mirror has {axis}, which is left out: {swap}."))
     axes = tuple(axis for axis in wanted if axis not in fingerprint.sided_axes)
     reasons.record("train.mirror", axes, reason)
     return axes

@@ -7,7 +7,7 @@ import torch
 from segtrain.device import Device, Precision
 from segtrain.events import OnEvent, ignore_event
 from segtrain.model.unet import seeded_unet
-from segtrain.plan import Familiar, Labelling, Objective, Plan, Preprocessing, Recipe, Target
+from segtrain.plan import Labelling, Objective, Plan, Preprocessing, Recipe, Target, TrainingRange
 from segtrain.planning.architecture import Family, training_flops
 from segtrain.training.batches import Batch
 from segtrain.training.engine import Engine
@@ -53,7 +53,7 @@ class Job:
                 mirror=("LR", "AP", "SI"),
                 validation_batches=1,
             ),
-            familiar=Familiar(spacing_mm=((), ()), extent_mm=((), ()), intensity=()),
+            training_range=TrainingRange(spacing_mm=((), ()), extent_mm=((), ()), intensity=()),
         )
 
     @property

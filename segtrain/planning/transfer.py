@@ -11,7 +11,7 @@ from segtrain.events import Note, OnEvent
 from segtrain.model.modelfile import Model, read_model
 from segtrain.model.unet import UNet
 from segtrain.plan import Channel, Plan, Preprocessing, format_axes
-from segtrain.runs import find_run, model_files
+from segtrain.runs.folder import find_run, model_files
 
 
 def read_source(config: Config, on_event: OnEvent) -> Model | None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from segtrain.config import format_bytes
 from segtrain.device import Device, is_out_of_memory
-from segtrain.events import Alarm, Note, OnEvent
+from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.threads import map_ahead
 from segtrain.training.crops import Crops, LabelCodes, ResidentCache, read_crops, resident_bytes
 from segtrain.training.sampling import Sampler, Samples
 from segtrain.training.transforms import Augmenter
+from segtrain.units import format_bytes
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,9 @@ class Batches:
             self._resident = resident
             on_event(Note(f"{cache} is kept on the device."))
         else:
-            on_event(Alarm("The device cuts other patches than the host, so the host cuts them."))
+            on_event(
+                WarningEvent("The device cuts other patches than the host, so the host cuts them.")
+            )
 
     def leave_device(self) -> bool:
         """Free the cache's memory on the device. False if it was not there."""

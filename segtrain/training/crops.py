@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segtrain.data.cache import Header
+from segtrain.dataset.cache import CacheHeader
 from segtrain.device import Device
 from segtrain.events import OnEvent, Progress
 from segtrain.geometry import Array
@@ -39,7 +39,7 @@ class LabelCodes:
         self.labels = np.array(list(numbers), np.int16).T  # (layer, code), as the loss takes them
 
 
-def _labels(header: Header, plan: Plan) -> list[tuple[int, ...]]:
+def _labels(header: CacheHeader, plan: Plan) -> list[tuple[int, ...]]:
     rows: list[tuple[int, ...]] = []
     for code, classes in enumerate(header.members):
         if code == header.ignored:

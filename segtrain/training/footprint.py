@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from segtrain.config import format_bytes
 from segtrain.device import Device
 from segtrain.errors import InputError
 from segtrain.memory import estimating
@@ -16,6 +15,7 @@ from segtrain.training.engine import Engine
 from segtrain.training.execution import Execution
 from segtrain.training.paths import PLAIN, StepPath
 from segtrain.training.ranks import Ranks
+from segtrain.units import format_bytes
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from segtrain.device import safer_precision
-from segtrain.errors import SegtrainError, some
-from segtrain.events import Alarm, Note, OnEvent
+from segtrain.errors import SegtrainError, join_truncated
+from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.training.batches import Batch, Batches
 from segtrain.training.engine import Engine, StepResult
 from segtrain.training.execution import SPLIT_STATISTICS, Execution
@@ -129,11 +129,11 @@ class Guard:
                 f"out of memory. The last checkpoint is intact. {advice}\nTorch says: {cause}"
             )
         engine.device.release_memory()
-        self._on_event(Alarm(f"Out of memory. Redoing the step, and going on: {change}."))
+        self._on_event(WarningEvent(f"Out of memory. Redoing the step, and going on: {change}."))
         if engine.execution != execution and engine.execution.splits_statistics(
             engine.plan, engine.ranks.count
         ):
-            self._on_event(Alarm(SPLIT_STATISTICS))
+            self._on_event(WarningEvent(SPLIT_STATISTICS))
 
     def _recover(self, step: int, result: StepResult) -> bool:
         """Say what went wrong. True if the step is worth redoing."""
@@ -142,10 +142,13 @@ class Guard:
         what = f"the output of {layer}" if layer else "the loss"
         what = "the gradient" if math.isfinite(result.loss) else what
         precision = engine.execution.precision
-        found = f"At step {step + 1} in {precision}, {what} is not finite (cases: {some(cases)})."
+        found = (
+            f"At step {step + 1} in {precision}, "
+            f"{what} is not finite (cases: {join_truncated(cases)})."
+        )
         if safer := safer_precision(precision, device.kind, device.has_bf16):
             engine.use(engine.execution.replace(precision=safer), engine.path)
-            self._on_event(Alarm(f"{found} The weights are clean. Going on in {safer}."))
+            self._on_event(WarningEvent(f"{found} The weights are clean. Going on in {safer}."))
             return True
         self._bad_steps += 1
         if self._bad_steps >= MOST_BAD_STEPS_IN_A_ROW:
@@ -153,7 +156,7 @@ class Guard:
                 f"training cannot recover: {self._bad_steps} steps in a row failed. {found} The "
                 "last good checkpoint is intact. Lower train.lr, and start again with --restart."
             )
-        self._on_event(Alarm(f"{found} The step is skipped."))
+        self._on_event(WarningEvent(f"{found} The step is skipped."))
         return False
 
     def _diagnose(self, step: int) -> tuple[str | None, list[str]]:
@@ -196,9 +199,10 @@ class Guard:
         if layers := [n for n, steps in self._vanished_for.items() if steps >= VANISHED_FOR_STEPS]:
             self._has_said_vanished = True
             self._on_event(
-                Alarm(
+                WarningEvent(
                     f"These layers have had no gradient for {VANISHED_FOR_STEPS} steps, and are "
-                    f"not learning: {some(layers, 5)}. Check the images and masks with `segtrain "
+                    f"not learning: {join_truncated(layers, 5)}. "
+                    "Check the images and masks with `segtrain "
                     "check`, then try a lower train.lr or engine.precision=fp32."
                 )
             )

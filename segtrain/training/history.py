@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from segtrain.config import format_bytes
 from segtrain.errors import InputError, SegtrainError
-from segtrain.events import Alarm, OnEvent
+from segtrain.events import OnEvent, WarningEvent
 from segtrain.files import read_text, write_text
+from segtrain.units import format_bytes
 
 Row = dict[str, float | None]
 COLUMNS = (
@@ -99,7 +99,7 @@ class History:
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            self._on_event(Alarm(message))
+            self._on_event(WarningEvent(message))
 
 
 def _cell(value: float | None) -> str:

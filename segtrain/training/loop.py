@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from segtrain.device import process_bytes
 from segtrain.errors import Interrupted
-from segtrain.events import Alarm, OnEvent, Progress
+from segtrain.events import OnEvent, Progress, WarningEvent
 from segtrain.training.engine import Engine, StepResult
 from segtrain.training.guard import Guard
 from segtrain.training.history import History, is_recorded
@@ -16,7 +16,7 @@ from segtrain.training.schedule import State
 from segtrain.training.signals import deferred_signals
 
 VALIDATIONS = 10
-BACKGROUND_ALARM_FROM = 0.5  # of the budget; before that, finding nothing is normal
+BACKGROUND_WARNING_FROM = 0.5  # of the budget; before that, finding nothing is normal
 
 
 @dataclass
@@ -93,11 +93,11 @@ class Loop:
         self.engine.free_graph()  # Its memory serves no other work.
         score = self.guard.retrying(lambda: score_patches(self.engine, sampler, batches))
         self._dice = score.dice if self.held_out else None
-        is_late = state.progress >= BACKGROUND_ALARM_FROM
+        is_late = state.progress >= BACKGROUND_WARNING_FROM
         if score.only_background and is_late and not self._has_said_background:
             self._has_said_background = True
             self.on_event(
-                Alarm(
+                WarningEvent(
                     f"At step {state.step}, the model predicts only background. Look at the masks "
                     "with `segtrain check`. If they are right, train for longer, or with a "
                     "smaller train.patch."

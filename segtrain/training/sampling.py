@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from segtrain.data.cache import POSITIONS_A_CLASS, CachedCase
+from segtrain.dataset.cache import POSITIONS_A_CLASS, CachedCase
 from segtrain.geometry import Array
 from segtrain.plan import Plan
 from segtrain.training.augment import AugmentParams, draw_augmentation, keeps_to_planes

@@ -2,9 +2,10 @@
 
 from typing import Literal, Self
 
-from segtrain.config import TrainConfig, format_duration
+from segtrain.config import TrainConfig
 from segtrain.errors import InputError
 from segtrain.plan import Frozen, Recipe
+from segtrain.units import format_duration
 
 STEPS_AN_EPOCH = 250
 FLAT_SHARE = 0.3

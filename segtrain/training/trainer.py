@@ -6,13 +6,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from segtrain.config import EngineConfig, format_bytes
+from segtrain.config import EngineConfig
 from segtrain.device import Device
 from segtrain.errors import InputError
-from segtrain.events import Alarm, Note, OnEvent
+from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.model.unet import UNet
 from segtrain.plan import Plan
-from segtrain.runs import Run
+from segtrain.runs.folder import Run
 from segtrain.training.batches import Batches
 from segtrain.training.checkpoint import Checkpoint, write_checkpoint
 from segtrain.training.engine import Engine
@@ -26,6 +26,7 @@ from segtrain.training.ranks import Ranks
 from segtrain.training.sampling import Sampler
 from segtrain.training.schedule import State
 from segtrain.training.tuning import Choice, Tuner
+from segtrain.units import format_bytes
 
 _DECIDE_EXECUTION = {
     *("precision", "memory", "micro_batch"),
@@ -148,5 +149,5 @@ class Trainer:
             memory = f"{format_bytes(peak_bytes)} ({memory})"
         self.on_event(Note(f"Training on {self.device.name}: {engine.execution}, in {memory}."))
         if engine.execution.splits_statistics(self.plan, self.ranks.count):
-            self.on_event(Alarm(SPLIT_STATISTICS))
+            self.on_event(WarningEvent(SPLIT_STATISTICS))
         return footprint.peak

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from segtrain.data.preprocessing import centres
+from segtrain.dataset.preprocessing import centres
 from segtrain.device import Device
 from segtrain.geometry import Array
 from segtrain.plan import Plan

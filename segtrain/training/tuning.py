@@ -13,10 +13,10 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from segtrain.data.survey import short_hash
+from segtrain.dataset.case_stats import short_hash
 from segtrain.device import first_line
 from segtrain.errors import SegtrainError
-from segtrain.events import Alarm, Note, OnEvent, Progress
+from segtrain.events import Note, OnEvent, Progress, WarningEvent
 from segtrain.files import write_text
 from segtrain.plan import Frozen
 from segtrain.training.batches import Batch
@@ -171,7 +171,7 @@ class Tuner:
             engine.ranks.require_alone(cause)
         else:
             self.on_event(
-                Alarm(
+                WarningEvent(
                     f"A {path.name} step gives another gradient than a plain one, so it is not "
                     f"used: {wrong[0]} is off by {errors[wrong[0]]:.0%}, where rounding explains "
                     f"{tolerances[wrong[0]]:.0%}."

@@ -8,19 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from segtrain.data.images import read_image
-from segtrain.data.inputs import PredictionInput
+from segtrain.dataset.images import read_image
+from segtrain.discovery.inputs import PredictionInput
 from segtrain.errors import SegtrainError
 from segtrain.evaluation.figures import cut_views, write_preview
-from segtrain.events import Alarm
+from segtrain.events import WarningEvent
 from segtrain.inference.components import keep_largest
+from segtrain.inference.predictor import range_warnings
 from segtrain.inference.probabilities import gathering
 from segtrain.inference.segmenter import Segmenter
-from segtrain.io import SUFFIXES, MaskFormat, Scan, Source, check_writable, class_paths
+from segtrain.io import SUFFIXES, MaskFormat, Scan, ScanSource, check_writable, class_paths
 from segtrain.labels import LabelMap
 from segtrain.threads import map_ahead
-from segtrain.workflows.predictor import unfamiliar
-from segtrain.workflows.scoring import save_labels
+from segtrain.validation.scoring import save_labels
 
 T = TypeVar("T")
 PROBABILITIES, PREVIEW = ".probabilities.nii.gz", ".png"
@@ -75,7 +75,7 @@ class Batch:
         image, modalities = read_image(scan.images)
         check_writable(image.source, self.format)
         self.segmenter.frame(image.volume)
-        return image, image.warnings + unfamiliar(image.volume, modalities, self.segmenter.plan)
+        return image, image.warnings + range_warnings(image.volume, modalities, self.segmenter.plan)
 
     def _segmented(
         self, scan: PredictionInput, read: tuple[Scan, tuple[str, ...]] | SegtrainError
@@ -92,7 +92,7 @@ class Batch:
         """Run the network. The result writes the mask, and holds the image no longer."""
         segmenter, labelling = self.segmenter, self.segmenter.plan.labelling
         for warning in warnings:
-            segmenter.on_event(Alarm(f"{scan.name}: {warning}"))
+            segmenter.on_event(WarningEvent(f"{scan.name}: {warning}"))
         with ExitStack() as stack:
             scores = None
             if self.probabilities:
@@ -107,7 +107,7 @@ class Batch:
             write_preview(self._beside(scan, PREVIEW), views, scan.name, labelling.names)
         return partial(self._write, scan, labels, image.source)
 
-    def _write(self, scan: PredictionInput, labels: LabelMap, source: Source) -> Prediction:
+    def _write(self, scan: PredictionInput, labels: LabelMap, source: ScanSource) -> Prediction:
         labelling = self.segmenter.plan.labelling
         masks = save_labels(scan.output, labels, labelling, source, self.format)
         volumes_ml = (labels.class_voxels * labels.grid.voxel_ml).tolist()

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from segtrain.config import Config
-from segtrain.data.cases import Case
-from segtrain.data.classes import Classes, declared_classes, default_name, regions_of
-from segtrain.data.discovery import find_cases
-from segtrain.data.masks import MaskReading, Regions, folded
-from segtrain.data.splits import Split
-from segtrain.data.study import Study, study_data
-from segtrain.data.survey import Survey, survey_case
+from segtrain.dataset.case_stats import CaseStats, measure_case
+from segtrain.dataset.classes import Classes, declared_classes, default_name, regions_of
+from segtrain.dataset.dataset_stats import DatasetStats, measure_dataset
+from segtrain.dataset.regions import MaskReading, Regions, folded
+from segtrain.dataset.splits import Split
+from segtrain.discovery.cases import Case
+from segtrain.discovery.finder import find_cases
 from segtrain.errors import Finding, InputError
 from segtrain.evaluation.figures import ContactSheets, Views, cut_views
 from segtrain.events import OnEvent
@@ -50,17 +50,17 @@ def check(config: Config, on_event: OnEvent) -> CheckResult:
     declared = declared_classes(config.data, dataset)
     pages = _Pages(config.output / f"{config.name}.check", declared or {}, dataset.cases)
 
-    def survey_and_draw(case: Case, reading: MaskReading) -> Survey:
+    def measure_and_draw(case: Case, reading: MaskReading) -> CaseStats:
         views = None
         try:
-            survey, scan, regions = survey_case(case, reading)
+            stats, scan, regions = measure_case(case, reading)
             views = cut_views(scan.volume, pages.coloured(regions), None)
-            return survey
+            return stats
         finally:
             pages.add(case.id, views)
 
-    study = study_data(config, dataset, on_event, survey_and_draw)
-    return CheckResult(study.findings, _summary(study), pages.sheets.close())
+    dataset_stats = measure_dataset(config, dataset, on_event, measure_and_draw)
+    return CheckResult(dataset_stats.findings, _summary(dataset_stats), pages.sheets.close())
 
 
 class _Pages:
@@ -96,10 +96,10 @@ def _counts(cases: int, readable: int, split: Split) -> dict[str, Any]:
     return {"cases": cases, "readable": readable, "split": sides}
 
 
-def _summary(study: Study) -> dict[str, Any]:
-    surveys = list(study.surveys.values())
-    summary = _counts(len(study.dataset.cases), len(surveys), study.split)
-    if not surveys:
+def _summary(dataset_stats: DatasetStats) -> dict[str, Any]:
+    case_stats = list(dataset_stats.case_stats.values())
+    summary = _counts(len(dataset_stats.dataset.cases), len(case_stats), dataset_stats.split)
+    if not case_stats:
         return summary
 
     def spread(values: Sequence[Sequence[float]]) -> dict[str, list[float]]:
@@ -107,9 +107,11 @@ def _summary(study: Study) -> dict[str, Any]:
         return dict(zip(("least", "median", "most"), rows, strict=True))
 
     classes = {}
-    for target in study.labelling.classes:
-        voxels = [sum(region.voxels for region in regions_of(s, target.sources)) for s in surveys]
-        volumes_ml = [n * s.grid.voxel_ml for n, s in zip(voxels, surveys, strict=True) if n]
+    for target in dataset_stats.labelling.classes:
+        voxels = [
+            sum(region.voxels for region in regions_of(s, target.sources)) for s in case_stats
+        ]
+        volumes_ml = [n * s.grid.voxel_ml for n, s in zip(voxels, case_stats, strict=True) if n]
         median_ml = float(np.median(volumes_ml)) if volumes_ml else None
         classes[target.name] = {
             "value": target.value,
@@ -117,9 +119,9 @@ def _summary(study: Study) -> dict[str, Any]:
             "median_ml": median_ml,
         }
     return summary | {
-        "channels": len(surveys[0].channels),
-        "shape": spread([survey.shape for survey in surveys]),
-        "spacing_mm": spread([survey.spacing_mm for survey in surveys]),
+        "channels": len(case_stats[0].channels),
+        "shape": spread([stats.shape for stats in case_stats]),
+        "spacing_mm": spread([stats.spacing_mm for stats in case_stats]),
         "classes": classes,
-        "empty_masks": sum(not survey.regions for survey in surveys),
+        "empty_masks": sum(not stats.regions for stats in case_stats),
     }

@@ -7,7 +7,7 @@ import numpy as np
 
 from segtrain import io
 from segtrain.errors import InputError
-from segtrain.events import Alarm, Note, OnEvent, ignore_event
+from segtrain.events import Note, OnEvent, WarningEvent, ignore_event
 from segtrain.geometry import Array, Grid, Volume
 
 
@@ -53,7 +53,7 @@ def _read(path: Path, on_event: OnEvent) -> io.Scan:
 
 def _report(path: Path, warnings: Sequence[str], on_event: OnEvent) -> None:
     for warning in warnings:
-        on_event(Alarm(f"{path}: {warning}"))
+        on_event(WarningEvent(f"{path}: {warning}"))
 
 
 def _refuse_overwriting(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from segtrain.config import load_config
-from segtrain.data.phantoms import write_phantoms
+from segtrain.dataset.phantoms import write_phantoms
 from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent
 from segtrain.files import read_text, write_text
+from segtrain.validation.reporting import Result
 from segtrain.workflows.batch import Prediction
 from segtrain.workflows.predict import predict
-from segtrain.workflows.reporting import Result
 from segtrain.workflows.train import train
 
 CASES = 20

@@ -5,7 +5,7 @@ from pathlib import Path
 from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent
 from segtrain.inference.export import export_onnx
-from segtrain.workflows.predictor import load_models
+from segtrain.inference.predictor import load_models
 
 
 def export(run: Path | None, output: Path, on_event: OnEvent) -> None:

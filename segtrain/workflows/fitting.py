@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segtrain.config import Config, dump_config, format_duration
-from segtrain.data.cache import CachedCase, fill_cache
-from segtrain.data.cases import Dataset
-from segtrain.data.study import Study, cache_folder, study_data
+from segtrain.config import Config, dump_config
+from segtrain.dataset.cache import CachedCase, fill_cache
+from segtrain.dataset.dataset_stats import DatasetStats, cache_folder, measure_dataset
 from segtrain.device import Device
-from segtrain.errors import InputError, some
-from segtrain.events import Alarm, Note
+from segtrain.discovery.cases import Dataset
+from segtrain.errors import InputError, join_truncated
+from segtrain.events import Note, WarningEvent, WarningLog, announce
 from segtrain.files import read_text, write_text
 from segtrain.inference.segmenter import Segmenter
 from segtrain.model.modelfile import Model, write_model
@@ -20,24 +20,25 @@ from segtrain.model.unet import UNet, seeded_unet
 from segtrain.plan import Plan, format_axes
 from segtrain.planning.planner import make_plan
 from segtrain.planning.transfer import read_source, reuse_weights
-from segtrain.runs import Run
+from segtrain.runs.folder import Run
+from segtrain.runs.resuming import refuse_other_config, refuse_other_data
+from segtrain.runs.status import Status
 from segtrain.training.checkpoint import Checkpoint, read_checkpoint
 from segtrain.training.execution import Execution
 from segtrain.training.ranks import Ranks
 from segtrain.training.sampling import Sampler
 from segtrain.training.schedule import Budget, State
 from segtrain.training.trainer import Fit, Trainer, fit_execution
-from segtrain.workflows.held_out import validate_run
-from segtrain.workflows.reporting import Result
-from segtrain.workflows.resuming import refuse_other_config, refuse_other_data
-from segtrain.workflows.status import AlarmLog, Status, announce
+from segtrain.units import format_duration
+from segtrain.validation.held_out import validate_run
+from segtrain.validation.reporting import Result
 
 
 @dataclass(frozen=True)
 class _Start:
     """What the leader works out, and every rank starts from."""
 
-    study: Study
+    dataset_stats: DatasetStats
     plan: Plan
     state: State
     fit: Fit
@@ -52,7 +53,7 @@ class Fitting:
     dataset: Dataset
     device: Device
     ranks: Ranks
-    log: AlarmLog
+    log: WarningLog
     shared_plan: Plan | None = None  # of a cross-validation, whose folds differ only in the split
 
     def complete(self, restart: bool) -> Result:
@@ -78,21 +79,23 @@ class Fitting:
         saved = None if restart else self._saved()
         state = State(budget=Budget.of(config.train))
         state = saved.state.with_budget(state.budget) if saved else state
-        study = study_data(config, self.dataset, self.log)
-        announce(study.findings, self.log)
+        dataset_stats = measure_dataset(config, self.dataset, self.log)
+        announce(dataset_stats.findings, self.log)
         source = None if saved else read_source(config, self.log)
         if saved:
-            refuse_other_data(run, config, study.cohort)
+            refuse_other_data(run, config, dataset_stats.cohort)
             plan = run.read_plan()
         elif self.shared_plan:
-            plan = self.shared_plan.replace(split=study.cohort)
+            plan = self.shared_plan.replace(split=dataset_stats.cohort)
         else:
             source_plan = source.plan if source else None
-            plan = make_plan(config, study, self.device, self.log, source_plan, self.ranks.count)
+            plan = make_plan(
+                config, dataset_stats, self.device, self.log, source_plan, self.ranks.count
+            )
         fit = fit_execution(plan, config.engine, self.device, self.ranks.count, saved)
         self.log(Note(_describe(plan, state, saved)))
         if not state.is_finished:
-            self._cache(study, plan)
+            self._cache(dataset_stats, plan)
 
         if restart:
             run.set_aside(self.log)
@@ -102,7 +105,7 @@ class Fitting:
         if not state.is_finished:
             # Left from a smaller budget, these would pass for the result of this one.
             run.metrics.unlink(missing_ok=True)
-        return _Start(study, plan, state, fit, saved, source)
+        return _Start(dataset_stats, plan, state, fit, saved, source)
 
     def _saved(self) -> Checkpoint | None:
         run = self.run
@@ -117,21 +120,23 @@ class Fitting:
             )
         return None
 
-    def _cache(self, study: Study, plan: Plan) -> dict[str, CachedCase]:
-        cases = study.cases((*study.split.train, *study.split.val))
+    def _cache(self, dataset_stats: DatasetStats, plan: Plan) -> dict[str, CachedCase]:
+        cases = dataset_stats.cases((*dataset_stats.split.train, *dataset_stats.split.val))
         folder, align = cache_folder(self.config), self.config.data.align
-        return fill_cache(folder, cases, study.surveys, plan, align, self.log)
+        return fill_cache(folder, cases, dataset_stats.case_stats, plan, align, self.log)
 
     def _train(self, network: UNet, start: _Start) -> None:
-        plan, ranks, split = start.plan, self.ranks, start.study.split
-        cached = self._cache(start.study, plan)  # On another machine, this fills its own cache.
+        plan, ranks, split = start.plan, self.ranks, start.dataset_stats.split
+        cached = self._cache(
+            start.dataset_stats, plan
+        )  # On another machine, this fills its own cache.
         self._warn_of_lost_classes(cached, plan)
         train, val = (
             Sampler([cached[case] for case in ids], plan, ranks.rank, ranks.count)
             for ids in (split.train, split.val)
         )
         ranks.from_leader(lambda: self._rehearse(network, plan, val))
-        earlier_alarms = Status.read(self.run).alarms if start.saved else ()
+        earlier_warnings = Status.read(self.run).warnings if start.saved else ()
 
         def write_status(state: State, execution: Execution) -> None:
             Status(
@@ -140,7 +145,7 @@ class Fitting:
                 seconds=state.seconds,
                 device=f"{ranks.count} x " * (ranks.count > 1) + self.device.name,
                 execution=str(execution),
-                alarms=tuple(dict.fromkeys([*earlier_alarms, *self.log.alarms])),
+                warnings=tuple(dict.fromkeys([*earlier_warnings, *self.log.warnings])),
             ).write(self.run)
 
         engine, cache = self.config.engine, cache_folder(self.config)
@@ -160,8 +165,8 @@ class Fitting:
         metrics = self.run.metrics
         if start.state.is_finished and self.run.model.exists() and metrics.exists():
             return Result(self.run.folder, self.run.validation, json.loads(read_text(metrics)))
-        surveys = start.study.surveys
-        trained_on = {surveys[case].image_digest for case in start.study.split.train}
+        case_stats = start.dataset_stats.case_stats
+        trained_on = {case_stats[case].image_digest for case in start.dataset_stats.split.train}
         trained_on |= start.source.trained_on if start.source else set()
         write_model(self.run.model, Model(start.plan, network, frozenset(trained_on)))
         self.device.release_memory()
@@ -178,8 +183,9 @@ class Fitting:
         for number, name in enumerate(plan.labelling.names):
             if cases := [case.id for case in cached.values() if number in case.header.lost]:
                 self.log(
-                    Alarm(
-                        f"{some(cases)}: {name} is too small for the working grid, or lies in the "
+                    WarningEvent(
+                        f"{join_truncated(cases)}: {name} is too small for the working grid, "
+                        "or lies in the "
                         "image's empty border. If it is small, set a finer data.spacing."
                     )
                 )

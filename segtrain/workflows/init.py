@@ -12,14 +12,14 @@ import numpy as np
 
 from segtrain.config import DataConfig
 from segtrain.config.values import absolute_path, folder_name
-from segtrain.data.cases import Case, Dataset
-from segtrain.data.discovery import find_cases
-from segtrain.data.guessing.proposal import Proposal, propose_patterns
-from segtrain.data.listing import Listings, exists
-from segtrain.data.patterns import field_key
-from segtrain.data.table import Table, read_table
+from segtrain.discovery.cases import Case, Dataset
+from segtrain.discovery.finder import find_cases
+from segtrain.discovery.guessing.proposal import Proposal, propose_patterns
+from segtrain.discovery.listing import Listings, exists
+from segtrain.discovery.patterns import field_key
+from segtrain.discovery.table import Table, read_table
 from segtrain.errors import InputError
-from segtrain.events import Alarm, Note, OnEvent, ignore_event
+from segtrain.events import Note, OnEvent, WarningEvent, ignore_event
 from segtrain.files import write_text
 from segtrain.io import read_mask, read_scan
 
@@ -51,9 +51,9 @@ def init(data: Path, output: Path | None = None, on_event: OnEvent = ignore_even
     on_event(Note(f"Found {len(dataset.cases)} labelled cases in {data}."))
     problems = [finding for finding in dataset.findings if finding.severity != "note"]
     for finding in problems[:MAX_REPORTED_FINDINGS]:
-        on_event(Alarm(str(finding)))
+        on_event(WarningEvent(str(finding)))
     if more := problems[MAX_REPORTED_FINDINGS:]:
-        on_event(Alarm(f"`segtrain check {output}` lists {len(more)} more problems."))
+        on_event(WarningEvent(f"`segtrain check {output}` lists {len(more)} more problems."))
     return output
 
 

@@ -5,17 +5,16 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from segtrain.config import Config
-from segtrain.data.discovery import find_cases
-from segtrain.data.study import study_data
+from segtrain.dataset.dataset_stats import measure_dataset
 from segtrain.device import Device, find_device
-from segtrain.events import Alarm, OnEvent
+from segtrain.discovery.finder import find_cases
+from segtrain.events import OnEvent, WarningEvent, announce
 from segtrain.inference.placement import window_bytes
 from segtrain.plan import Plan
 from segtrain.planning.planner import make_plan
 from segtrain.planning.transfer import read_source
 from segtrain.training.execution import SPLIT_STATISTICS
 from segtrain.training.trainer import Fit, fit_execution
-from segtrain.workflows.status import announce
 
 
 @dataclass(frozen=True)
@@ -44,11 +43,11 @@ class Outlook:
 
 def plan(config: Config, on_event: OnEvent) -> Outlook:
     device = find_device(config.engine.device, config.engine.memory, on_event, may_be_absent=True)
-    study = study_data(config, find_cases(config.data), on_event)
-    announce(study.findings, on_event)
+    dataset_stats = measure_dataset(config, find_cases(config.data), on_event)
+    announce(dataset_stats.findings, on_event)
     source = read_source(config, on_event)
-    planned = make_plan(config, study, device, on_event, source.plan if source else None)
+    planned = make_plan(config, dataset_stats, device, on_event, source.plan if source else None)
     fit = fit_execution(planned, config.engine, device, ranks=1)
     if fit.execution.splits_statistics(planned, ranks=1):
-        on_event(Alarm(SPLIT_STATISTICS))
+        on_event(WarningEvent(SPLIT_STATISTICS))
     return Outlook(planned, device, fit)

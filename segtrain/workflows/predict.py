@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from segtrain.data.inputs import find_inputs
+from segtrain.discovery.inputs import find_inputs
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, Progress, log_event
+from segtrain.inference.predictor import Runs, load_models, open_device
 from segtrain.inference.segmenter import DEFAULT_OVERLAP, Segmenter
 from segtrain.io import SUFFIXES, MaskFormat
 from segtrain.workflows.batch import Batch, Prediction
-from segtrain.workflows.predictor import Runs, load_models, open_device
 
 
 def predict(

@@ -11,19 +11,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from segtrain.config import Config, format_bytes, load_config
-from segtrain.data.cache import fill_cache
-from segtrain.data.discovery import find_cases
-from segtrain.data.phantoms import write_phantoms
-from segtrain.data.study import cache_folder, study_data
+from segtrain.config import Config, load_config
+from segtrain.dataset.cache import fill_cache
+from segtrain.dataset.dataset_stats import cache_folder, measure_dataset
+from segtrain.dataset.phantoms import write_phantoms
 from segtrain.device import WORKSPACE_FACTOR, Device, Precision, first_line
+from segtrain.discovery.finder import find_cases
 from segtrain.errors import SegtrainError
-from segtrain.events import Alarm, Event, OnEvent, Progress, ignore_event
+from segtrain.events import Event, OnEvent, Progress, WarningEvent, WarningLog, ignore_event
 from segtrain.memory import count_peak, measure_peak
 from segtrain.model.unet import seeded_unet
 from segtrain.planning.planner import make_plan
 from segtrain.planning.speed import GPU_JOBS, SCALED_DOWN_JOBS
-from segtrain.runs import Run
+from segtrain.runs.folder import Run
+from segtrain.runs.status import Status
 from segtrain.training.batches import Batch, Batches
 from segtrain.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from segtrain.training.engine import Engine
@@ -35,7 +36,7 @@ from segtrain.training.ranks import Ranks
 from segtrain.training.sampling import Sampler
 from segtrain.training.schedule import Budget, State
 from segtrain.training.tuning import Tuner
-from segtrain.workflows.status import AlarmLog, Status
+from segtrain.units import format_bytes
 from segtrain.workflows.train import train
 
 Outcome = tuple[bool, str]
@@ -69,7 +70,7 @@ def time_paths(device: Device, on_event: OnEvent) -> list[Timing]:
             tuner = job.tuner(device, precision, on_event)
             choice = tuner.tune(tuner.parts_for(math.inf))
         except RuntimeError as error:
-            on_event(Alarm(f"The {name} job cannot be timed: {first_line(error)}"))
+            on_event(WarningEvent(f"The {name} job cannot be timed: {first_line(error)}"))
             continue
         for trial in choice.trials:
             speed = job.batch_size / trial.seconds
@@ -116,10 +117,10 @@ class Bench:
 
     @cached_property
     def sampler(self) -> Sampler:
-        study = study_data(self.config, find_cases(self.config.data), ignore_event)
-        plan = make_plan(self.config, study, self.device, ignore_event)
-        cases, folder = study.cases(study.split.train), cache_folder(self.config)
-        cached = fill_cache(folder, cases, study.surveys, plan, "world", ignore_event)
+        dataset_stats = measure_dataset(self.config, find_cases(self.config.data), ignore_event)
+        plan = make_plan(self.config, dataset_stats, self.device, ignore_event)
+        cases, folder = dataset_stats.cases(dataset_stats.split.train), cache_folder(self.config)
+        cached = fill_cache(folder, cases, dataset_stats.case_stats, plan, "world", ignore_event)
         return Sampler(list(cached.values()), plan)
 
     @property
@@ -260,13 +261,13 @@ def resident_cache_agrees(bench: Bench) -> Outcome:
 
 
 def overflow_is_survived(bench: Bench) -> Outcome:
-    engine, log = bench.engine(bench.rungs("fp16")[0], bench.fastest_path), AlarmLog(ignore_event)
+    engine, log = bench.engine(bench.rungs("fp16")[0], bench.fastest_path), WarningLog(ignore_event)
     with torch.no_grad():
         next(engine.network.parameters()).mul_(1e6)
     with bench.batches() as batches:
         guard = Guard(engine, batches, [], log)
         result = (guard.step(0, 1e-3) | guard.finish())[0]
-    is_named = any("encoder.0" in alarm for alarm in log.alarms)
+    is_named = any("encoder.0" in warning for warning in log.warnings)
     return result.applied and is_named, f"went on in {engine.execution.precision}"
 
 

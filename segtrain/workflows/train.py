@@ -6,25 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from segtrain.config import Config, apply_overrides, dump_config, load_config
-from segtrain.data.cases import Dataset
-from segtrain.data.discovery import find_cases
-from segtrain.data.splits import fold_count, without_fixed_validation
-from segtrain.data.study import study_data
+from segtrain.dataset.dataset_stats import measure_dataset
+from segtrain.dataset.splits import fold_count, without_fixed_validation
 from segtrain.device import Device, find_device
+from segtrain.discovery.cases import Dataset
+from segtrain.discovery.finder import find_cases
 from segtrain.errors import InputError, refuse_errors
-from segtrain.events import Note, OnEvent, ignore_event, log_event
+from segtrain.events import Note, OnEvent, WarningLog, announce, ignore_event, log_event
 from segtrain.files import write_text
 from segtrain.plan import Plan
 from segtrain.planning.planner import make_plan
 from segtrain.planning.transfer import read_source
-from segtrain.runs import Run
+from segtrain.runs.folder import Run
+from segtrain.runs.resuming import changed_keys, refuse_other_config, refuse_other_data
+from segtrain.runs.status import Status
 from segtrain.training.ranks import Ranks, is_leader, join_ranks
 from segtrain.training.trainer import check_tensorboard
+from segtrain.validation.held_out import pool_folds
+from segtrain.validation.reporting import Result
 from segtrain.workflows.fitting import Fitting
-from segtrain.workflows.held_out import pool_folds
-from segtrain.workflows.reporting import Result
-from segtrain.workflows.resuming import changed_keys, refuse_other_config, refuse_other_data
-from segtrain.workflows.status import AlarmLog, Status, announce
 
 
 def train(
@@ -54,7 +54,7 @@ def train(
         if cv:
             return _cross_validate(run, config, dataset, device, ranks, restart, on_event)
         with _held_by_leader(run, ranks):
-            return Fitting(run, config, dataset, device, ranks, AlarmLog(on_event)).complete(
+            return Fitting(run, config, dataset, device, ranks, WarningLog(on_event)).complete(
                 restart
             )
 
@@ -80,7 +80,7 @@ def _cross_validate(
     dataset = without_fixed_validation(dataset)
     count = fold_count(dataset, config.data.folds)
     is_one_fold = config.is_one_fold
-    log = AlarmLog(on_event)
+    log = WarningLog(on_event)
 
     def plan_together() -> Plan:
         with run.locked(wait=True):
@@ -108,20 +108,20 @@ def _cross_validate(
         on_event(Note(f"Fold {number}, of 0 to {count - 1}."))
         fold, own = run.fold(number), apply_overrides(config, [f"data.fold={number}"])
         with _held_by_leader(fold, ranks):
-            fitting = Fitting(fold, own, dataset, device, ranks, AlarmLog(log), plan)
+            fitting = Fitting(fold, own, dataset, device, ranks, WarningLog(log), plan)
             result = fitting.complete(restart and is_one_fold)
     return ranks.from_leader(pool) or result
 
 
 def _earlier_plan(
-    run: Run, config: Config, dataset: Dataset, trained_fold: int, log: AlarmLog
+    run: Run, config: Config, dataset: Dataset, trained_fold: int, log: WarningLog
 ) -> Plan:
     refuse_other_config(run, config, ignoring=frozenset(["data.fold"]))
     # Other cases would make other folds, and the pooled result would mix the two.
     its_config = apply_overrides(config, [f"data.fold={trained_fold}"])
-    study = study_data(its_config, dataset, log)
-    refuse_errors(study.findings)
-    refuse_other_data(run.fold(trained_fold), its_config, study.cohort)
+    dataset_stats = measure_dataset(its_config, dataset, log)
+    refuse_errors(dataset_stats.findings)
+    refuse_other_data(run.fold(trained_fold), its_config, dataset_stats.cohort)
     write_text(run.config, dump_config(config))
     return run.read_plan()
 
@@ -133,20 +133,20 @@ def _shared_plan(
     folds: int,
     device: Device,
     ranks: int,
-    log: AlarmLog,
+    log: WarningLog,
 ) -> Plan:
     """One plan for all folds, made by the first job to come, so that they predict together."""
-    study = study_data(config, dataset, log)
-    announce(study.findings, log)
+    dataset_stats = measure_dataset(config, dataset, log)
+    announce(dataset_stats.findings, log)
     if run.plan.exists():
         before, plan = load_config(run.config), run.read_plan()
-        is_same = before.train == config.train and plan.labelling == study.labelling
+        is_same = before.train == config.train and plan.labelling == dataset_stats.labelling
         if is_same and set(changed_keys(before, config)) <= {"data.fold"}:
             return plan
     source = read_source(config, log)
-    plan = make_plan(config, study, device, log, source.plan if source else None, ranks)
+    plan = make_plan(config, dataset_stats, device, log, source.plan if source else None, ranks)
     write_text(run.config, dump_config(config))
-    Status(alarms=tuple(log.alarms)).write(run)  # For the reports, which other jobs may write.
+    Status(warnings=tuple(log.warnings)).write(run)  # For the reports, which other jobs may write.
     run.write_plan(plan.replace(split=None))
     for fold in run.folds()[folds:]:  # Planned for, under another data.folds, but never begun.
         with suppress(OSError):

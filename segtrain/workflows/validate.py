@@ -6,36 +6,35 @@ from dataclasses import replace
 from pathlib import Path
 
 from segtrain.config import Config, load_config
-from segtrain.data.cases import Case
-from segtrain.data.checks import check_channels, check_reading
-from segtrain.data.classes import (
+from segtrain.dataset.case_stats import CaseStats, measure_case
+from segtrain.dataset.checks import check_channels, check_reading
+from segtrain.dataset.classes import (
     Classes,
     declared_classes,
     default_name,
     find_labelling,
     present_classes,
 )
-from segtrain.data.discovery import find_cases
-from segtrain.data.masks import MaskReading, folded
-from segtrain.data.predictions import find_predictions
-from segtrain.data.study import mask_reading, survey_all
-from segtrain.data.survey import Survey, survey_case
-from segtrain.errors import Finding, InputError, some
-from segtrain.events import Alarm, Note, OnEvent, log_event
-from segtrain.inference.familiarity import differences
+from segtrain.dataset.dataset_stats import mask_reading, measure_cases
+from segtrain.dataset.regions import MaskReading, folded
+from segtrain.discovery.cases import Case
+from segtrain.discovery.finder import find_cases
+from segtrain.discovery.predictions import find_predictions
+from segtrain.errors import Finding, InputError, join_truncated
+from segtrain.events import Note, OnEvent, WarningEvent, WarningLog, announce, log_event
+from segtrain.inference.predictor import load_models, open_device
 from segtrain.inference.segmenter import Segmenter
+from segtrain.inference.training_range import differences
 from segtrain.io import Scan, safe_name
 from segtrain.io.names import volume_suffix
 from segtrain.labels import LabelMap
 from segtrain.model.modelfile import Model
 from segtrain.plan import Labelling
-from segtrain.runs import Run, find_run
-from segtrain.workflows.held_out import held_out_cases, validate_run, warn_of_trained_on
-from segtrain.workflows.predictor import load_models, open_device
-from segtrain.workflows.reporting import Result, publish
-from segtrain.workflows.resuming import stored_config
-from segtrain.workflows.scoring import Scorer, read_labels, unscored
-from segtrain.workflows.status import AlarmLog, announce
+from segtrain.runs.folder import Run, find_run
+from segtrain.runs.resuming import stored_config
+from segtrain.validation.held_out import held_out_cases, validate_run, warn_of_trained_on
+from segtrain.validation.reporting import Result, publish
+from segtrain.validation.scoring import CaseScorer, read_labels, unscored
 
 
 def validate(
@@ -55,7 +54,7 @@ def validate(
     The cases are those that `run` held out, or those of `data` (a config or a folder; its `test`
     rows if it has any). With `predictions`, the masks in that folder are scored and no model runs.
     """
-    log = AlarmLog(on_event)
+    log = WarningLog(on_event)
     config = data if data is None or isinstance(data, Config) else load_config(data)
     path = None if predictions and config and run is None else find_run(run, log)
     models = load_models(path, log) if path else []
@@ -68,7 +67,7 @@ def validate(
         assert path is not None
         cases, labelling = _own_cases(path), models[0].plan.labelling
         align = stored_config(Run(path)).data.align
-    scorer = Scorer(labelling, align, folder, log, preview)
+    scorer = CaseScorer(labelling, align, folder, log, preview)
     if predictions:
         return _score_files(Path(predictions).expanduser(), cases, scorer, log)
 
@@ -90,7 +89,7 @@ def validate(
     return publish(folder, path, labelling, scores, examples, largest_only, log)
 
 
-def _score_files(masks: Path, cases: Sequence[Case], scorer: Scorer, log: AlarmLog) -> Result:
+def _score_files(masks: Path, cases: Sequence[Case], scorer: CaseScorer, log: WarningLog) -> Result:
     files = find_predictions(masks, cases, scorer.labelling)
 
     findings: dict[Finding, None] = {}
@@ -140,7 +139,7 @@ def _own_cases(path: Path) -> list[Case]:
 
 
 def _other_cases(
-    config: Config, models: Sequence[Model], model_runs: bool, log: AlarmLog
+    config: Config, models: Sequence[Model], model_runs: bool, log: WarningLog
 ) -> tuple[list[Case], Labelling]:
     """The cases, all read once so that every problem is known before the first is scored."""
     dataset = find_cases(config.data)
@@ -155,33 +154,37 @@ def _other_cases(
         cases = _with_channels_in_order(cases, dataset.channels, channels, log)
     unlike: dict[str, list[str]] = {}
 
-    def survey_and_compare(case: Case) -> Survey:
-        survey, scan, _ = survey_case(case, reading)
-        if model_runs and len(survey.channels) == len(channels):
-            modalities = [channel.modality for channel in survey.channels]
+    def measure_and_compare(case: Case) -> CaseStats:
+        stats, scan, _ = measure_case(case, reading)
+        if model_runs and len(stats.channels) == len(channels):
+            modalities = [channel.modality for channel in stats.channels]
             unlike[case.id] = list(differences(scan.volume, modalities, models[0].plan))
-        return survey
+        return stats
 
-    surveys, findings = survey_all(cases, survey_and_compare, log)
+    case_stats, findings = measure_cases(cases, measure_and_compare, log)
     if model_runs:
-        findings += check_channels(surveys, len(channels))
-    announce([*dataset.findings, *findings, *check_reading(surveys)], log)
+        findings += check_channels(case_stats, len(channels))
+    announce([*dataset.findings, *findings, *check_reading(case_stats)], log)
     if not models:
-        labelling = find_labelling(declared, reading.ignore, surveys.values())[0]
+        labelling = find_labelling(declared, reading.ignore, case_stats.values())[0]
 
-    if unwanted := {source for survey in surveys.values() for source, _ in survey.unwanted}:
-        log(Alarm(unscored(unwanted)))
-    if not any(present_classes(survey, labelling) for survey in surveys.values()):
-        log(Alarm("No mask holds any of the classes. Give their values or names in data.classes."))
+    if unwanted := {source for stats in case_stats.values() for source, _ in stats.unwanted}:
+        log(WarningEvent(unscored(unwanted)))
+    if not any(present_classes(stats, labelling) for stats in case_stats.values()):
+        log(
+            WarningEvent(
+                "No mask holds any of the classes. Give their values or names in data.classes."
+            )
+        )
     if odd := [case.id for case in cases if unlike.get(case.id)]:
         log(
-            Alarm(
+            WarningEvent(
                 f"{len(odd)} of these {len(cases)} scans are unlike the training scans "
-                f"({some(odd)}). As for {odd[0]}, {'; '.join(unlike[odd[0]])}."
+                f"({join_truncated(odd)}). As for {odd[0]}, {'; '.join(unlike[odd[0]])}."
             )
         )
     trained_on = frozenset().union(*(model.trained_on for model in models if model_runs))
-    seen = [case for case, survey in surveys.items() if survey.image_digest in trained_on]
+    seen = [case for case, stats in case_stats.items() if stats.image_digest in trained_on]
     warn_of_trained_on(seen, len(cases), log)
     return cases, labelling
 
@@ -195,10 +198,11 @@ def _with_channels_in_order(
         return cases
     if any(len(case.images) != len(ours) for case in cases):
         raise InputError(
-            f"the data's files hold the channels {some(given)}, and the model takes them as "
-            f"{some(wanted)}. Save them in that order, or as a file each."
+            f"the data's files hold the channels {join_truncated(given)}, "
+            "and the model takes them as "
+            f"{join_truncated(wanted)}. Save them in that order, or as a file each."
         )
-    on_event(Note(f"Taking the channels in the model's order: {some(wanted)}."))
+    on_event(Note(f"Taking the channels in the model's order: {join_truncated(wanted)}."))
     return [replace(c, images=tuple(c.images[ours.index(n)] for n in theirs)) for c in cases]
 
 
@@ -236,4 +240,4 @@ def _warn_of_other_names(labelling: Labelling, declared: Classes, on_event: OnEv
     ]
     if pairs:
         remedy = "If they are not the same, give the model's names in data.classes."
-        on_event(Alarm(f"Scoring the data's {some(pairs)}, by value. {remedy}"))
+        on_event(WarningEvent(f"Scoring the data's {join_truncated(pairs)}, by value. {remedy}"))

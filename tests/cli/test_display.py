@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from rich.console import Console
 
 from segtrain.cli import display
-from segtrain.events import Alarm, Progress
+from segtrain.events import Progress, WarningEvent
 
 
 def test_off_a_terminal_there_is_a_line_every_ten_seconds_with_the_time_left(monkeypatch, capsys):
@@ -32,5 +32,5 @@ def test_on_a_terminal_there_is_a_bar_and_the_cursor_comes_back(monkeypatch):
 
 
 def test_a_name_cannot_steer_the_terminal(capsys):
-    display.Display()(Alarm("[red]case\x1b[2J"))
+    display.Display()(WarningEvent("[red]case\x1b[2J"))
     assert capsys.readouterr().err == "warning: [red]case\\x1b[2J\n"

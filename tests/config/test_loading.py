@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from segtrain.config import Config, Window, apply_overrides, dump_config, load_config
+from segtrain.config import Config, IntensityWindow, apply_overrides, dump_config, load_config
 from segtrain.config.draft import SECTIONS
 from segtrain.errors import InputError
 
@@ -128,8 +128,8 @@ def test_text_as_windows_saves_it(load, encoding):
         ("data.classes", "[1, 4]", {"1": (1,), "4": (4,)}),
         ("data.modality", "{a: MRI, b: auto}", {"a": "mr", "b": "auto"}),
         ("data.window", "auto", None),
-        ("data.window", "{centre: -600, width: 1500}", Window(center=-600, width=1500)),
-        ("data.window", "{ct: {center: 0, width: 1}}", {"ct": Window(center=0, width=1)}),
+        ("data.window", "{centre: -600, width: 1500}", IntensityWindow(center=-600, width=1500)),
+        ("data.window", "{ct: {center: 0, width: 1}}", {"ct": IntensityWindow(center=0, width=1)}),
         ("data.images", '{b: "{id}/b", a: "{id}\\a"}', {"b": "{id}/b", "a": "{id}/a"}),
     ],
 )
@@ -153,7 +153,10 @@ def test_patterns_in_overrides_are_taken_as_typed(load, pattern):
 def test_overrides_reach_inside_values_and_sections(load):
     text = "data: {window: {center: 50, width: 400}, classes: {a: 1, b: 2}}\ntrain: {lr: 0.1}"
     config = load(text, "data.window.center=40", "data.classes.b=null", "train={batch_size: 3}")
-    assert (config.data.window, config.data.classes) == (Window(center=40, width=400), {"a": (1,)})
+    assert (config.data.window, config.data.classes) == (
+        IntensityWindow(center=40, width=400),
+        {"a": (1,)},
+    )
     assert (config.train.lr, config.train.batch_size) == (0.1, 3)
 
 

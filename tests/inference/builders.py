@@ -75,7 +75,7 @@ def make_plan(
             mirror=mirror,
             validation_batches=1,
         ),
-        familiar=plans.Familiar(
+        training_range=plans.TrainingRange(
             spacing_mm=((0.5,) * 3, (3,) * 3),
             extent_mm=((1,) * 3, (100,) * 3),
             intensity=[(-300, 0, 100, 300)] * len(channels),

@@ -6,9 +6,9 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from segtrain.data.preprocessing import working_slices
+from segtrain.dataset.preprocessing import working_slices
 from segtrain.errors import InputError, SegtrainError
-from segtrain.events import Alarm, Note, Progress
+from segtrain.events import Note, Progress, WarningEvent
 from segtrain.geometry import Orientation, Volume
 from segtrain.inference import boundaries, placement
 from segtrain.inference.placement import Placement
@@ -244,7 +244,7 @@ def test_scores_that_overflow_fp16_are_made_again_in_fp32():
     model, events = thresholding(((0, 0), (1e5, -5e4), (2e5, -2e5))), []
     labels = segmenter(model, precision="fp16", on_event=events.append).segment(volume(HU))
     assert np.array_equal(labels.codes, np.digitize(HU, [50, 150]))
-    assert [type(event) for event in events if "fp32" in event.message] == [Note, Alarm]
+    assert [type(event) for event in events if "fp32" in event.message] == [Note, WarningEvent]
 
 
 def test_a_diverged_model_gives_an_error_and_no_mask():

@@ -39,7 +39,7 @@ def test_any_grid_survives_every_format(tmp_path_factory, suffix, grid, channels
 def test_another_reader_finds_the_values_in_place(tmp_path, format, top, dtype):
     path = tmp_path / f"m{io.SUFFIXES[format]}"
     labels, classes = exclusive_labels(CODES, GRID, 3), [("a", 1), ("b", top), ("c", 4)]
-    assert io.write_mask(path, labels, classes, io.Source(), format) == [path]
+    assert io.write_mask(path, labels, classes, io.ScanSource(), format) == [path]
     assert_array_equal(values_in(path), np.array([0, 1, top, 4], dtype)[CODES], strict=True)
     point_lps = sitk.ReadImage(path).TransformIndexToPhysicalPoint((1, 2, 3))
     assert_allclose(point_lps, [-29.2, 17.6, 14.5], atol=1e-4)
@@ -71,14 +71,16 @@ def test_nifti_keeps_its_inputs_geometry_and_nothing_else(tmp_path):
 def test_nested_classes_take_the_innermost_value(tmp_path):
     members = np.array([[0, 0, 0], [0, 1, 0], [0, 1, 1], [1, 1, 1]], bool)
     classes = [("enhancing", 4), ("whole", 2), ("core", 1)]
-    io.write_mask(tmp_path / "m.nii", LabelMap(CODES, GRID, members), classes, io.Source(), "nifti")
+    io.write_mask(
+        tmp_path / "m.nii", LabelMap(CODES, GRID, members), classes, io.ScanSource(), "nifti"
+    )
     assert_array_equal(values_in(tmp_path / "m.nii"), np.array([0, 2, 1, 4])[CODES])
 
 
 def test_overlapping_classes_get_a_safe_file_each(tmp_path):
     labels = LabelMap(CODES, GRID, np.array([[0, 0], [1, 0], [0, 1], [1, 1]], bool))
     classes = [("../a", 1), ("../A", 2)]
-    paths = io.write_mask(tmp_path / "m.1.nrrd", labels, classes, io.Source(), "nrrd", True)
+    paths = io.write_mask(tmp_path / "m.1.nrrd", labels, classes, io.ScanSource(), "nrrd", True)
     assert paths == [tmp_path / "m.1" / "__a.nrrd", tmp_path / "m.1" / "__A_2.nrrd"]
     assert_array_equal([values_in(path) for path in paths], [CODES % 2, CODES // 2])
 
@@ -87,14 +89,14 @@ def test_a_failed_class_file_takes_the_others_with_it(tmp_path):
     (tmp_path / "m" / "c.nii").mkdir(parents=True)
     labels = exclusive_labels(CODES, GRID, 3)
     with pytest.raises(SegtrainError, match="cannot write"):
-        io.write_mask(tmp_path / "m.nii", labels, CLASSES, io.Source(), "nifti", True)
+        io.write_mask(tmp_path / "m.nii", labels, CLASSES, io.ScanSource(), "nifti", True)
     assert [path.name for path in (tmp_path / "m").iterdir()] == ["c.nii"]
 
 
 def test_channels_are_written_slab_by_slab_and_scaled(tmp_path, monkeypatch):
     monkeypatch.setattr("segtrain.io.nifti.SLAB_VOXELS", 90)
     channels = ramp((3, *GRID.shape), np.uint16)
-    io.write_channels(tmp_path / "p.nii.gz", iter(channels), 3, GRID, io.Source(), 0.25)
+    io.write_channels(tmp_path / "p.nii.gz", iter(channels), 3, GRID, io.ScanSource(), 0.25)
     written = nibabel.load(tmp_path / "p.nii.gz").get_fdata()
     assert_array_equal(written, np.moveaxis(channels, 0, -1) / 4)
 
@@ -105,7 +107,7 @@ def test_an_interrupted_write_leaves_nothing(tmp_path):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        io.write_channels(tmp_path / "p.nii.gz", channels(), 2, GRID, io.Source(), 1)
+        io.write_channels(tmp_path / "p.nii.gz", channels(), 2, GRID, io.ScanSource(), 1)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -113,5 +115,5 @@ def test_an_interrupted_write_leaves_nothing(tmp_path):
 def test_dicom_output_needs_a_dicom_source(tmp_path, format):
     with pytest.raises(InputError, match="not DICOM"):
         io.write_mask(
-            tmp_path / "m", exclusive_labels(CODES, GRID, 3), CLASSES, io.Source(), format
+            tmp_path / "m", exclusive_labels(CODES, GRID, 3), CLASSES, io.ScanSource(), format
         )

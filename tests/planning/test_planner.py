@@ -4,9 +4,9 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from segtrain.data.phantoms import phantom
+from segtrain.dataset.phantoms import phantom
 from segtrain.errors import InputError
-from segtrain.events import Alarm, Note
+from segtrain.events import Note, WarningEvent
 from segtrain.plan import Plan
 from segtrain.planning import effort
 from segtrain.planning.architecture import training_flops
@@ -125,7 +125,7 @@ def test_classes_that_differ_only_by_side_are_never_mirrored_into_each_other(tmp
     assert planned(data, "train.augment=strong")[1].recipe.mirror == ("AP", "SI")
     plan = planned(data, "train.mirror=[LR,SI]", on_event=events.append)[1]
     assert plan.recipe.mirror == ("SI",)
-    assert any(isinstance(e, Alarm) and "swap sides along LR" in e.message for e in events)
+    assert any(isinstance(e, WarningEvent) and "swap sides along LR" in e.message for e in events)
 
 
 @pytest.mark.parametrize(

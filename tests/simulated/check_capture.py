@@ -151,8 +151,12 @@ def test_50_captured_steps_equal_50_plain_ones_to_the_bit(data, tmp_path, fused,
     assert [step for step in range(50) if not found[step].is_sound] == [44]
     assert (found[0].applied, found[0].is_sound) == (False, True)
     out_of_memory = "Out of memory. Redoing the step, and going on: patches from the host."
-    assert events.alarms.replace(f"{out_of_memory}\n", "") == plain_events.alarms != events.alarms
-    assert "At step 21 in fp16, the output of encoder.0.0.conv is not finite" in events.alarms
+    assert (
+        events.warnings.replace(f"{out_of_memory}\n", "")
+        == plain_events.warnings
+        != events.warnings
+    )
+    assert "At step 21 in fp16, the output of encoder.0.0.conv is not finite" in events.warnings
     torch.testing.assert_close(resumed.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
@@ -164,7 +168,7 @@ def test_running_out_in_a_capture_gives_up_the_graph_and_then_a_rung():
     roomy.step(batch, 1.0)
     DEVICE.cap(card.used_bytes + int(0.7 * (card.used_bytes - before)))
     assert guarded_step(tight, batch, 1.0, lower, events).applied
-    said = [alarm.partition("going on: ")[2] for alarm in events.alarms.splitlines()]
+    said = [warning.partition("going on: ")[2] for warning in events.warnings.splitlines()]
     assert said == ["no graph.", "fp32, 2 at a time."]
     assert relative_error(weights_of(tight) - start, weights_of(roomy) - start) < 1e-4
 

@@ -110,7 +110,7 @@ def test_failure_4_a_backward_pass_that_does_not_fit_is_redone_lower_down():
     DEVICE.cap(card.used_bytes + smallest_bytes)
     assert guarded_step(engine, batch, 1.0, lower, events).applied
     assert engine.execution.offload_activations
-    assert events.alarms.count("Out of memory. Redoing the step") == len(lower)
+    assert events.warnings.count("Out of memory. Redoing the step") == len(lower)
     assert relative_error(weights_of(engine) - start, weights_of(roomy) - start) < 1e-4
 
     DEVICE.cap(card.used_bytes + smallest_bytes // 3)

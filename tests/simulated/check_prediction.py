@@ -9,9 +9,9 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from segtrain.data.preprocessing import working_slices
+from segtrain.dataset.preprocessing import working_slices
 from segtrain.device import Device, FastPathError
-from segtrain.events import Alarm, Note, Progress
+from segtrain.events import Note, Progress, WarningEvent
 from segtrain.geometry import Volume
 from segtrain.inference import placement
 from segtrain.inference.placement import Placement
@@ -229,7 +229,7 @@ def test_an_overflow_in_the_last_slice_is_found():
     labels = segmenter(model, device=DEVICE, precision="fp16", on_event=events.append).segment(
         volume(hu)
     )
-    assert events == [Alarm("The scores overflow in fp16. Going on in bf16.")]
+    assert events == [WarningEvent("The scores overflow in fp16. Going on in bf16.")]
     assert (labels.codes == np.digitize(hu, [50, 150])).mean() > 0.99
     assert labels.codes[0, 0, -1] == 2
 
@@ -258,7 +258,7 @@ def test_a_wrong_fused_norm_is_reported_and_never_used(monkeypatch, fault, preci
         expected = segmenter(*models, **options).segment(volume(HU))
     calls = replace_fused_norm(monkeypatch, WRONG_NORMS[fault])
     labels = segmenter(*models, on_event=events.append, **options).segment(volume(HU))
-    assert [type(event) for event in events] == [Alarm]
+    assert [type(event) for event in events] == [WarningEvent]
     assert "other scores than plain torch" in events[0].message
     assert len(calls) == 3
     assert (labels.codes == expected.codes).mean() > 0.99
@@ -270,7 +270,7 @@ def test_blank_windows_do_not_prove_a_fused_norm(monkeypatch):
     hu[..., :8] = 1
     calls = replace_fused_norm(monkeypatch, lambda output: output + 0.3 * (len(calls) > 3))
     segmenter(model, device=DEVICE, on_event=events.append).segment(volume(hu))
-    assert [type(event) for event in events] == [Alarm]
+    assert [type(event) for event in events] == [WarningEvent]
 
 
 @pytest.mark.parametrize("good_calls", [0, 4], ids=["on trial", "later"])

@@ -34,7 +34,7 @@ def test_sound_paths_agree_the_fastest_is_kept_and_nothing_is_learned(precision)
         torch.Tensor, torch.Tensor.cpu, tuner.engine.state_dict()
     )
     choice = tuner.tune(BOTH)
-    assert (events.alarms, events.notes) == ("", "")
+    assert (events.warnings, events.notes) == ("", "")
     assert tuner.engine.path == StepPath(fused=True, captured=True)
     assert str(choice) == (
         "Steps are fused + captured. Measured: plain 60,000.0 ms, fused 30,000.0 ms, "
@@ -68,7 +68,7 @@ def test_a_path_with_another_gradient_is_reported_and_never_used(monkeypatch, fa
     monkeypatch.setattr(norm, "fused_norm", lambda *args: FAULTS[fault](real, *args))
     tuner = JOB.tuner(DEVICE, precision, events := Events())
     tuner.tune(BOTH)
-    assert "A fused step gives another gradient than a plain one" in events.alarms
+    assert "A fused step gives another gradient than a plain one" in events.warnings
     assert tuner.engine.path == StepPath(captured=True)
 
 
@@ -80,7 +80,7 @@ def test_a_graph_that_ignores_its_input_is_never_used(monkeypatch):
     monkeypatch.setattr(Simulated, "capture", capture)
     tuner = JOB.tuner(DEVICE, "bf16", events := Events())
     tuner.tune(BOTH)
-    assert "A captured step gives another gradient" in events.alarms
+    assert "A captured step gives another gradient" in events.warnings
     assert tuner.engine.path == StepPath(fused=True)
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from segtrain import predict, train, validate
-from segtrain.data.phantoms import phantom
+from segtrain.dataset.phantoms import phantom
 from segtrain.io import write_image
 from segtrain.model.modelfile import read_model
-from segtrain.runs import Run
+from segtrain.runs.folder import Run
 from segtrain.training import tuning
 from segtrain.training.checkpoint import read_checkpoint
 from segtrain.training.history import read_history
@@ -120,7 +120,7 @@ def test_a_run_that_loses_memory_steps_down_and_resumes_there(job, tmp_path, mon
     events = Events(take_memory)
     tight = train_only(config_of(job, tmp_path, *settings), events)
     assert "Rehearsed the validation" in events.notes
-    assert "Out of memory. Redoing the step" in events.alarms
+    assert "Out of memory. Redoing the step" in events.warnings
     assert relative_error(saved_weights(tight), saved_weights(roomy)) < 1e-4
 
     DEVICE.cap(DEVICE.memory_bytes)

@@ -6,14 +6,13 @@ from unittest import mock
 import torch
 
 from segtrain.config import load_config
-from segtrain.data.phantoms import write_phantoms
+from segtrain.dataset.phantoms import write_phantoms
 from segtrain.device import Device
-from segtrain.events import Alarm, Note, Progress
+from segtrain.events import Note, Progress, WarningEvent
 from segtrain.model.losses import IGNORED, term_count
 from segtrain.model.unet import seeded_unet
 from segtrain.plan import (
     Channel,
-    Familiar,
     Labelling,
     Network,
     Objective,
@@ -22,8 +21,9 @@ from segtrain.plan import (
     Recipe,
     Stage,
     Target,
+    TrainingRange,
 )
-from segtrain.runs import Run
+from segtrain.runs.folder import Run
 from segtrain.training.batches import Batch
 from segtrain.training.checkpoint import read_checkpoint
 from segtrain.training.engine import Engine
@@ -99,7 +99,7 @@ def tiny_plan(
             mirror=(),
             validation_batches=1,
         ),
-        familiar=Familiar(spacing_mm=ones, extent_mm=ones, intensity=()),
+        training_range=TrainingRange(spacing_mm=ones, extent_mm=ones, intensity=()),
     )
 
 
@@ -174,8 +174,8 @@ class Events(list):
             self._on_step(int(event.done))
 
     @property
-    def alarms(self):
-        return "\n".join(event.message for event in self if isinstance(event, Alarm))
+    def warnings(self):
+        return "\n".join(event.message for event in self if isinstance(event, WarningEvent))
 
     @property
     def notes(self):

@@ -42,9 +42,9 @@ def test_failure_3_a_forward_overflow_is_named_and_leaves_no_trace():
     ours, exact, events = overflowing("fp16"), overflowing("fp32"), Events()
     assert guarded_step(ours, batch, on_event=events, step=6).applied
     exact.step(batch, 0.01)
-    assert "At step 7 in fp16, the output of encoder.1.0.conv is not finite" in events.alarms
-    assert "case_0" in events.alarms
-    assert "Going on in fp32" in events.alarms
+    assert "At step 7 in fp16, the output of encoder.1.0.conv is not finite" in events.warnings
+    assert "case_0" in events.warnings
+    assert "Going on in fp32" in events.warnings
     assert torch.equal(*(flat(e.network.state_dict().values()) for e in (ours, exact)))
 
 
@@ -63,7 +63,7 @@ def test_bad_steps_are_skipped_until_there_are_too_many_in_a_row():
     assert torch.equal(weights_of(engine), before)
 
 
-def test_a_step_that_the_loss_scale_skips_raises_no_alarm():
+def test_a_step_that_the_loss_scale_skips_raises_no_warning():
     plan, events = tiny_plan(slices=3), Events()
     engine = engine_for(plan, "fp16")
     engine.loss_scale.value.fill_(2.0**40)
@@ -79,7 +79,7 @@ def test_layers_with_no_gradient_are_named_once():
     for step in range(VANISHED_FOR_STEPS + 2):
         assert len(events) == (step >= VANISHED_FOR_STEPS)
         guard.step(step, 0.01)
-    assert "not learning: encoder.1.1.conv. Check" in events.alarms
+    assert "not learning: encoder.1.1.conv. Check" in events.warnings
 
 
 def test_a_retry_starts_with_no_activations_and_no_partial_gradients():
@@ -100,7 +100,7 @@ def test_a_retry_starts_with_no_activations_and_no_partial_gradients():
     start = weights_of(engine)
     guarded_step(engine, batch, 1.0, ladder(plan, EngineConfig(), "fp32", False)[1:], events)
     roomy.step(batch, 1.0)
-    assert "going on: fp32, 2 at a time." in events.alarms
+    assert "going on: fp32, 2 at a time." in events.warnings
     assert relative_error(weights_of(engine) - start, weights_of(roomy) - start) < 1e-4
 
 

@@ -22,14 +22,14 @@ def test_what_is_no_leak_is_not_called_one(extra_mib):
     assert steady_growth_bytes(list(MIB * (1000 + extra_mib))) is None
 
 
-def test_a_leak_raises_one_alarm_with_its_size():
+def test_a_leak_raises_one_warning_with_its_size():
     history = History([], events := Events())
     for step in range(200):
         history.add_row({"step": step, "memory_bytes": MIB * (99 + step), "host_memory_bytes": 1})
     history.watch_memory()
     history.watch_memory()
     assert len(events) == 1
-    assert "growing steadily, by 80 MB so far: see memory_bytes" in events.alarms
+    assert "growing steadily, by 80 MB so far: see memory_bytes" in events.warnings
 
 
 def test_a_row_holds_the_mean_of_the_finite_losses_since_the_last(tmp_path):

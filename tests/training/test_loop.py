@@ -4,10 +4,10 @@ import torch
 from segtrain.errors import SegtrainError
 from segtrain.model.unet import seeded_unet
 from segtrain.planning.speed import Speed
+from segtrain.runs.status import Status
 from segtrain.training.checkpoint import read_checkpoint
 from segtrain.training.history import read_history
 from segtrain.workflows import fitting
-from segtrain.workflows.status import Status
 from tests.training.builders import Events, config_of, saved_weights, train_only
 
 
@@ -24,13 +24,13 @@ def network(monkeypatch):
     return lambda: made[-1]
 
 
-def test_a_model_that_finds_only_background_raises_an_alarm_from_halfway(job, tmp_path, network):
+def test_a_model_that_finds_only_background_raises_a_warning_from_halfway(job, tmp_path, network):
     def favour_background(step):
         network().head.conv.bias.data[0] = 100
 
     run = train_only(config_of(job, tmp_path), events := Events(favour_background))
-    assert events.alarms.count("predicts only background") == 1
-    assert "At step 4, the model predicts only background" in "".join(Status.read(run).alarms)
+    assert events.warnings.count("predicts only background") == 1
+    assert "At step 4, the model predicts only background" in "".join(Status.read(run).warnings)
 
 
 def test_a_run_that_cannot_recover_stops_with_its_last_good_checkpoint(job, tmp_path, network):
@@ -60,11 +60,11 @@ def test_a_budget_in_time_ends_at_the_first_step_past_it(job, tmp_path, monkeypa
     assert [row["seconds"] for row in read_history(run.history)] == [7, 14, 21, 28, 35]
 
 
-def test_tensorboard_holds_the_history_and_a_healthy_run_raises_no_alarm(job, tmp_path):
+def test_tensorboard_holds_the_history_and_a_healthy_run_raises_no_warning(job, tmp_path):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     config = config_of(job, tmp_path, "engine.tensorboard=true")
     run = train_only(config, events := Events())
     points = reader.EventAccumulator(str(run.folder / "tensorboard")).Reload().Scalars("loss")
     expected = {row["step"]: row["loss"] for row in read_history(run.history)}
     assert {point.step: point.value for point in points} == pytest.approx(expected, rel=1e-5)
-    assert [alarm for alarm in events.alarms.splitlines() if "too small" not in alarm] == []
+    assert [warning for warning in events.warnings.splitlines() if "too small" not in warning] == []

@@ -13,7 +13,7 @@ import torch
 
 from segtrain.config import EngineConfig
 from segtrain.errors import SegtrainError
-from segtrain.runs import Run
+from segtrain.runs.folder import Run
 from segtrain.training.checkpoint import read_checkpoint
 from segtrain.training.execution import ladder
 from segtrain.training.guard import Guard
@@ -78,7 +78,7 @@ def update_of(plan, ranks=None, trouble=lambda engine: None):
         trouble(engine)
     for step in range(2):
         guard.step(step, 0.1)
-    return weights_of(engine) - start, events.alarms
+    return weights_of(engine) - start, events.warnings
 
 
 def once_in_the_backward_pass(engine):
@@ -134,15 +134,15 @@ def test_when_one_rank_runs_out_of_memory_all_redo_the_step(stepped):
     expected = update_of(PLANS[0])[0]
     for results in stepped[2]:
         for trouble in (once_in_the_forward_pass, once_in_the_backward_pass):
-            update, alarms = results[trouble.__name__]
-            assert alarms == "Out of memory. Redoing the step, and going on: fp32, 2 at a time."
+            update, warned = results[trouble.__name__]
+            assert warned == "Out of memory. Redoing the step, and going on: fp32, 2 at a time."
             assert relative_error(update, expected) < 1e-4
 
 
 def test_when_one_rank_meets_a_nan_all_skip_the_step(stepped):
     expected = update_of(PLANS[0], trouble=a_nan_in_the_first_step)[0]
-    for update, alarms in (results["nan"] for results in stepped[2]):
-        assert "the output of head.conv is not finite" in alarms
+    for update, warned in (results["nan"] for results in stepped[2]):
+        assert "the output of head.conv is not finite" in warned
         assert relative_error(update, expected) < 1e-4
 
 

@@ -6,9 +6,9 @@ import nibabel as nib
 import numpy as np
 
 from segtrain.config import load_config
-from segtrain.data.discovery import find_cases
-from segtrain.data.study import study_data
-from segtrain.events import Alarm, Note, ignore_event
+from segtrain.dataset.dataset_stats import measure_dataset
+from segtrain.discovery.finder import find_cases
+from segtrain.events import Note, WarningEvent, ignore_event
 from segtrain.workflows.train import train
 
 SHAPE = (16, 16, 8)
@@ -89,13 +89,13 @@ def trained(root, *overrides, on_event=ignore_event, **options):
     return train(configured(root, *overrides), on_event=on_event, **options)
 
 
-def studied(root, *overrides):
+def measured(root, *overrides):
     config = configured(root, *overrides)
-    return study_data(config, find_cases(config.data), ignore_event)
+    return measure_dataset(config, find_cases(config.data), ignore_event)
 
 
-def said(study, severity):
-    return [str(finding) for finding in study.findings if finding.severity == severity]
+def said(dataset_stats, severity):
+    return [str(finding) for finding in dataset_stats.findings if finding.severity == severity]
 
 
 def read_json(path):
@@ -115,8 +115,8 @@ class Heard(list):
 
     __call__ = list.append
 
-    def alarms(self, text=""):
-        return [e.message for e in self if isinstance(e, Alarm) and text in e.message]
+    def warnings(self, text=""):
+        return [e.message for e in self if isinstance(e, WarningEvent) and text in e.message]
 
     def notes(self, text=""):
         return [e.message for e in self if isinstance(e, Note) and text in e.message]

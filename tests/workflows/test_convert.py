@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from segtrain.errors import InputError
-from segtrain.events import Alarm, Note
+from segtrain.events import Note, WarningEvent
 from segtrain.workflows.convert import convert
 from tests.io.builders import (
     ramp,
@@ -32,7 +32,7 @@ def test_a_series_becomes_nifti(tmp_path, series):
 def test_warnings_are_passed_on(tmp_path):
     events = []
     convert(save_series(tmp_path, ramp(), [0, 2, 4, 8]), tmp_path / "a.mha", on_event=events.append)
-    assert [(type(event), "uneven" in event.message) for event in events] == [(Alarm, True)]
+    assert [(type(event), "uneven" in event.message) for event in events] == [(WarningEvent, True)]
 
 
 def test_segments_are_numbered_and_named(tmp_path, series):

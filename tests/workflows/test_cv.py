@@ -59,10 +59,10 @@ def test_the_pooled_result_scores_each_case_once_by_the_fold_that_held_it_out(ru
     assert unfiltered > 0.85
 
 
-def test_the_planners_alarms_reach_the_reports_of_later_jobs(jobs, run):
-    [alarm] = jobs[0][1].alarms("too small")
+def test_the_planners_warnings_reach_the_reports_of_later_jobs(jobs, run):
+    [warning] = jobs[0][1].warnings("too small")
     for part in (run, run / "fold_0"):
-        assert alarm in html.unescape((part / "validation/report.html").read_text("utf-8"))
+        assert warning in html.unescape((part / "validation/report.html").read_text("utf-8"))
 
 
 def test_validate_predicts_the_pooled_result_again(run, tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from segtrain.cli.main import run
-from segtrain.data.phantoms import phantom
+from segtrain.dataset.phantoms import phantom
 from segtrain.workflows import demo
 from tests.workflows.sites import dice, load
 

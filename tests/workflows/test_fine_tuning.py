@@ -20,7 +20,7 @@ def test_the_network_is_kept_and_classes_are_reused_by_name(site_run, tmp_path):
     for name, theirs in source.network.state_dict().items():
         kept = ours[name][[0, 3, 2]] if name.startswith("head.") else ours[name]
         np.testing.assert_allclose(kept, theirs, atol=1e-6)
-    assert heard.alarms("1 of these 1 cases were trained on"), "by the source model"
+    assert heard.warnings("1 of these 1 cases were trained on"), "by the source model"
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from segtrain.config import load_config
-from segtrain.data.discovery import find_cases
+from segtrain.discovery.finder import find_cases
 from segtrain.errors import InputError
 from segtrain.workflows.init import init
-from tests.data.trees import touch, write_image, write_labels, write_rtstruct, write_series
+from tests.discovery.trees import touch, write_image, write_labels, write_rtstruct, write_series
 
 NUMBERS = ("001", "002", "010")
 

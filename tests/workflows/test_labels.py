@@ -108,7 +108,7 @@ def test_healthy_patients_are_trained_on_and_their_false_positives_scored(root):
     assert result.mean_dice == pytest.approx(scores["c10"]["dice"] / 2)
 
 
-def test_a_tiny_lesion_is_learned_or_raises_an_alarm(root):
+def test_a_tiny_lesion_is_learned_or_raises_a_warning(root):
     for seed in range(2):
         mask = np.zeros((96, 96, 96), np.uint8)
         mask[20 + 30 * seed :][:3, 40:43, 70:73] = 1
@@ -116,7 +116,7 @@ def test_a_tiny_lesion_is_learned_or_raises_an_alarm(root):
         sites.save(root / "masks" / f"c{seed}.nii", mask)
     heard, small = Heard(), ("model.features=4,4", "train.patch=16", "train.steps=30")
     result = trained(root, *small, on_event=heard)
-    assert result.mean_dice > 0.5 or heard.alarms("predicts only background")
+    assert result.mean_dice > 0.5 or heard.warnings("predicts only background")
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_one_organ_of_many_is_picked_and_a_class_that_no_case_has_is_warned_of(r
     made, heard = planned(root, "data.classes={liver: 6, spleen: 9}")
     assert [(c.name, c.value) for c in made.labelling.classes] == [("liver", 6), ("spleen", 9)]
     assert heard.notes("background") == ["Not in data.classes, and so background: 1, 7."]
-    assert heard.alarms("No training case has the class spleen")
+    assert heard.warnings("No training case has the class spleen")
 
 
 @pytest.mark.parametrize("order", [[[0, 1], [1, 1], [2, 1]], [[2, -1], [0, 1], [1, -1]]])
@@ -167,4 +167,4 @@ def test_classes_that_differ_by_side_are_never_mirrored_into_each_other(root, or
             sites.save(root / folder / f"c{seed}.nii", np.asarray(stored.dataobj), stored.affine)
     made, heard = planned(root, "train.mirror=LR,AP,SI")
     assert made.recipe.mirror == ("AP", "SI")
-    assert heard.alarms("would swap sides along LR")
+    assert heard.warnings("would swap sides along LR")

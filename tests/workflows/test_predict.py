@@ -231,12 +231,12 @@ def test_one_bad_scan_is_listed_and_the_rest_are_written(predict, tmp_path):
 
 
 def test_a_scan_that_exhausts_the_memory_spares_the_rest(predict, monkeypatch):
-    def unfamiliar(image, *_):
+    def range_warnings(image, *_):
         if image.grid.shape == HU.shape:
             raise MemoryError
         return ()
 
-    monkeypatch.setattr("segtrain.workflows.batch.unfamiliar", unfamiliar)
+    monkeypatch.setattr("segtrain.workflows.batch.range_warnings", range_warnings)
     save_nifti("small.nii", HU[:5])
     assert "1 of 2 scans failed" in predict("scan.nii.gz", "small.nii", status=1)
     assert np.array_equal(voxels("predictions/small.nii.gz"), mask_of(HU[:5]))

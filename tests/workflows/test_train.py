@@ -31,7 +31,7 @@ def test_moved_data_is_known_by_its_content(project):
     assert segtrain.validate(on_event=ignore_event).mean_dice > 0.9
 
 
-def test_with_nothing_held_out_all_cases_are_trained_on_and_alarms_are_logged(tmp_path, caplog):
+def test_with_nothing_held_out_all_cases_are_trained_on_and_warnings_are_logged(tmp_path, caplog):
     root = sites.write_site(tmp_path / "site", range(2))
     result = segtrain.train(sites.configured(root, "data.fold=all", "train.steps=1"))
     split = sites.read_json(result.run / "plan.json")["split"]
@@ -57,7 +57,7 @@ def test_no_patients_name_or_birth_date_is_kept_or_said(tmp_path):
     heard, patterns = Heard(), ("data.images={id}/ct", "data.labels={id}/rs.dcm")
     result = trained(tmp_path / "site", *patterns, on_event=heard)
     assert result.metrics["classes"]["GTV"]["dice"]["mean"] > 0.9
-    assert heard.alarms("has the same DICOM patient id")
+    assert heard.warnings("has the same DICOM patient id")
     heard.append(check(sites.configured(tmp_path / "site", *patterns), heard).to_json())
     written = [repr(heard).encode(), *contents(tmp_path / "runs").values()]
     written += [gzip.decompress(data) for data in written if data.startswith(b"\x1f\x8b\x08")]

@@ -13,7 +13,7 @@ from segtrain.geometry import Array
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-History = Sequence[Mapping[str, float | None]]
+HistoryRows = Sequence[Mapping[str, float | None]]
 
 RUN_COLOURS = ("#1f66b3", "#d9730d", "#2a9058", "#c23b58", "#7a55b8", "#7d6242", "#14929e")
 MAX_POINTS = 300
@@ -45,7 +45,7 @@ def run_colour(index: int) -> str:
     return RUN_COLOURS[index % len(RUN_COLOURS)]
 
 
-def draw_curves(histories: Sequence[History]) -> bytes | None:
+def draw_curves(histories: Sequence[HistoryRows]) -> bytes | None:
     """An SVG with a chart for each quantity that was recorded, and a line for each run."""
     from matplotlib.figure import Figure
 
@@ -64,7 +64,7 @@ def draw_curves(histories: Sequence[History]) -> bytes | None:
     return svg.getvalue()
 
 
-def _points(history: History, chart: _Chart) -> Array:
+def _points(history: HistoryRows, chart: _Chart) -> Array:
     """(point, 2): steps and values, finite and few enough to draw."""
     points = np.array([(row.get("step"), row.get(chart.key)) for row in history], float)
     points = points.reshape(-1, 2) / [1, chart.unit]

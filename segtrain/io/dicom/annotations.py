@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from segtrain.errors import InputError
 from segtrain.geometry import Grid
 from segtrain.io.dicom.datasets import parsing, read_dataset
+from segtrain.io.dicom.planar_masks import Annotation, Canvas, PlanarMask, fill
 from segtrain.io.dicom.rtstruct_reader import read_rtstruct
 from segtrain.io.dicom.seg_reader import read_seg
-from segtrain.io.dicom.selection import choose_annotation
-from segtrain.io.dicom.sheets import Annotation, Canvas, Sheet, fill
+from segtrain.io.dicom.series_selection import choose_annotation
 from segtrain.io.dicom.source import DicomSource
-from segtrain.io.scan import RESAMPLED, Mask, Segment, Source
+from segtrain.io.scan import RESAMPLED, Mask, ScanSource, Segment
 
-Fit = Literal["on", "sparse", "off"]
+SliceFit = Literal["on", "sparse", "off"]
 
 # Planes this many of the image's slices apart, or more, were drawn on a coarser scan.
 COARSER_SLICES = 1.5
@@ -29,7 +29,7 @@ SPARSE = (
 )
 
 
-def read_annotation(path: Path, selector: str | None, grid: Grid, source: Source) -> Mask:
+def read_annotation(path: Path, selector: str | None, grid: Grid, source: ScanSource) -> Mask:
     instance = choose_annotation(path, selector)
     read = read_seg if instance.modality == "SEG" else read_rtstruct
     with parsing(instance.path):
@@ -43,29 +43,29 @@ def read_annotation(path: Path, selector: str | None, grid: Grid, source: Source
     warnings = _check_frame(instance.path, annotation, series, fits) if series else ()
     if fit == "sparse":
         warnings += (SPARSE,)
-    if annotation.sheets and not any(_reaches(sheet, grid) for sheet in annotation.sheets):
+    if annotation.masks and not any(_reaches(mask, grid) for mask in annotation.masks):
         raise InputError(
             f"{instance.path} does not overlap its image in patient space. "
             "Check that the two belong together."
         )
     thickness_mm = None if on_slices else annotation.step_mm or canvas.step_mm
 
-    def draw(sheets: list[Sheet]) -> NDArray[np.bool_]:
+    def draw(masks: list[PlanarMask]) -> NDArray[np.bool_]:
         with parsing(instance.path):
-            return fill(sheets, annotation.combine, canvas, thickness_mm)
+            return fill(masks, annotation.combine, canvas, thickness_mm)
 
-    segments = tuple(Segment(r.name, r.number, partial(draw, r.sheets)) for r in annotation.regions)
+    segments = tuple(Segment(r.name, r.number, partial(draw, r.masks)) for r in annotation.regions)
     return Mask(segments=segments, warnings=warnings, notes=() if on_slices else (RESAMPLED,))
 
 
-def _fit_to_slices(annotation: Annotation, image: Canvas, names_series: bool) -> Fit:
+def _fit_to_slices(annotation: Annotation, image: Canvas, names_series: bool) -> SliceFit:
     """Whether the sheets lie on every slice in their range, only on some, or off the slices."""
-    if not (sheets := annotation.sheets):
+    if not (masks := annotation.masks):
         return "on"
-    if not (turned := image.turned_to(sheets)):
+    if not (turned := image.turned_to(masks)):
         return "off"
     canvas = turned[0]
-    heights = canvas.heights(sheets)
+    heights = canvas.heights(masks)
     if not canvas.has_slices_at(heights):
         return "off"
     image_step_mm = canvas.step_mm * np.diff(canvas.slice_k).max(initial=1)
@@ -93,6 +93,6 @@ def _check_frame(
     )
 
 
-def _reaches(sheet: Sheet, grid: Grid) -> bool:
-    indices = grid.to_index(sheet.outline_mm)
+def _reaches(mask: PlanarMask, grid: Grid) -> bool:
+    indices = grid.to_index(mask.outline_mm)
     return bool((indices.max(0) >= -0.5).all() and (indices.min(0) + 0.5 <= grid.shape).all())

@@ -16,7 +16,7 @@ ORTHONORMAL_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
+class DicomFrame:
     path: Path
     index: int
     shape: tuple[int, int]  # rows, columns
@@ -34,7 +34,7 @@ class Frame:
         return next((abs(claim) for claim in claims if claim), None)
 
 
-def read_frames(path: Path, header: Dataset) -> list[Frame]:
+def read_frames(path: Path, header: Dataset) -> list[DicomFrame]:
     with parsing(path):
         shape, count = (
             (int(header.Rows), int(header.Columns)),
@@ -46,12 +46,12 @@ def read_frames(path: Path, header: Dataset) -> list[Frame]:
         if not own:
             if count > 1:
                 raise _unplaced(path, f"position for each of its {count} frames")
-            return [Frame(path, 0, shape, _slice(path, header, shared, None), header, shared)]
+            return [DicomFrame(path, 0, shape, _slice(path, header, shared, None), header, shared)]
         if len(own) != count:
             raise damaged(path, f"it has {count} frames but describes {len(own)}")
         groups = [[item, *shared] for item in own]
         return [
-            Frame(path, n, shape, _slice(path, header, groups[n], n + 1), header, groups[n])
+            DicomFrame(path, n, shape, _slice(path, header, groups[n], n + 1), header, groups[n])
             for n in range(count)
         ]
 

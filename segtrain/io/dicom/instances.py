@@ -11,7 +11,7 @@ from pydicom.tag import Tag
 
 from segtrain.errors import InputError
 from segtrain.io.dicom.datasets import parsing, read_dataset, text
-from segtrain.io.dicom.files import was_dicom
+from segtrain.io.dicom.sniffing import was_dicom
 from segtrain.io.dicom.source import OPTIONAL_IDENTITY, REQUIRED_IDENTITY
 
 # A "picture" is an image that is no part of a scan: a screenshot, a report, a colour overlay.

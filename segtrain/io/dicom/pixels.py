@@ -12,13 +12,13 @@ from pydicom.pixels.utils import iter_pixels
 from segtrain.errors import InputError
 from segtrain.geometry import Array
 from segtrain.io.dicom.datasets import parsing, read_dataset
-from segtrain.io.dicom.frames import Frame
+from segtrain.io.dicom.frames import DicomFrame
 from segtrain.io.scan import damaged
 
 PLAIN_SYNTAXES = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian)
 
 
-def read_planes(frames: Sequence[Frame]) -> Array:
+def read_planes(frames: Sequence[DicomFrame]) -> Array:
     """The stored values, as (frame, row, column)."""
     places: dict[Path, list[int]] = defaultdict(list)
     for n, frame in enumerate(frames):
@@ -50,7 +50,7 @@ def decode(path: Path, dataset: Dataset, indices: Sequence[int]) -> Iterator[Arr
         ) from None
 
 
-def _stored_dtype(frame: Frame) -> np.dtype[np.generic]:
+def _stored_dtype(frame: DicomFrame) -> np.dtype[np.generic]:
     with parsing(frame.path):
         if "PixelData" not in frame.header:
             return np.dtype(np.float32)

@@ -10,9 +10,15 @@ from pydicom import Dataset
 
 from segtrain.geometry import Array, Grid
 from segtrain.io.dicom.datasets import items, number, text
-from segtrain.io.dicom.frames import Frame, read_frames
+from segtrain.io.dicom.frames import DicomFrame, read_frames
 from segtrain.io.dicom.pixels import decode
-from segtrain.io.dicom.sheets import SAME_PLANE_MM, Annotation, Region, Sheet, distinct
+from segtrain.io.dicom.planar_masks import (
+    SAME_PLANE_MM,
+    Annotation,
+    PlanarMask,
+    Structure,
+    distinct,
+)
 from segtrain.io.scan import FLIP_LPS_RAS, damaged
 
 
@@ -27,15 +33,15 @@ def read_seg(path: Path, dataset: Dataset) -> Annotation:
     names = {
         int(item.SegmentNumber): text(item, "SegmentLabel") for item in dataset.SegmentSequence
     }
-    sheets: dict[int, list[Sheet]] = {segment: [] for segment in names if segment > 0}
+    masks: dict[int, list[PlanarMask]] = {segment: [] for segment in names if segment > 0}
     is_label_map = text(dataset, "SegmentationType") == "LABELMAP"
     for frame in frames:
         outline = _outline_mm(frame)
-        for segment in sheets if is_label_map else [_segment_number(frame, list(sheets))]:
-            sheets[segment].append(Sheet(outline, partial(_draw, frame, segment)))
+        for segment in masks if is_label_map else [_segment_number(frame, list(masks))]:
+            masks[segment].append(PlanarMask(outline, partial(_draw, frame, segment)))
     series = items(dataset, "ReferencedSeriesSequence")
     return Annotation(
-        regions=[Region(names[n] or f"Segment {n}", n, each) for n, each in sheets.items()],
+        regions=[Structure(names[n] or f"Segment {n}", n, each) for n, each in masks.items()],
         combine=np.logical_or,
         step_mm=_step_mm(frames),
         step_is_stated=_stated_step_mm(frames) > 0,
@@ -44,7 +50,7 @@ def read_seg(path: Path, dataset: Dataset) -> Annotation:
     )
 
 
-def _segment_number(frame: Frame, numbers: list[int]) -> int:
+def _segment_number(frame: DicomFrame, numbers: list[int]) -> int:
     only = numbers[0] if len(numbers) == 1 else None
     segment = frame.group("SegmentIdentificationSequence").get("ReferencedSegmentNumber", only)
     if segment not in numbers:
@@ -52,11 +58,11 @@ def _segment_number(frame: Frame, numbers: list[int]) -> int:
     return int(segment)
 
 
-def _stated_step_mm(frames: list[Frame]) -> float:
+def _stated_step_mm(frames: list[DicomFrame]) -> float:
     return abs(number(frames[0].group("PixelMeasuresSequence"), "SpacingBetweenSlices", 0))
 
 
-def _step_mm(frames: list[Frame]) -> float | None:
+def _step_mm(frames: list[DicomFrame]) -> float | None:
     """Empty frames may be left out, so the gaps between frames are multiples of the step."""
     normal = np.cross(*frames[0].slice.orientation)
     heights = np.array([frame.slice.position_mm @ normal for frame in frames])
@@ -68,19 +74,19 @@ def _step_mm(frames: list[Frame]) -> float | None:
     return smallest / max(1, round(smallest / claimed)) if claimed else smallest
 
 
-def _to_world(frame: Frame, pixels: Array) -> Array:
+def _to_world(frame: DicomFrame, pixels: Array) -> Array:
     """(column, row) indices as RAS millimetres."""
     plane = frame.slice
     points = plane.position_mm + (pixels * plane.spacing_mm) @ plane.orientation
     return np.asarray(points @ FLIP_LPS_RAS[:3, :3])
 
 
-def _outline_mm(frame: Frame) -> Array:
+def _outline_mm(frame: DicomFrame) -> Array:
     ends = [(-0.5, size - 0.5) for size in frame.shape[::-1]]
     return _to_world(frame, np.array(list(itertools.product(*ends))))
 
 
-def _draw(frame: Frame, segment: int, grid: Grid) -> NDArray[np.bool_]:
+def _draw(frame: DicomFrame, segment: int, grid: Grid) -> NDArray[np.bool_]:
     from scipy import ndimage
 
     pixels = _is_in_segment(frame, segment).T
@@ -96,7 +102,7 @@ def _draw(frame: Frame, segment: int, grid: Grid) -> NDArray[np.bool_]:
     return np.asarray(drawn, np.bool_)
 
 
-def _is_in_segment(frame: Frame, segment: int) -> NDArray[np.bool_]:
+def _is_in_segment(frame: DicomFrame, segment: int) -> NDArray[np.bool_]:
     dataset = frame.header
     if dataset.BitsAllocated == 1 and not dataset.file_meta.TransferSyntaxUID.is_encapsulated:
         # Frames of bits are not padded, so one may start in the middle of a byte.

@@ -6,10 +6,10 @@ from pathlib import Path
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Volume
 from segtrain.io.dicom.datasets import number, parsing, text
-from segtrain.io.dicom.frames import Frame, read_frames
+from segtrain.io.dicom.frames import DicomFrame, read_frames
 from segtrain.io.dicom.instances import Instance, is_colour
 from segtrain.io.dicom.pixels import read_planes
-from segtrain.io.dicom.selection import choose_series
+from segtrain.io.dicom.series_selection import choose_series
 from segtrain.io.dicom.source import OPTIONAL_IDENTITY, REQUIRED_IDENTITY, DicomSource
 from segtrain.io.dicom.stack import Stack, regularised, stack_frames
 from segtrain.io.rescaling import rescaled
@@ -57,7 +57,7 @@ def _source(instance: Instance, stack: Stack) -> DicomSource:
     )
 
 
-def _true_values(frames: Sequence[Frame]) -> Array:
+def _true_values(frames: Sequence[DicomFrame]) -> Array:
     slopes, intercepts = [], []
     for frame in frames:
         with parsing(frame.path):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from segtrain.geometry import Array
-from segtrain.io.scan import Source
+from segtrain.io.scan import ScanSource
 
 # The attributes that a SEG or an RTSTRUCT must have, if only empty, and takes from its series.
 REQUIRED_IDENTITY = (
@@ -30,7 +30,7 @@ class Slice:
 
 
 @dataclass(frozen=True, eq=False)
-class DicomSource(Source):
+class DicomSource(ScanSource):
     series_uid: str
     modality: str
     slices: tuple[Slice, ...]  # in order along the grid's last axis

@@ -8,7 +8,7 @@ import numpy as np
 
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Grid
-from segtrain.io.dicom.frames import Frame
+from segtrain.io.dicom.frames import DicomFrame
 from segtrain.io.dicom.pixels import read_planes
 from segtrain.io.scan import FLIP_LPS_RAS, check_size
 
@@ -23,13 +23,13 @@ ALIGNED_PIXELS = 0.25
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    frames: list[Frame]  # in order along the slice normal
+    frames: list[DicomFrame]  # in order along the slice normal
     grid: Grid
     slice_k: Array  # where each frame lies along the grid's last axis
     steps_mm: Array
 
 
-def stack_frames(path: Path, frames: Sequence[Frame]) -> Stack:
+def stack_frames(path: Path, frames: Sequence[DicomFrame]) -> Stack:
     _check_alike(path, frames)
     first = frames[0].slice
     normal = np.cross(*first.orientation)
@@ -55,7 +55,7 @@ def stack_frames(path: Path, frames: Sequence[Frame]) -> Stack:
     return Stack(ordered, Grid(shape, FLIP_LPS_RAS @ affine), slice_k, np.diff(heights))
 
 
-def _check_alike(path: Path, frames: Sequence[Frame]) -> None:
+def _check_alike(path: Path, frames: Sequence[DicomFrame]) -> None:
     orientations = np.array([frame.slice.orientation.ravel() for frame in frames])
     spacings = np.array([frame.slice.spacing_mm for frame in frames])
     for differs, what in (
@@ -70,12 +70,12 @@ def _check_alike(path: Path, frames: Sequence[Frame]) -> None:
             )
 
 
-def _name(frame: Frame) -> str:
+def _name(frame: DicomFrame) -> str:
     number = frame.slice.frame_number
     return f"frame {number} of {frame.path.name}" if number else frame.path.name
 
 
-def _without_copies(path: Path, ordered: Sequence[Frame], normal: Array) -> list[Frame]:
+def _without_copies(path: Path, ordered: Sequence[DicomFrame], normal: Array) -> list[DicomFrame]:
     kept = [ordered[0]]
     for frame in ordered[1:]:
         if (frame.slice.position_mm - kept[-1].slice.position_mm) @ normal > SAME_POSITION_MM:
@@ -88,7 +88,7 @@ def _without_copies(path: Path, ordered: Sequence[Frame], normal: Array) -> list
     return kept
 
 
-def _is_copy(one: Frame, two: Frame) -> bool:
+def _is_copy(one: DicomFrame, two: DicomFrame) -> bool:
     # Some anonymisers give every file one UID, so the pixels must agree too.
     same_uid = (one.slice.instance_uid, one.index) == (two.slice.instance_uid, two.index)
     return same_uid and np.array_equal(read_planes([one]), read_planes([two]))

@@ -4,7 +4,7 @@ from numpy.testing import assert_array_equal
 
 from segtrain.errors import InputError
 from segtrain.geometry import Volume
-from segtrain.io import Source, read_mask, read_scan
+from segtrain.io import ScanSource, read_mask, read_scan
 from tests.io.builders import (
     SERIES_UID,
     item,
@@ -89,7 +89,9 @@ def test_contours_across_the_slices_fill_a_sphere(read):
 def test_contours_on_an_image_stored_in_another_axis_order(tmp_path, scan):
     path = save(rtstruct({"a": [rectangle((2, 6), (1, 4), 3)]}), tmp_path / "RS")
     expected = Volume(box((2, 6), (1, 4), (3, 4)), scan.volume.grid).oriented(("SI", "LR", "AP"))
-    assert_array_equal(read_mask(path, expected.grid, Source()).segments[0].fill(), expected.array)
+    assert_array_equal(
+        read_mask(path, expected.grid, ScanSource()).segments[0].fill(), expected.array
+    )
 
 
 def test_a_contour_on_a_missing_slice_is_kept(tmp_path):

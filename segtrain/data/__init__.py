@@ -1,1 +1,0 @@
-"""Cases: finding, checking, splitting, preprocessing and caching them."""

@@ -1,0 +1,1 @@
+"""Voxels: case statistics, checks, classes, splits, preprocessing and the cache."""

@@ -1,0 +1,175 @@
+"""One reading of each case, reduced to the few numbers that checking and planning need."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from pydantic import ValidationError
+from scipy import ndimage
+
+from segtrain.dataset.images import read_image
+from segtrain.dataset.preprocessing import occupied_box
+from segtrain.dataset.regions import MaskReading, Regions, read_regions
+from segtrain.discovery.cases import Case
+from segtrain.errors import SegtrainError
+from segtrain.files import write_text
+from segtrain.geometry import AXES, Array, Grid, Volume
+from segtrain.io import Scan, scan_files
+from segtrain.plan import Frozen, LabelSource, Modality
+
+STATS_VERSION = 1  # raise it when reading changes, so that remembered surveys are not used
+INTENSITY_SAMPLES = 512
+SAMPLED_VOXELS = 200_000
+Triple = tuple[float, ...]  # along LR, AP and SI
+
+
+class Intensities(Frozen):
+    modality: Modality | None
+    low: float  # the 0.5th percentile
+    high: float  # the 99.5th
+    zero_share: float
+
+    @property
+    def has_air(self) -> bool:
+        """Whether the values reach down towards air's -1000 HU, as only a CT's do."""
+        return -4000 < self.low < -500
+
+
+class RegionStats(Frozen):
+    """The voxels that have one combination of mask values or ROIs."""
+
+    sources: tuple[LabelSource, ...]
+    voxels: int
+    centre_mm: Triple
+    runs: tuple[int, ...]  # how many unbroken lines of voxels it has along each axis
+    samples: tuple[tuple[float, ...], ...]  # intensities by channel, in proportion to its size
+
+
+class CaseStats(Frozen):
+    image_digest: str  # of the voxels, whatever the file's format or axis order
+    digest: str  # of the image, its position and its mask
+    shape: tuple[int, ...]  # along LR, AP and SI, without the empty borders
+    spacing_mm: Triple
+    centre_mm: Triple
+    channels: tuple[Intensities, ...]
+    regions: tuple[RegionStats, ...]
+    unwanted: tuple[tuple[LabelSource, int], ...]
+    patient: str | None  # a digest of the patient's id, where the file has one
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def grid(self) -> Grid:
+        i, j, k = self.shape
+        return Grid((i, j, k), np.diag([*self.spacing_mm, 1]))
+
+
+def image_digest(image: Volume) -> str:
+    return _digest(image.oriented(AXES).array, np.float32)
+
+
+def intensities(channel: Array, modality: Modality | None = None) -> Intensities:
+    step = max(1, round((channel.size / SAMPLED_VOXELS) ** (1 / 3)))
+    sample = channel[::step, ::step, ::step]
+    low, high = np.percentile(sample.astype(np.float32), [0.5, 99.5]).tolist()
+    zero_share = float((sample == 0).mean())
+    return Intensities(modality=modality, low=low, high=high, zero_share=zero_share)
+
+
+def measure_case(case: Case, reading: MaskReading) -> tuple[CaseStats, Scan, Regions]:
+    scan, modalities = read_image(case.images)
+    regions = read_regions(case.labels, scan, reading)
+    image = scan.volume.oriented(AXES)
+    codes = Volume(regions.codes, regions.grid).oriented(AXES).array
+    box = occupied_box(image.array)
+    warnings = [*scan.warnings, *regions.warnings]
+    if any(channel.min() == channel.max() for channel in image.array):
+        warnings.append("The image has the same value in every voxel.")
+    if np.count_nonzero(codes[box]) < np.count_nonzero(codes):
+        warnings.append("The mask reaches into the image's empty border, which is not trained on.")
+
+    pixels = image_digest(image)
+    position = (np.round(image.grid.affine, 2) + 0.0).tolist()
+    legend = [sorted(map(str, sources)) for sources in regions.sources]
+    stats = CaseStats(
+        image_digest=pixels,
+        digest=short_hash([pixels, position, _digest(codes[None], codes.dtype), legend]),
+        shape=tuple(span.stop - span.start for span in box),
+        spacing_mm=tuple(np.round(image.grid.spacing_mm, 5).tolist()),
+        centre_mm=tuple(image.grid.to_world([(s.start + s.stop - 1) / 2 for s in box]).tolist()),
+        channels=tuple(map(intensities, image.array, modalities)),
+        regions=tuple(_measure_regions(image, codes, regions)),
+        unwanted=tuple(regions.unwanted.items()),
+        patient=scan.source.patient_digest,
+        warnings=tuple(dict.fromkeys(warnings)),
+        notes=regions.notes,
+    )
+    return stats, scan, regions
+
+
+def cached_stats(case: Case, reading: MaskReading, folder: Path) -> CaseStats:
+    """The case's survey, read again only if one of its files has been touched."""
+    path = folder / f"{short_hash(_signature(case, reading))}.json"
+    with suppress(OSError, ValidationError):
+        return CaseStats.model_validate_json(path.read_bytes())
+    stats = measure_case(case, reading)[0]
+    with suppress(SegtrainError):
+        write_text(path, stats.model_dump_json())
+    return stats
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:24]
+
+
+def _signature(case: Case, reading: MaskReading) -> list[object]:
+    stats: list[object] = []
+    with suppress(OSError):  # Reading the case will say what is wrong.
+        for path in case.paths:
+            for stat in map(Path.stat, scan_files(path)):
+                stats.append((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
+    wanted = reading.wanted and sorted(map(repr, reading.wanted))
+    files = [case.images, case.labels]
+    return [
+        STATS_VERSION,
+        files,
+        stats,
+        wanted,
+        reading.ignore,
+        reading.align,
+        reading.names_first,
+    ]
+
+
+def _digest(array: Array, dtype: np.typing.DTypeLike) -> str:
+    hashed = hashlib.sha256(repr(array.shape).encode())
+    for channel in array:
+        for plane in channel.T:
+            hashed.update(np.ascontiguousarray(plane, dtype).data)
+    return hashed.hexdigest()[:24]
+
+
+def _measure_regions(image: Volume, codes: Array, regions: Regions) -> Iterator[RegionStats]:
+    step = math.ceil(max(1, int(np.count_nonzero(codes))) / INTENSITY_SAMPLES)
+    for code, reversed_box in enumerate(ndimage.find_objects(codes.T), start=1):
+        if reversed_box is None or not regions.sources[code]:
+            continue
+        box = reversed_box[::-1]
+        mask = codes[box] == code
+        profiles = [mask.sum(axis=others) for others in ((1, 2), (0, 2), (0, 1))]
+        centre = [
+            span.start + np.average(np.arange(len(profile)), weights=profile)
+            for span, profile in zip(box, profiles, strict=True)
+        ]
+        lines = (np.moveaxis(mask, axis, 0) for axis in range(3))
+        yield RegionStats(
+            sources=tuple(sorted(regions.sources[code], key=str)),
+            voxels=int(profiles[0].sum()),
+            centre_mm=tuple(image.grid.to_world(centre).tolist()),
+            runs=tuple(int(m[0].sum() + np.count_nonzero(m[1:] > m[:-1])) for m in lines),
+            samples=tuple(tuple(c[box].T[mask.T][::step].tolist()) for c in image.array),
+        )

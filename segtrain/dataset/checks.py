@@ -1,0 +1,118 @@
+"""What can be wrong with surveyed data. Each check returns findings, and none raises."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from segtrain.dataset.case_stats import CaseStats
+from segtrain.dataset.classes import present_classes
+from segtrain.dataset.regions import folded
+from segtrain.dataset.splits import Split
+from segtrain.discovery.cases import Case
+from segtrain.errors import Finding, join_truncated
+from segtrain.plan import Labelling
+
+StatsByCase = Mapping[str, CaseStats]
+PATIENT_IN_ID = re.compile(r"(?<![a-z])(?:patient|subject|sub|pat)[-_ ]?[a-z]*\d+", re.IGNORECASE)
+
+
+def check_reading(case_stats: StatsByCase) -> Iterator[Finding]:
+    for case, stats in case_stats.items():
+        yield from (Finding("warning", warning, case=case) for warning in stats.warnings)
+        yield from (Finding("note", note, case=case) for note in stats.notes)
+
+
+def check_channels(case_stats: StatsByCase, expected: int | None) -> Iterator[Finding]:
+    """With no number `expected`, that of most cases is."""
+    counts = Counter(len(stats.channels) for stats in case_stats.values())
+    for case, stats in case_stats.items():
+        expected = expected or counts.most_common(1)[0][0]
+        if len(stats.channels) != expected:
+            message = f"The image's number of channels is {len(stats.channels)}, not {expected}."
+            yield Finding("error", message, "Mend it, or leave it out with data.exclude.", case)
+
+
+def check_unwanted(
+    cases: Sequence[Case], case_stats: StatsByCase, labelling: Labelling, chosen_by_user: bool
+) -> Iterator[Finding]:
+    """Values and ROIs that are in no class: background by choice, or an error in the data."""
+    sources = [source for target in labelling.classes for source in target.sources]
+    if chosen_by_user:
+        unwanted = {source for stats in case_stats.values() for source, _ in stats.unwanted}
+        if unwanted:
+            listed = join_truncated(sorted(unwanted, key=lambda s: (isinstance(s, str), s)))
+            yield Finding("note", f"Not in data.classes, and so background: {listed}.")
+        for name, stats in case_stats.items():
+            rois = [source for source, _ in stats.unwanted if isinstance(source, str)]
+            if rois and not stats.regions:
+                message = (
+                    f"No ROI is {join_truncated(sources)}, so the mask is empty. "
+                    f"It has {join_truncated(rois)}."
+                )
+                yield Finding("warning", message, "Add other spellings to data.classes.", name)
+        return
+    known = join_truncated(f"{target.name}={target.value}" for target in labelling.classes)
+    for case in cases:
+        for value, voxels in case_stats[case.id].unwanted:
+            yield Finding(
+                "error",
+                f"{case.labels} holds the value {value} ({voxels} voxels), which is in no class.",
+                f"The classes are {known}. Add it to data.classes or set data.ignore: {value}.",
+                case.id,
+            )
+
+
+def check_classes(case_stats: StatsByCase, labelling: Labelling, split: Split) -> Iterator[Finding]:
+    present = {n for case in split.train for n in present_classes(case_stats[case], labelling)}
+    if not present:
+        found = {source for stats in case_stats.values() for source, _ in stats.unwanted}
+        held = f" The masks hold {join_truncated(sorted(found, key=str))}." if found else ""
+        message = f"No training case has a voxel of any class.{held}"
+        yield Finding("error", message, "Check data.labels and data.classes.")
+        return
+    for number, target in enumerate(labelling.classes):
+        if number not in present:
+            message = f"No training case has the class {target.name}, so it cannot be learned."
+            yield Finding("warning", message, "Check its value or name in data.classes.")
+        if labelling.ignore in folded(target.sources):
+            message = f"{labelling.ignore} is both data.ignore and a value of {target.name}."
+            yield Finding("error", message, "Remove it from one of them.")
+
+
+def check_leaks(case_stats: StatsByCase, split: Split) -> Iterator[Finding]:
+    """The same scan, or the same patient, on both sides of the split."""
+    trained = {own: case for case in split.train for own in _identities(case, case_stats)}
+    for case in (*split.val, *split.test):
+        if shared := [own for own in _identities(case, case_stats) if own in trained]:
+            yield Finding(
+                "warning",
+                f"It is held out, but {shared[0][0]} {trained[shared[0]]}, which is trained on.",
+                "Its score will be too high. Set data.group to keep such cases together.",
+                case,
+            )
+
+
+def check_groups(cases: Sequence[Case], case_stats: StatsByCase) -> Iterator[Finding]:
+    """The same scan or patient in two groups of `cases`, which another fold would part."""
+    first: dict[tuple[str, str], Case] = {}
+    pairs: dict[str, None] = {}
+    for case in cases:
+        for identity in _identities(case.id, case_stats):
+            if (other := first.setdefault(identity, case)).group != case.group:
+                pairs[f"{other.id} with {case.id}"] = None
+    if pairs:
+        yield Finding(
+            "warning",
+            f"Some cases seem to be the same scan or patient: {join_truncated(pairs)}. "
+            "Other folds may train "
+            "on one and score the other.",
+            "Set data.group to keep such cases together.",
+        )
+
+
+def _identities(case: str, case_stats: StatsByCase) -> Iterator[tuple[str, str]]:
+    yield "has the same image as", case_stats[case].image_digest
+    if patient := case_stats[case].patient:
+        yield "has the same DICOM patient id as", patient
+    if named := PATIENT_IN_ID.search(case):
+        yield "seems, by its name, to be the same patient as", named[0].casefold()

@@ -1,0 +1,104 @@
+"""Which classes there are, how they lie to one another, and what values predictions carry."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal
+
+from segtrain.config import DataConfig
+from segtrain.dataset.case_stats import CaseStats, RegionStats
+from segtrain.dataset.regions import folded
+from segtrain.discovery.cases import Dataset
+from segtrain.errors import Finding
+from segtrain.plan import Labelling, LabelSource, Target
+
+Classes = Mapping[str, Sequence[LabelSource]]
+# Drawn one by one, neighbours overlap a little, and an inner class pokes out a little.
+SLIVER_SHARE = 0.05
+
+
+def declared_classes(data: DataConfig, dataset: Dataset) -> Classes | None:
+    """The config's classes, or dataset.json's. The config may use dataset.json's names."""
+    if data.classes is None:
+        return dataset.classes
+    known = {folded([name]): values for name, values in (dataset.classes or {}).items()}
+    return {
+        name: [value for source in sources for value in known.get(folded([source]), [source])]
+        for name, sources in data.classes.items()
+    }
+
+
+def regions_of(stats: CaseStats, sources: Collection[LabelSource]) -> list[RegionStats]:
+    wanted = folded(sources)
+    return [region for region in stats.regions if wanted & folded(region.sources)]
+
+
+def present_classes(stats: CaseStats, labelling: Labelling) -> frozenset[int]:
+    found = folded([source for region in stats.regions for source in region.sources])
+    return frozenset(n for n, c in enumerate(labelling.classes) if found & folded(c.sources))
+
+
+def find_labelling(
+    declared: Classes | None, ignore: int | None, case_stats: Collection[CaseStats]
+) -> tuple[Labelling, list[Finding]]:
+    voxels: Counter[tuple[LabelSource, ...]] = Counter()
+    for region in (region for stats in case_stats for region in stats.regions):
+        voxels[region.sources] += region.voxels
+    classes = declared or _classes_found(voxels)
+    by_value = all(isinstance(s, int) for sources in classes.values() for s in sources)
+    if by_value:
+        # Declared values say how classes lie, even those that no mask holds.
+        voxels.update((value,) for sources in classes.values() for value in sources)
+
+    names, sources = list(classes), [tuple(sources) for sources in classes.values()]
+    parts = [{part for part in voxels if folded(part) & folded(own)} for own in sources]
+    sizes = [sum(voxels[part] for part in own) for own in parts]
+    inside: list[list[int]] = [[] for _ in names]
+    findings, overlapping = [], False
+    for pair in itertools.combinations(range(len(names)), 2):
+        outer, inner = sorted(pair, key=lambda n: -sizes[n])
+        if not (shared := sum(voxels[part] for part in parts[outer] & parts[inner])):
+            continue
+        # Classes that share a value were meant to. Only drawn outlines overlap by accident.
+        slack = 0 if folded(sources[outer]) & folded(sources[inner]) else SLIVER_SHARE
+        if shared >= (1 - slack) * sizes[inner] and shared < (1 - slack) * sizes[outer]:
+            inside[inner].append(outer)
+        elif shared > slack * sizes[inner]:
+            overlapping = True
+        else:
+            first, second = (names[n] for n in pair)
+            message = f"{first} and {second} overlap in {shared} voxels, which go to {second}."
+            findings.append(Finding("warning", message, "Reorder data.classes to change that."))
+
+    values = _own_values(sources, inside) if by_value else list(range(1, len(names) + 1))
+    arrangement: Literal["exclusive", "nested", "overlapping"] = "exclusive"
+    if overlapping or len(set(values)) < len(values):
+        arrangement, inside, findings = "overlapping", [[] for _ in names], []
+    elif any(inside):
+        arrangement = "nested"
+    targets = (
+        Target(name=name, sources=own, value=value, inside=tuple(outer))
+        for name, own, value, outer in zip(names, sources, values, inside, strict=True)
+    )
+    return Labelling(classes=tuple(targets), arrangement=arrangement, ignore=ignore), findings
+
+
+def _classes_found(combinations: Collection[tuple[LabelSource, ...]]) -> Classes:
+    found = {folded([source]): source for sources in combinations for source in sources}
+    values = sorted(source for source in found.values() if isinstance(source, int))
+    names = sorted((s for s in found.values() if isinstance(s, str)), key=str.casefold)
+    ordered: list[LabelSource] = [*values, *names]
+    return {default_name(source): [source] for source in ordered}
+
+
+def default_name(source: LabelSource) -> str:
+    return source if isinstance(source, str) else f"class_{source}"
+
+
+def _own_values(sources: list[tuple[LabelSource, ...]], inside: list[list[int]]) -> list[int]:
+    """Each class's first value that no inner class has."""
+    values = []
+    for number, own in enumerate(sources):
+        taken = {s for n, outer in enumerate(inside) if number in outer for s in sources[n]}
+        values.append(int(next((s for s in own if s not in taken), own[0])))
+    return values

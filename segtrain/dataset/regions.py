@@ -1,0 +1,160 @@
+"""A case's mask, however it is stored, as regions; and regions as classes."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from segtrain.discovery.cases import LabelFiles
+from segtrain.geometry import Array, Grid
+from segtrain.io import Mask, Scan, read_mask
+from segtrain.io.mask_files import as_label
+from segtrain.labels import LabelMap, Painter, count_codes, look_up
+from segtrain.plan import Labelling, LabelSource
+
+Align = Literal["world", "index"]
+
+BY_NUMBER = "No ROI or segment has the name of a class, so they are matched by their numbers."
+
+
+def folded(sources: Collection[LabelSource]) -> frozenset[LabelSource]:
+    """Sources as they are compared: names ignore case and outer spaces."""
+    return frozenset(s.strip().casefold() if isinstance(s, str) else s for s in sources)
+
+
+@dataclass(frozen=True)
+class MaskReading:
+    """What to take from a mask."""
+
+    wanted: frozenset[LabelSource] | None  # folded; None takes everything
+    ignore: int | None = None
+    align: Align = "world"
+    names_first: bool = False  # every class has a name, so a segment's number is a last resort
+
+    @classmethod
+    def of(
+        cls, classes: Collection[Collection[LabelSource]], ignore: int | None, align: Align
+    ) -> "MaskReading":
+        """For classes with these sources. With no classes, it takes everything."""
+        wanted = folded([source for sources in classes for source in sources])
+        is_named = all(any(isinstance(s, str) for s in sources) for sources in classes)
+        return cls(wanted or None, ignore, align, is_named)
+
+    @classmethod
+    def for_classes(cls, labelling: Labelling, align: Align) -> "MaskReading":
+        return cls.of([target.sources for target in labelling.classes], labelling.ignore, align)
+
+    def wants(self, source: LabelSource) -> bool:
+        return self.wanted is None or bool(folded([source]) & self.wanted)
+
+
+@dataclass(frozen=True, eq=False)
+class Regions:
+    """A code a voxel, and for each code the mask values or ROIs that its voxels have."""
+
+    codes: Array
+    grid: Grid
+    sources: tuple[frozenset[LabelSource], ...]
+    ignored: int | None = None
+    unwanted: Mapping[LabelSource, int] = field(default_factory=dict)  # with its voxels, if counted
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def as_classes(self, labelling: Labelling) -> LabelMap:
+        members = np.zeros((len(self.sources), len(labelling.classes)), bool)
+        for code, sources in enumerate(self.sources):
+            claims = [
+                number
+                for number in labelling.painting_order
+                if folded(labelling.classes[number].sources) & folded(sources)
+            ]
+            if claims and labelling.arrangement != "overlapping":
+                claims = [claims[-1], *labelling.classes[claims[-1]].inside]
+            members[code, claims] = True
+        return LabelMap(self.codes, self.grid, members, self.ignored)
+
+
+def read_regions(files: LabelFiles, scan: Scan, reading: MaskReading) -> Regions:
+    grid = scan.volume.grid
+    named: dict[LabelSource | None, Path] = {}
+    if isinstance(files, Path):
+        named = {None: files}
+    elif files is not None:
+        named = {name: path for name, path in files.items() if reading.wants(name)}
+
+    painter = Painter(np.zeros(grid.shape, np.uint8, order="F"))
+    sources: list[LabelSource] = []
+    unwanted: dict[LabelSource, int] = {}
+    warnings: dict[str, None] = {}
+    notes: dict[str, None] = {}
+    unlabelled = -1
+    for name, path in named.items():
+        mask = read_mask(path, grid, scan.source, reading.align, reading.ignore)
+        if name is None and mask.values is not None:
+            return _regions_of_values(mask, mask.values.array, grid, reading)
+        warnings |= dict.fromkeys(mask.warnings)
+        notes |= dict.fromkeys(mask.notes)
+        for source, voxels in _parts(mask, name, reading, unwanted):
+            if isinstance(source, int) and reading.names_first:
+                warnings[BY_NUMBER] = None
+            if source is not None:
+                sources.append(source)
+            painter.add(unlabelled if source is None else len(sources) - 1, voxels)
+
+    codes, ignored = painter.codes, None
+    if is_ignored := [n for n, found in enumerate(painter.combinations) if unlabelled in found]:
+        ignored = is_ignored[0]
+        table = np.arange(len(painter.combinations), dtype=codes.dtype)
+        table[is_ignored] = ignored
+        codes = look_up(table, codes)
+    found = tuple(
+        frozenset(() if unlabelled in numbers else (sources[n] for n in numbers))
+        for numbers in painter.combinations
+    )
+    return Regions(codes, grid, found, ignored, unwanted, tuple(warnings), tuple(notes))
+
+
+def _parts(
+    mask: Mask, name: LabelSource | None, reading: MaskReading, unwanted: dict[LabelSource, int]
+) -> Iterator[tuple[LabelSource | None, NDArray[np.bool_]]]:
+    """The wanted parts of a class's file, a SEG or an RTSTRUCT. None is the unlabelled part."""
+    if mask.values is not None:
+        yield name, mask.values.array != 0
+        if reading.ignore is not None:
+            yield None, mask.values.array == as_label(reading.ignore)
+    by_name = reading.names_first and any(reading.wants(each.name) for each in mask.segments)
+    for segment in mask.segments:
+        own: list[LabelSource] = [segment.name] if by_name else [segment.name, segment.number]
+        options = own if name is None else [name]
+        if chosen := [option for option in options if reading.wants(option)]:
+            yield chosen[0], segment.fill()
+        else:
+            unwanted[segment.name] = 0
+
+
+def _regions_of_values(mask: Mask, values: Array, grid: Grid, reading: MaskReading) -> Regions:
+    if values.dtype.itemsize > 2:
+        distinct, inverse = np.unique(values, return_inverse=True)
+        values = inverse.reshape(values.shape)
+    else:
+        distinct = np.arange(int(values.max()) + 1)
+    counts = count_codes(values, len(distinct))
+    table = np.zeros(len(distinct), np.uint8)
+    sources: list[frozenset[LabelSource]] = [frozenset()]
+    unwanted: dict[LabelSource, int] = {}
+    ignored = None
+    for index in np.flatnonzero(counts):
+        value = int(distinct[index])
+        if value == as_label(reading.ignore):
+            table[index] = ignored = len(sources)
+            sources.append(frozenset())
+        elif value and reading.wants(value):
+            table[index] = len(sources)
+            sources.append(frozenset([value]))
+        elif value:
+            unwanted[value] = int(counts[index])
+    codes = look_up(table, values)
+    return Regions(codes, grid, tuple(sources), ignored, unwanted, mask.warnings, mask.notes)

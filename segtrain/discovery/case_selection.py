@@ -1,0 +1,145 @@
+"""From candidates to cases: what is excluded, what is faulty, and each case's group and split."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Literal
+
+from segtrain.config import DataConfig
+from segtrain.discovery.candidates import Candidate
+from segtrain.discovery.cases import Case
+from segtrain.discovery.patterns import field_key
+from segtrain.errors import Finding, InputError, join_truncated
+from segtrain.io.names import unique_names
+
+_SPLITS: dict[str, Literal["train", "val", "test"] | None] = {
+    **dict.fromkeys(("train", "training", "tr"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "ts"), "test"),
+    "": None,
+}
+
+
+def select_cases(
+    candidates: list[Candidate], data: DataConfig
+) -> tuple[tuple[Case, ...], list[Finding]]:
+    for column in data.exclude:
+        _require_column("data.exclude", column, candidates)
+    if data.group:
+        _require_column("data.group", data.group, candidates)
+    kept, findings = _without_excluded(candidates, data.exclude)
+    findings += _unpaired(kept)
+    by_id = defaultdict(list)
+    for candidate in kept:
+        if not candidate.lacks:
+            by_id[candidate.id].append(candidate)
+    good = []
+    for name in sorted(by_id):
+        errors = list(_errors(by_id[name], data.group))
+        findings += errors
+        good += [] if errors else by_id[name]
+    stems = unique_names(candidate.id for candidate in good)
+    cases = tuple(_case(*pair, data.group) for pair in zip(good, stems, strict=True))
+    return cases, [*findings, *_shared_masks(cases), *_missing_class_files(cases, data)]
+
+
+def _value(candidate: Candidate, column: str) -> str | None:
+    key = field_key(column)
+    return candidate.fields.get(key, candidate.id if key in ("id", "case") else None)
+
+
+def _require_column(setting: str, column: str, candidates: list[Candidate]) -> None:
+    if candidates and all(_value(candidate, column) is None for candidate in candidates):
+        known = dict.fromkeys(["id", *(key for c in candidates for key in c.fields)])
+        raise InputError(
+            f"{setting} names {column!r}, which is no column of a table and no field of a "
+            f"pattern. Choose from {', '.join(known)}, or add it as one."
+        )
+
+
+def _without_excluded(
+    candidates: list[Candidate], exclude: Mapping[str, tuple[str, ...]]
+) -> tuple[list[Candidate], list[Finding]]:
+    kept, findings = candidates, []
+    for column, values in exclude.items():
+        unwanted = set(values)
+        kept = [candidate for candidate in kept if _value(candidate, column) not in unwanted]
+        if idle := sorted(unwanted - {_value(candidate, column) for candidate in candidates}):
+            message = f"data.exclude names the {column} {join_truncated(idle)}, which no case has."
+            findings.append(Finding("warning", message, "Check the spelling and leading zeros."))
+    if len(kept) < len(candidates):
+        count = f"{len(candidates) - len(kept)} of {len(candidates)}"
+        findings.append(Finding("note", f"data.exclude leaves out {count} cases."))
+    return kept, findings
+
+
+def _unpaired(candidates: list[Candidate]) -> Iterator[Finding]:
+    """Many collections are only partly labelled, so these do not stop the work."""
+    for lacks, setting in (("mask", "labels"), ("image", "images")):
+        if names := [candidate.id for candidate in candidates if candidate.lacks == lacks]:
+            yield Finding(
+                "warning",
+                f"Left out for having no {lacks}: {join_truncated(names)}.",
+                f"Add the files, correct data.{setting}, or list them in data.exclude.",
+                names[0] if len(names) == 1 else None,
+            )
+
+
+def _errors(namesakes: list[Candidate], group: str | None) -> Iterator[Finding]:
+    first = namesakes[0]
+    remedy = "Correct that, or leave the case out with data.exclude."
+    if len(namesakes) > 1:
+        places = [c.place or str(c.images[0] if c.images else c.id) for c in namesakes]
+        yield Finding("error", f"the id is repeated ({'; '.join(places)}).", remedy, first.id)
+    problems = list(first.problems)
+    if (split := first.fields.get("split", "")).lower() not in _SPLITS:
+        problems.append(f"its split is {split!r}, and not train, val or test")
+    if group and not _value(first, group) and not problems:
+        problems.append(f"it has no {group} to group it by")
+    place = f" ({first.place})" if first.place and first.place != first.id else ""
+    for problem in problems:
+        yield Finding("error", f"{problem}{place}.", remedy, first.id)
+
+
+def _case(candidate: Candidate, file_stem: str, group: str | None) -> Case:
+    return Case(
+        id=candidate.id,
+        file_stem=file_stem,
+        images=candidate.images,
+        labels=candidate.labels,
+        group=(_value(candidate, group) if group else None) or candidate.id,
+        split=_SPLITS[candidate.fields.get("split", "").lower()],
+    )
+
+
+def _shared_masks(cases: tuple[Case, ...]) -> Iterator[Finding]:
+    users = defaultdict(list)
+    for case in cases:
+        if isinstance(case.labels, Path):
+            users[case.labels].append(case)
+    shared = [(path, own) for path, own in users.items() if len({c.group for c in own}) > 1]
+    if shared:
+        path, own = shared[0]
+        others = f" So are {len(shared) - 1} other masks." if len(shared) > 1 else ""
+        yield Finding(
+            "warning",
+            f"{path} is the mask of several cases: {join_truncated(c.id for c in own)}.{others}",
+            "Correct data.labels, or keep such cases together with data.group.",
+        )
+
+
+def _missing_class_files(cases: tuple[Case, ...], data: DataConfig) -> Iterator[Finding]:
+    files = {case.id: case.labels for case in cases if isinstance(case.labels, Mapping)}
+    names = {name for by_class in files.values() for name in by_class}
+    if data.classes:
+        wanted = {str(value).casefold() for values in data.classes.values() for value in values}
+        names = {name for name in names if name.casefold() in wanted}
+    for name in sorted(names):
+        if without := [case for case, by_class in files.items() if name not in by_class]:
+            yield Finding(
+                "warning",
+                f"There is no file of the class {name} for {join_truncated(without)}, "
+                "so it counts as "
+                "absent there.",
+                "If it was only not labelled, list those cases in data.exclude.",
+            )

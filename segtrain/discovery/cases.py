@@ -1,0 +1,40 @@
+"""What a data set is made of, before any voxel is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from segtrain.errors import Finding
+
+LabelFiles = Path | Mapping[str, Path] | None
+
+
+@dataclass(frozen=True)
+class Case:
+    """One labelled scan."""
+
+    id: str  # as the user knows it; unique, and may hold any text
+    file_stem: str  # the id made safe as one file name; unique, ignoring case
+    images: tuple[Path, ...]  # a path a channel, or one 4D file
+    labels: Path | Mapping[str, Path] | None  # one file, a file a class, or an empty mask
+    group: str  # the id, unless `data.group` is set
+    split: Literal["train", "val", "test"] | None = None
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        labels = [self.labels] if isinstance(self.labels, Path) else (self.labels or {}).values()
+        return (*self.images, *labels)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The cases that a config names, with what their folder declares about them."""
+
+    cases: tuple[Case, ...]  # sorted by id
+    channels: tuple[str, ...] = ()  # names, if the config or dataset.json gives any
+    modalities: tuple[Literal["ct", "mr", "pet"] | None, ...] = ()  # from dataset.json
+    classes: Mapping[str, tuple[int, ...]] | None = None  # from dataset.json; no background
+    ignore: int | None = None  # from dataset.json
+    folds: tuple[frozenset[str], ...] = ()  # each fold's held-out ids, from splits_final.json
+    findings: tuple[Finding, ...] = ()

@@ -1,0 +1,147 @@
+"""From the `data` section of a config to its cases, without reading a voxel."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from segtrain.config import DataConfig
+from segtrain.discovery.candidates import Candidate
+from segtrain.discovery.case_selection import select_cases
+from segtrain.discovery.cases import Case, Dataset
+from segtrain.discovery.dataset_json import (
+    Declaration,
+    find_splits_file,
+    read_declaration,
+    read_splits,
+)
+from segtrain.discovery.layouts import declared_candidates, plain_patterns
+from segtrain.discovery.listing import Listings, exists
+from segtrain.discovery.pairing import pair_files
+from segtrain.discovery.patterns import Pattern, field_key
+from segtrain.discovery.table import Table, read_table
+from segtrain.errors import Finding, InputError, join_truncated, refuse_errors
+
+
+def find_cases(data: DataConfig) -> Dataset:
+    """The usable cases, with a finding for each of the rest. Having none at all is an error."""
+    if not exists(data.root) or not data.root.is_dir():
+        found = "is a file" if exists(data.root) else "does not exist"
+        raise InputError(f"{data.root} {found}. Set `data`, or data.root, to the folder of scans.")
+    table = read_table(data.table, _expected_columns(data)) if data.table else None
+    declaration = _declaration(data)
+    candidates = _candidates(data, table, declaration)
+    cases, findings = select_cases(candidates, data)
+    if not cases:
+        refuse_errors(findings)
+        raise InputError(f"no case is left in {data.root}. Check its folders and data.exclude.")
+    folds, fold_findings = _given_folds(data.root, cases)
+    dataset = Dataset(cases, folds=folds, findings=(*findings, *fold_findings))
+    if declaration:
+        dataset = replace(dataset, classes=declaration.classes, ignore=declaration.ignore)
+    if declaration and not data.images:
+        return replace(dataset, channels=declaration.channels, modalities=declaration.modalities)
+    return replace(dataset, channels=tuple(data.images) if isinstance(data.images, dict) else ())
+
+
+def _image_patterns(data: DataConfig) -> list[str]:
+    if isinstance(data.images, dict):
+        return list(data.images.values())
+    return [data.images] if data.images else []
+
+
+def _expected_columns(data: DataConfig) -> set[str]:
+    patterns = [Pattern(text, data.root) for text in (*_image_patterns(data), data.labels or "")]
+    named = map(field_key, filter(None, (*data.exclude, data.group)))
+    return {*named, *(key for pattern in patterns for key in pattern.fields)}
+
+
+def _declaration(data: DataConfig) -> Declaration | None:
+    """A dataset.json describes the masks of labelsTr, and no others that a pattern may name."""
+    path = data.root / "dataset.json"
+    applies = data.labels is None or data.labels.removeprefix("./").startswith("labelsTr/")
+    return read_declaration(path) if applies and exists(path) else None
+
+
+def _candidates(
+    data: DataConfig, table: Table | None, declaration: Declaration | None
+) -> list[Candidate]:
+    images, labels, root = _image_patterns(data), data.labels, data.root
+    if table and not images and (column := table.first_of("image", "images")):
+        images, root = [f"{{{column}}}"], _root_of_paths(data.root, table, column)
+    if table and not labels and images and (column := table.first_of("label", "labels", "mask")):
+        labels = f"{{{column}}}"
+    if images and labels:
+        return pair_files(root, images, labels, table)
+    if images or labels:
+        given, missing = ("images", "labels") if images else ("labels", "images")
+        columns = f" {table.describe_columns()}" if table else ""
+        raise InputError(
+            f"the {given} are given, but not the {missing}.{columns} Set data.{missing} to a "
+            f"pattern, or give a table with the column `{missing[:-1]}`."
+        )
+    candidates = _layout_candidates(root, declaration, table)
+    return _joined(candidates, table) if table else candidates
+
+
+def _root_of_paths(root: Path, table: Table, column: str) -> Path:
+    """Paths in a table start at the root, or at the table if only that finds any."""
+    for folder in (root, table.path.parent):
+        if any(exists(Pattern(f"{{{column}}}", folder).path(row.cells)) for row in table.rows):
+            return folder
+    return root
+
+
+def _layout_candidates(
+    root: Path, declaration: Declaration | None, table: Table | None
+) -> list[Candidate]:
+    if declaration and (candidates := declared_candidates(root, declaration)):
+        return candidates
+    if patterns := plain_patterns(root):
+        return pair_files(root, *patterns, table=None)
+    columns = f" {table.describe_columns()} None is `image`." if table else ""
+    raise InputError(
+        f"found no cases in {root}, "
+        f"which holds {join_truncated(Listings().names(root)) or 'nothing'}. "
+        f"It is no Decathlon or nnU-Net folder, nor images/ beside labels/.{columns} "
+        f"Set data.images and data.labels, or run `segtrain init {root}`."
+    )
+
+
+def _joined(candidates: list[Candidate], table: Table) -> list[Candidate]:
+    """The cases of a layout that a table names, in whichever column holds their ids."""
+    by_id = {candidate.id: candidate for candidate in candidates}
+    hits = {key: sum(row.cells[key] in by_id for row in table.rows) for key in table.columns}
+    column = max(hits, key=hits.__getitem__)
+    if not hits[column]:
+        raise InputError(
+            f"no column of {table.path} holds case ids, such as {candidates[0].id!r}. "
+            "Add one, or set data.images and data.labels."
+        )
+    joined = []
+    for row in table.rows:
+        name = row.cells[column] or table.place(row)
+        found = by_id.get(name) or Candidate(name, problems=["the folder has no such case"])
+        problems = [*found.problems, *([f"its {found.lacks} is missing"] if found.lacks else [])]
+        joined.append(
+            Candidate(name, row.cells, found.images, found.labels, table.place(row), problems)
+        )
+    return joined
+
+
+def _given_folds(
+    root: Path, cases: tuple[Case, ...]
+) -> tuple[tuple[frozenset[str], ...], list[Finding]]:
+    path = find_splits_file(root)
+    if path is None or any(case.split for case in cases):
+        return (), []
+    ids, splits = {case.id for case in cases}, read_splits(path)
+    if not any(val & ids for _, val in splits):
+        message = f"{path} holds out none of these cases, so it is not used."
+        return (), [Finding("warning", message, "Correct its ids, or remove it.")]
+    findings = [Finding("note", f"The {len(splits)} folds are those of {path}.")]
+    if unlisted := sorted({name for train, val in splits for name in ids - train - val}):
+        message = (
+            f"Some folds of {path} do not list {join_truncated(unlisted)}, "
+            "which will be trained on."
+        )
+        findings.append(Finding("warning", message, "To leave them out, set data.exclude."))
+    return tuple(val & ids for _, val in splits), findings

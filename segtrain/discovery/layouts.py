@@ -1,0 +1,94 @@
+"""Folders that describe themselves: Decathlon and nnU-Net, and plain images/ beside labels/."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from segtrain.discovery.candidates import Candidate
+from segtrain.discovery.dataset_json import Declaration, Listed
+from segtrain.discovery.listing import Listings, distinct_names, exists, split_suffix
+from segtrain.io import is_scan
+
+_IMAGE_FOLDER = re.compile(r"(images?|imgs?|scans?|volumes?)(_?tr)?", re.IGNORECASE)
+_LABEL_FOLDER = re.compile(r"(labels?|masks?|segs?|segmentations?|gt)(_?tr)?", re.IGNORECASE)
+CHANNEL_NUMBER = re.compile(r"(.+)_(\d{4})")
+
+
+def plain_patterns(root: Path) -> tuple[list[str], str] | None:
+    """The patterns of a folder of images beside a folder of masks that have the same names."""
+    listings = Listings()
+    images = [name for name in listings.names(root) if _IMAGE_FOLDER.fullmatch(name)]
+    labels = [name for name in listings.names(root) if _LABEL_FOLDER.fullmatch(name)]
+    if len(images) != 1 or len(labels) != 1:
+        return None
+    image_stems, label_stems = (
+        {split_suffix(name)[0] for name in listings.names(root / folder)}
+        for folder in (images[0], labels[0])
+    )
+    endings = [""]
+    if not image_stems & label_stems:
+        numbered = filter(None, map(CHANNEL_NUMBER.fullmatch, image_stems))
+        endings = sorted({f"_{match[2]}" for match in numbered if match[1] in label_stems})
+    if not endings:
+        return None
+    return [f"{images[0]}/{{id}}{ending}" for ending in endings], f"{labels[0]}/{{id}}"
+
+
+def declared_candidates(root: Path, declaration: Declaration) -> list[Candidate]:
+    """The cases of a folder with a dataset.json."""
+    channels = max(len(declaration.channels), 1)
+    if declaration.cases is None:
+        candidates = _nnunet_candidates(root, channels, declaration.file_ending)
+    else:
+        candidates = _listed_candidates(declaration.cases, channels)
+    for candidate in candidates:
+        assert isinstance(candidate.labels, Path)
+        files = [*(("image", path) for path in candidate.images), ("mask", candidate.labels)]
+        candidate.problems += [f"its {what} {p} is missing" for what, p in files if not exists(p)]
+    return candidates
+
+
+def _listed_candidates(cases: Sequence[Listed], channels: int) -> list[Candidate]:
+    names = distinct_names([case.images[0] for case in cases])
+    candidates = []
+    for case, name in zip(cases, names, strict=True):
+        images = case.images
+        # nnU-Net v1 lists `case.nii.gz` and stores `case_0000.nii.gz`.
+        if len(images) == 1 and not exists(images[0]) and exists(channel_file(images[0], 0)):
+            images = tuple(channel_file(images[0], number) for number in range(channels))
+        fields = {"split": case.split} if case.split else {}
+        candidates.append(Candidate(case.id or name, fields, images, case.label))
+    return candidates
+
+
+def channel_file(path: Path, number: int) -> Path:
+    stem, suffix = split_suffix(path.name)
+    return path.with_name(f"{stem}_{number:04d}{suffix}")
+
+
+def _nnunet_candidates(root: Path, channels: int, file_ending: str) -> list[Candidate]:
+    images, labels = (_scans_by_stem(root / name, file_ending) for name in ("imagesTr", "labelsTr"))
+    numbered = [CHANNEL_NUMBER.fullmatch(stem) for stem in images if stem not in labels]
+    files_of = Counter(match[1] for match in numbered if match)
+    unnumbered = [stem for stem in images if not CHANNEL_NUMBER.fullmatch(stem)]
+    candidates = []
+    for name in sorted({*labels, *files_of, *unnumbered}):
+        stems = [f"{name}_{number:04d}" for number in range(channels)]
+        if name in images and name not in files_of:
+            stems = [name]
+        paths = tuple(images.get(s, root / "imagesTr" / f"{s}{file_ending}") for s in stems)
+        mask = labels.get(name, root / "labelsTr" / f"{name}{file_ending}")
+        candidates.append(Candidate(name, {}, paths, mask))
+        if files_of[name] > channels:
+            candidates[-1].problems.append(
+                f"it has {files_of[name]} channel files, and dataset.json names {channels}"
+            )
+    return candidates
+
+
+def _scans_by_stem(folder: Path, file_ending: str) -> dict[str, Path]:
+    """Of two files with one stem, that with the declared ending is taken."""
+    paths = [folder / name for name in Listings().names(folder) if split_suffix(name)[1]]
+    paths.sort(key=lambda path: path.name.lower().endswith(file_ending.lower()))
+    return {split_suffix(path.name)[0]: path for path in paths if is_scan(path)}

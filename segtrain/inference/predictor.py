@@ -1,0 +1,112 @@
+"""A trained model, loaded once, for scans that are already in memory."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from segtrain.dataset.images import finite
+from segtrain.device import Device, Precision, find_device
+from segtrain.errors import InputError
+from segtrain.events import OnEvent, WarningEvent, log_event
+from segtrain.geometry import Grid, Volume
+from segtrain.inference.components import keep_largest
+from segtrain.inference.segmenter import DEFAULT_OVERLAP, Segmenter
+from segtrain.inference.training_range import differences
+from segtrain.io import is_invertible, value_of_each_code
+from segtrain.labels import look_up
+from segtrain.model.modelfile import Model, read_model
+from segtrain.plan import Modality, Plan
+from segtrain.runs.folder import find_run, model_files
+from segtrain.units import parse_bytes
+
+Runs = str | Path | Sequence[str | Path] | None
+
+
+def load_models(runs: Runs, on_event: OnEvent) -> list[Model]:
+    given: Sequence[str | Path | None] = [runs] if isinstance(runs, (str, Path)) else runs or [None]
+    paths = (path for run in given for path in model_files(find_run(run, on_event), on_event))
+    return [read_model(path) for path in paths]
+
+
+def open_device(
+    device: str, precision: str, memory: str | int, on_event: OnEvent
+) -> tuple[Device, Precision]:
+    if memory == "auto":
+        found = find_device(device, "auto", on_event)
+    else:
+        size_bytes = memory if isinstance(memory, int) else parse_bytes(memory)
+        found = find_device(device, size_bytes, on_event)
+    return found, found.precision(precision.lower())
+
+
+def range_warnings(
+    image: Volume, modalities: Sequence[Modality | None], plan: Plan
+) -> tuple[str, ...]:
+    if found := list(differences(image, modalities, plan)):
+        return (f"The scan is unlike the training scans: {'; '.join(found)}. Look at its mask.",)
+    return ()
+
+
+class Predictor:
+    """Predicts with a run folder, a model file, or several of them together.
+
+    With no `run`, it takes the newest under ./runs. The other arguments are those of `predict`.
+    """
+
+    def __init__(
+        self,
+        run: Runs = None,
+        *,
+        device: str = "auto",
+        precision: str = "auto",
+        memory: str | int = "auto",
+        tta: bool = False,
+        overlap: float = DEFAULT_OVERLAP,
+        on_event: OnEvent = log_event,
+    ) -> None:
+        models = load_models(run, on_event)
+        hardware = open_device(device, precision, memory, on_event)
+        self._segmenter = Segmenter(models, *hardware, on_event, tta=tta, overlap=overlap)
+
+    @property
+    def classes(self) -> dict[str, int]:
+        """Each class's name, and its value in a mask."""
+        return {target.name: target.value for target in self._segmenter.plan.labelling.classes}
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        return tuple(channel.name for channel in self._segmenter.plan.preprocessing.channels)
+
+    def predict(self, image: ArrayLike, affine: ArrayLike) -> NDArray[Any]:
+        """The mask of a scan, as nibabel would hold both.
+
+        `image` is (i, j, k), or (i, j, k, channel). `affine` is 4x4, from voxel indices to RAS
+        millimetres. The mask is (i, j, k) and holds the classes' values. If classes overlap
+        without nesting, it is (i, j, k, class) and holds 0 and 1.
+        """
+        segmenter = self._segmenter
+        volume, warnings = finite(_as_volume(np.asarray(image), np.asarray(affine, float)))
+        segmenter.frame(volume)
+        for warning in warnings + range_warnings(volume, (), segmenter.plan):
+            segmenter.on_event(WarningEvent(warning))
+        labels = keep_largest(segmenter.segment(volume), segmenter.largest_component_only)
+        if segmenter.plan.labelling.arrangement == "overlapping":
+            return np.asarray(labels.members.astype(np.uint8)[labels.codes])
+        return look_up(
+            value_of_each_code(labels.members, list(self.classes.values())), labels.codes
+        )
+
+
+def _as_volume(image: NDArray[Any], affine: NDArray[Any]) -> Volume:
+    if image.ndim not in (3, 4) or not image.size or image.dtype.kind not in "iuf":
+        raise InputError(
+            f"the image is {image.dtype} of shape {image.shape}. Give numbers of shape (i, j, k) "
+            "or (i, j, k, channel)."
+        )
+    if affine.shape != (4, 4) or not is_invertible(affine):
+        raise InputError("the affine must be 4x4 and invertible, from indices to RAS millimetres.")
+    channels = image[None] if image.ndim == 3 else np.moveaxis(image, 3, 0)
+    return Volume(channels, Grid((image.shape[0], image.shape[1], image.shape[2]), affine))

@@ -1,0 +1,49 @@
+"""Whether a scan is like those that a model was trained on."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from segtrain.dataset.case_stats import intensities
+from segtrain.dataset.preprocessing import Frame
+from segtrain.geometry import AXES, Volume
+from segtrain.plan import Modality, Plan, format_axes
+
+GEOMETRY_RATIO = 1.5
+OWN_SCALE_RATIO = 10  # A channel that is normalised by scan can differ this much in scale.
+
+
+def differences(image: Volume, modalities: Sequence[Modality | None], plan: Plan) -> Iterator[str]:
+    frame, training_range = Frame.of(image, plan.preprocessing), plan.training_range
+    spacing_mm = frame.source_spacing_mm
+    for name, own, (least, most) in (
+        ("spacing", spacing_mm, training_range.spacing_mm),
+        ("field of view", spacing_mm * frame.box_shape, training_range.extent_mm),
+    ):
+        if (own * GEOMETRY_RATIO < np.array(least)).any() or (own / GEOMETRY_RATIO > most).any():
+            theirs = " to ".join(dict.fromkeys(map(format_axes, (least, most))))
+            yield f"its {name} is {format_axes(own)} mm, and theirs {theirs}"
+
+    channels = zip(plan.preprocessing.channels, training_range.intensity, strict=True)
+    for number, (channel, (least_low, most_low, least_high, most_high)) in enumerate(channels):
+        found = intensities(image.oriented(AXES).array[number])
+        modality = modalities[number] if modalities else None
+        if modality is None and found.has_air and channel.modality != "ct" and least_low >= 0:
+            modality = "ct"
+        if modality not in (None, channel.modality):
+            yield f"its modality is {modality}, and theirs {channel.modality}"
+            continue
+        if channel.scaling:
+            slack = (most_high - least_low) / 2
+            is_usual = least_low - slack <= found.low <= most_low + slack
+            is_usual &= least_high - slack <= found.high <= most_high + slack
+        else:
+            least_span, most_span = least_high - most_low, most_high - least_low
+            span = found.high - found.low
+            is_usual = least_span / OWN_SCALE_RATIO <= span <= most_span * OWN_SCALE_RATIO
+        is_blank = found.low == found.high and most_low < least_high
+        if is_blank or not is_usual:
+            yield (
+                f"its intensities in {channel.name} run from {found.low:.4g} to {found.high:.4g}, "
+                f"and theirs from {least_low:.4g} to between {least_high:.4g} and {most_high:.4g}"
+            )

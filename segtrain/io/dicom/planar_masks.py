@@ -1,0 +1,155 @@
+"""Flat pieces of a mask, contours or SEG frames, and how they are drawn on an image's grid."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from segtrain.geometry import Array, Grid, Orientation, Volume
+from segtrain.io.dicom.source import nearest
+
+# A sheet whose points all lie within this many slices of one another is parallel to them.
+FLAT_SLICES = 0.5
+ON_SLICE = 0.1
+SAME_PLANE_MM = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class PlanarMask:
+    outline_mm: Array  # (point, 3), RAS
+    draw: Callable[[Grid], NDArray[np.bool_]]  # as (i, j), on a grid whose slices are parallel
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    name: str
+    number: int
+    masks: list[PlanarMask]
+
+
+@dataclass(frozen=True, eq=False)
+class Annotation:
+    """The content of a SEG or an RTSTRUCT."""
+
+    regions: list[Structure]
+    combine: np.ufunc  # joins the sheets of a region that share a plane
+    step_mm: float | None  # between the planes of the scan that it was drawn on, where known
+    step_is_stated: bool  # as opposed to inferred from the gaps between sheets
+    frame_uids: set[str]
+    series_uids: set[str]
+
+    @property
+    def masks(self) -> list[PlanarMask]:
+        return [mask for region in self.regions for mask in region.masks]
+
+
+@dataclass(frozen=True, eq=False)
+class Canvas:
+    """An image's grid, and where its original slices lie along the last axis."""
+
+    grid: Grid
+    slice_k: Array
+
+    @classmethod
+    def regular(cls, grid: Grid) -> "Canvas":
+        return cls(grid, np.arange(grid.shape[2], dtype=np.float64))
+
+    @property
+    def step_mm(self) -> float:
+        return float(1 / np.linalg.norm(np.linalg.inv(self.grid.affine)[2, :3]))
+
+    def heights(self, masks: Sequence[PlanarMask]) -> Array:
+        return self.grid.to_index([mask.outline_mm.mean(axis=0) for mask in masks])[:, 2]
+
+    def is_parallel(self, masks: Sequence[PlanarMask]) -> bool:
+        to_k = np.linalg.inv(self.grid.affine)[2, :3]
+        return all(np.ptp(mask.outline_mm @ to_k) <= FLAT_SLICES for mask in masks)
+
+    def has_slices_at(self, heights: Array) -> bool:
+        """Whether there is a slice at every one of these heights that is within the image."""
+        inside = heights[(heights > -0.5) & (heights < self.grid.shape[2] - 0.5)]
+        slices = np.union1d(self.slice_k, np.arange(self.grid.shape[2]))
+        return bool((np.abs(slices[nearest(inside, slices)] - inside) <= ON_SLICE).all())
+
+    def turned_to(self, masks: Sequence[PlanarMask]) -> "tuple[Canvas, Orientation] | None":
+        """This canvas with the axis across the sheets last, if they are parallel to a face."""
+        for order in ((0, 1, 2), (0, 2, 1), (1, 2, 0)):
+            turn = Orientation(order, ())
+            canvas = self if order[2] == 2 else Canvas.regular(turn.apply_to_grid(self.grid))
+            if canvas.is_parallel(masks):
+                return canvas, turn
+        return None
+
+
+def fill(
+    masks: Sequence[PlanarMask], combine: np.ufunc, canvas: Canvas, thickness_mm: float | None
+) -> NDArray[np.bool_]:
+    """Draw sheets, each as a slab of `thickness_mm`, or if that is None on its own slice."""
+    if not masks:
+        return np.zeros(canvas.grid.shape, np.bool_, order="F")
+    if turned := canvas.turned_to(masks):
+        return turned[1].undo(_fill_parallel(masks, combine, turned[0], thickness_mm))
+    own = Canvas.regular(_grid_around(masks, canvas.grid, thickness_mm or canvas.step_mm))
+    drawn = _fill_parallel(masks, combine, own, own.step_mm).view(np.uint8)
+    return Volume(drawn, own.grid).resampled(canvas.grid, "nearest").array.view(np.bool_)
+
+
+def _fill_parallel(
+    masks: Sequence[PlanarMask], combine: np.ufunc, canvas: Canvas, thickness_mm: float | None
+) -> NDArray[np.bool_]:
+    heights = canvas.heights(masks)
+    planes = distinct(heights, SAME_PLANE_MM / canvas.step_mm)
+    plane_of_mask = nearest(heights, planes)
+    plane_of_slice = _plane_of_each_slice(planes, canvas, thickness_mm)
+    result = np.zeros(canvas.grid.shape, np.bool_, order="F")
+    for mask, plane in zip(masks, plane_of_mask, strict=True):
+        if len(slices := np.flatnonzero(plane_of_slice == plane)):
+            drawn = mask.draw(canvas.grid)
+            for k in slices:
+                combine(result[:, :, k], drawn, out=result[:, :, k])
+    return result
+
+
+def _plane_of_each_slice(planes: Array, canvas: Canvas, thickness_mm: float | None) -> Array:
+    """For each slice of the grid, the index of the plane that it shows, or -1."""
+    slices = np.arange(canvas.grid.shape[2], dtype=np.float64)
+    if thickness_mm is not None:
+        closest = nearest(slices, planes)
+        offsets = (slices - planes[closest]) * canvas.step_mm / thickness_mm
+        # Between two planes the reach is a little longer, so that rounding opens no gap.
+        between = (slices > planes[0]) & (slices < planes[-1])
+        within = (offsets > -0.5) & (offsets <= 0.5) | between & (np.abs(offsets) <= 0.51)
+        return np.where(within, closest, -1)
+    # An original slice with nothing drawn on it is known to be empty. An interpolated one is not.
+    is_empty = np.abs(canvas.slice_k - planes[nearest(canvas.slice_k, planes)]) > FLAT_SLICES
+    known = np.concatenate([planes, canvas.slice_k[is_empty]])
+    order = np.argsort(known)
+    closest = order[nearest(slices, known[order])]
+    return np.where(closest < len(planes), closest, -1)
+
+
+def distinct(values: Array, tolerance: float) -> Array:
+    ordered = np.sort(values)
+    return np.asarray(ordered[np.diff(ordered, prepend=-np.inf) > tolerance])
+
+
+def plane_axes(masks: Sequence[PlanarMask]) -> Array:
+    """Orthonormal rows: two in the plane of the largest sheet, then its normal."""
+    largest = max((mask.outline_mm for mask in masks), key=lambda points: points.var(0).sum())
+    return np.asarray(np.linalg.svd(largest - largest.mean(axis=0), full_matrices=False)[2])
+
+
+def _grid_around(masks: Sequence[PlanarMask], image: Grid, thickness_mm: float) -> Grid:
+    """A grid parallel to the sheets, fine enough to be resampled to the image's."""
+    axes = plane_axes(masks)
+    points = np.concatenate([mask.outline_mm for mask in masks]) @ axes.T
+    corners = image.corners_mm(0.5) @ axes.T
+    low, high = points.min(axis=0), points.max(axis=0)
+    low[:2], high[:2] = np.clip([low, high], corners.min(axis=0), corners.max(axis=0))[:, :2]
+    pixel_mm = image.spacing_mm.min() / 2
+    spacing = np.array([pixel_mm, pixel_mm, thickness_mm])
+    affine = np.eye(4)
+    affine[:3] = np.column_stack([axes.T * spacing, low @ axes])
+    i, j, k = np.ceil((high - low) / spacing) + 1
+    return Grid((i, j, k), affine)

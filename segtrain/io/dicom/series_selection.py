@@ -1,0 +1,141 @@
+"""Choosing one series, SEG or RTSTRUCT among DICOM files."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from segtrain.errors import InputError
+from segtrain.io.dicom.datasets import parsing, text
+from segtrain.io.dicom.instances import Instance, read_instances
+from segtrain.io.dicom.sniffing import dicom_files
+from segtrain.io.scan import damaged
+
+MAX_LISTED = 12
+NOT_A_SCAN = "Give a NIfTI, NRRD or MHA file, or a folder of DICOM images. Unpack an archive first."
+
+
+def select(instances: Sequence[Instance], selector: str | None) -> list[Instance]:
+    """Those with this series UID; else modality; else description; else part of a description."""
+    if selector is None:
+        return list(instances)
+    wanted = selector.strip().casefold()
+    tests: list[Callable[[Instance], bool]] = [
+        lambda each: each.series_uid == selector,
+        lambda each: each.modality.casefold() == {"pet": "pt", "mri": "mr"}.get(wanted, wanted),
+        lambda each: each.description.casefold() == wanted,
+        lambda each: wanted in each.description.casefold(),
+    ]
+    return next((found for test in tests if (found := list(filter(test, instances)))), [])
+
+
+def choose_series(path: Path, selector: str | None) -> list[Instance]:
+    """The files of the one series that is meant."""
+    instances = list(read_instances(dicom_files(path)))
+    images = [each for each in instances if each.kind in ("image", "localiser", "picture")]
+    selected = select(images, selector)
+    chosen = [each for each in selected if each.kind == "image"]
+    if not chosen and (selector or path.is_file()):
+        chosen = selected
+    _refuse_damaged(instances, chosen)
+    if len({each.series_uid for each in chosen}) == 1:
+        return chosen
+    if chosen:
+        raise InputError(
+            f"{path} holds several series:\n{_listing(chosen)}\n"
+            f"Choose one as {path}#SELECTOR, by its UID, modality or description."
+        )
+    if images:
+        found = f"no series that matches #{selector}" if selector else _only(images)
+        raise InputError(
+            f"{path} holds {found}:\n{_listing(images)}\n"
+            "Give the folder of a scan, or choose a series by its UID, modality or description."
+        )
+    if any(each.kind == "annotation" for each in instances):
+        raise InputError(
+            f"{path} is a DICOM mask and not an image. Give the series that it labels."
+        )
+    raise InputError(f"{path} holds no image in a known format. {NOT_A_SCAN}")
+
+
+def _only(images: Sequence[Instance]) -> str:
+    kinds = {"localiser": "localisers", "picture": "colour images or images with no position"}
+    return "only " + " and ".join(sorted({kinds[each.kind] for each in images}))
+
+
+def _refuse_damaged(instances: Sequence[Instance], chosen: Sequence[Instance]) -> None:
+    """A damaged file that may be a slice of the chosen series must not just go missing."""
+    uids, folders = {each.series_uid for each in chosen}, {each.path.parent for each in chosen}
+    for each in (each for each in instances if each.kind == "damaged"):
+        # The file may end in the middle of its UID.
+        named = any(series_uid.startswith(each.series_uid) for series_uid in uids)
+        if not chosen or (named and (each.series_uid or each.path.parent in folders)):
+            raise damaged(each.path, "it is empty, truncated, or has no pixels")
+
+
+def choose_annotation(path: Path, selector: str | None) -> Instance:
+    instances = list(read_instances(dicom_files(path)))
+    annotations = [each for each in instances if each.kind == "annotation"]
+    chosen = select(annotations, selector)
+    if len(chosen) == 1:
+        return chosen[0]
+    if annotations:
+        found = "several masks" if chosen else f"no mask that matches #{selector}"
+        raise InputError(
+            f"{path} holds {found}:\n{_listing(annotations)}\n"
+            f"Give the file itself, or choose one as {path}#SELECTOR."
+        )
+    _refuse_damaged(instances, [])
+    raise InputError(f"{path} holds no mask. Give a NIfTI, NRRD, MHA, DICOM SEG or RTSTRUCT file.")
+
+
+def _listing(instances: Iterable[Instance]) -> str:
+    counts = Counter((each.series_uid, each.modality, each.description) for each in instances)
+    lines = [
+        f"  {series_uid}  {modality}  {description!r}  {count} file{'s' * (count > 1)}"
+        for (series_uid, modality, description), count in counts.items()
+    ]
+    more = [f"  and {len(lines) - MAX_LISTED} more"] if len(lines) > MAX_LISTED else []
+    return "\n".join(lines[:MAX_LISTED] + more)
+
+
+def holds_images(files: Sequence[Path], selector: str | None) -> bool:
+    images = (each for each in read_instances(files) if each.kind == "image")
+    return any(select([each], selector) for each in images)
+
+
+def find_annotations(files: Sequence[Path], selector: str | None) -> list[Instance]:
+    return select([each for each in read_instances(files) if each.kind == "annotation"], selector)
+
+
+def series_paths(files: Sequence[Path]) -> list[Path]:
+    """For each series, the path that reads it: its folder, with a selector if that is shared."""
+    places: dict[str, dict[Path, set[str]]] = defaultdict(lambda: defaultdict(set))
+    broken: set[Path] = set()
+    for each in read_instances(files):
+        if each.kind == "image":
+            with parsing(each.path):
+                places[each.series_uid][each.path.parent].add(
+                    text(each.header, "ImagePositionPatient")
+                )
+        elif each.kind == "damaged":
+            broken.add(each.path.parent)
+    series_below: dict[Path, set[str]] = defaultdict(set)
+    for series_uid, folders in places.items():
+        for parent in {parent for folder in folders for parent in (folder, *folder.parents)}:
+            series_below[parent].add(series_uid)
+    paths = [
+        Path(f"{folder}#{series_uid}") if len(series_below[folder]) > 1 else folder
+        for series_uid, folders in places.items()
+        for folder in _series_folders(folders)
+    ]
+    # Listed so that reading them fails aloud.
+    return paths + [folder for folder in broken if folder not in series_below]
+
+
+def _series_folders(positions: dict[Path, set[str]]) -> list[Path]:
+    """One folder for a series that is split over several; each folder, if they hold copies."""
+    distinct = set().union(*positions.values())
+    if len(distinct) == sum(len(each) for each in positions.values()):
+        return [Path(os.path.commonpath(list(positions)))]
+    return [folder for folder in positions if not any(p in positions for p in folder.parents)]

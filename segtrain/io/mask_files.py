@@ -1,0 +1,200 @@
+"""Reading a mask of any format, and putting it on its image's grid."""
+
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from segtrain.errors import InputError
+from segtrain.geometry import AXES, Array, Grid, Orientation, Volume
+from segtrain.io.dicom.source import DicomSource, nearest
+from segtrain.io.names import split_selector
+from segtrain.io.nifti import slabs
+from segtrain.io.reading import is_volume_file, read_scan
+from segtrain.io.scan import RESAMPLED, Mask, ScanSource, describe_shape, reading
+
+MAX_DISTINCT_VALUES = 255
+# With more values than this, a sample of the middle slices is tested for being an image.
+FEW_VALUES = 64
+SAMPLE_SLICES = 16
+MIN_SAMPLE_VOXELS = 5000
+MAX_LABEL_VALUE = 2**32 - 1
+NEGATIVE_IGNORE = 2**16 - 1  # what an ignore value such as -1 is read as
+WHOLE_NUMBER_TOLERANCE = 0.01
+# Direction cosines that were rounded move a far corner by up to this share of the scan's length.
+ROUNDED_COSINE = 2e-3
+
+
+def read_mask(
+    path: Path,
+    grid: Grid,
+    source: ScanSource,
+    align: Literal["world", "index"] = "world",
+    ignore: int | None = None,
+) -> Mask:
+    """Read the mask of the image that has this grid and source.
+
+    No label is negative but `ignore`, which comes back as `as_label(ignore)`.
+    """
+    with reading(path):
+        if not is_volume_file(path):
+            from segtrain.io.dicom.annotations import read_annotation
+
+            return read_annotation(*split_selector(path), grid, source)
+        scan = read_scan(path)
+        array = scan.volume.array
+        if ignore is not None and ignore < 0:
+            array = np.where(array == ignore, np.uint16(NEGATIVE_IGNORE), array)
+        labels = Volume(_label_values(path, array), scan.volume.grid)
+    if align == "world" and (same := _same_voxels(labels, grid)) is not None:
+        return Mask(same, warnings=scan.warnings)
+    if (by_slice := _on_uneven_slices(labels, grid, source, align)) is not None:
+        return Mask(by_slice, notes=("The mask was matched to an uneven series slice by slice.",))
+    if align == "index":
+        return Mask(_by_index(path, labels, grid))
+    _check_placement(path, labels.grid, grid)
+    resampled = labels.resampled(grid, "nearest")
+    warnings = scan.warnings
+    drawn_ml, kept_ml = (np.count_nonzero(v.array) * v.grid.voxel_ml for v in (labels, resampled))
+    if kept_ml < drawn_ml / 2:
+        share = "Under half" if kept_ml else "None"
+        warnings += (f"{share} of the mask's labelled volume falls on a voxel of the image.",)
+    return Mask(resampled, warnings=warnings, notes=(RESAMPLED,))
+
+
+def as_label(ignore: int | None) -> int | None:
+    return NEGATIVE_IGNORE if ignore is not None and ignore < 0 else ignore
+
+
+def holds_labels(volume: Volume) -> bool:
+    """Whether a (channel, i, j, k) volume has values that `read_mask` would accept."""
+    try:
+        _distinct_values(Path(), volume.array[0])
+    except InputError:
+        return False
+    return len(volume.array) == 1
+
+
+def _label_values(path: Path, channels: Array) -> Array:
+    """A one-channel image as (i, j, k) labels in the smallest unsigned type, or a refusal."""
+    if len(channels) > 1:
+        raise InputError(
+            f"{path} has {len(channels)} channels, but a mask has one. "
+            "Save one label map, or a file for each class."
+        )
+    array: Array = channels[0]
+    dtype = np.min_scalar_type(int(_distinct_values(path, array).max()))
+    if array.dtype.kind == "f":
+        np.rint(array, out=array)
+    return array.astype(dtype, copy=False)
+
+
+def _distinct_values(path: Path, array: Array) -> Array:
+    remedy = "Check that it is the mask and not an image, and that it was never interpolated."
+    distinct = np.zeros(1)
+    for slab in slabs(array):
+        flat = slab.ravel(order="K")
+        # Masks are long runs of one value, so the ends of the runs are far fewer to sort.
+        found = np.unique(np.append(flat[:-1][flat[:-1] != flat[1:]], flat[-1])).astype(np.float64)
+        whole = np.rint(found)
+        with np.errstate(invalid="ignore"):
+            valid = np.abs(found - whole) <= WHOLE_NUMBER_TOLERANCE
+        valid &= (whole >= 0) & (whole <= MAX_LABEL_VALUE)
+        if not valid.all():
+            if whole[0] < 0 <= whole[1:].min(initial=0) and whole[0] == found[0]:
+                remedy = (
+                    f"If it marks voxels that were not labelled, set data.ignore: {whole[0]:g}."
+                )
+            raise InputError(
+                f"{path} holds the value {found[~valid][0]:g}, but labels are whole numbers "
+                f"from 0 up. {remedy}"
+            )
+        distinct = np.union1d(distinct, whole)
+        if len(distinct) > MAX_DISTINCT_VALUES:
+            raise InputError(
+                f"{path} holds over {MAX_DISTINCT_VALUES} different values, too many for a mask. "
+                f"{remedy}"
+            )
+    if len(distinct) > FEW_VALUES and _is_shaded(array):
+        raise InputError(
+            f"{path} holds {len(distinct)} values that shade into one another as an image's do. "
+            f"{remedy}"
+        )
+    return distinct
+
+
+def _is_shaded(array: Array) -> bool:
+    """Tell an 8-bit image from an atlas: most voxels differ from the next, but only a little."""
+    middle = array.shape[2] // 2
+    sample = array[:, :, max(0, middle - SAMPLE_SLICES // 2) :][:, :, :SAMPLE_SLICES]
+    labelled = (sample[:-1] > 0) & (sample[1:] > 0)
+    values, following = (part[labelled].astype(np.float32) for part in (sample[:-1], sample[1:]))
+    if len(values) < MIN_SAMPLE_VOXELS:
+        return False
+    steps = np.abs(values - following)
+    return bool((steps >= 0.5).mean() > 0.6 and steps.mean() < 0.7 * values.std())
+
+
+def _by_index(path: Path, labels: Volume, grid: Grid) -> Volume:
+    if labels.grid.shape != grid.shape:
+        raise InputError(
+            f"{path} has {describe_shape(labels.grid.shape)} voxels and its image has "
+            f"{describe_shape(grid.shape)}, so they cannot be matched by index. "
+            "Set data.align: world, or export the mask on the image's grid."
+        )
+    return Volume(labels.array, grid)
+
+
+def _same_voxels(labels: Volume, grid: Grid) -> Volume | None:
+    """A view on `grid`, if the two differ only in axis order and in their headers' rounding."""
+    own, orientation = labels.oriented(AXES), Orientation.towards(grid, AXES)
+    target = orientation.apply_to_grid(grid)
+    if own.grid.shape != target.shape:
+        return None
+    moved = target.to_index(own.grid.corners_mm()) - target.to_index(target.corners_mm())
+    drift_voxels = np.abs(moved).max(axis=1)
+    if drift_voxels.min() >= 0.5 or drift_voxels.max() >= 0.5 + ROUNDED_COSINE * max(grid.shape):
+        return None
+    return Volume(orientation.undo(own.array), grid)
+
+
+def _on_uneven_slices(labels: Volume, grid: Grid, source: ScanSource, align: str) -> Volume | None:
+    """Place a mask that has a plane for each original slice of an uneven series.
+
+    Its affine cannot say so: the tools that draw such masks space the slices evenly, end to end.
+    """
+    if not isinstance(source, DicomSource) or source.is_even:
+        return None
+    count = len(source.slices)
+    stretch = np.diag([1, 1, source.slice_k[-1] / (count - 1), 1])
+    averaged = Grid((*grid.shape[:2], count), grid.affine @ stretch)
+    planes = _same_voxels(labels, averaged) if align == "world" else labels
+    if planes is None or planes.grid.shape != averaged.shape:
+        return None
+    return Volume(planes.array[:, :, nearest(np.arange(grid.shape[2]), source.slice_k)], grid)
+
+
+def _check_placement(path: Path, own: Grid, grid: Grid) -> None:
+    places = f"The mask has {_describe(own)}; the image has {_describe(grid)}."
+    if own.shape == grid.shape:
+        raise InputError(
+            f"{path} has its image's shape but another affine. {places} If it was saved without "
+            "its geometry, set data.align: index to match the voxels one to one."
+        )
+    upright = {Orientation.towards(each, AXES).apply_to_grid(each).shape for each in (own, grid)}
+    if sorted(own.shape) == sorted(grid.shape) and len(upright) > 1:
+        raise InputError(
+            f"{path} has its image's shape in another axis order, and an affine that does not say "
+            f"so. {places} Save it in the image's axis order, with the image's affine."
+        )
+    if not own.overlaps(grid):
+        raise InputError(
+            f"{path} does not overlap its image in patient space. {places} "
+            "Check that the two belong together."
+        )
+
+
+def _describe(grid: Grid) -> str:
+    spacing = "x".join(f"{step:.3g}" for step in grid.spacing_mm)
+    centre = ", ".join(f"{position:.1f}" for position in grid.corners_mm().mean(axis=0))
+    return f"{describe_shape(grid.shape)} voxels of {spacing} mm around ({centre})"

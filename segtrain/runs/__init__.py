@@ -1,0 +1,1 @@
+"""The run folder: its files, its lock, its status, and what may change on resuming."""

@@ -1,0 +1,73 @@
+"""Whether a config and its data are those that a run was started with."""
+
+import os
+from pathlib import Path
+
+from segtrain.config import Config, apply_overrides, load_config
+from segtrain.errors import InputError, join_truncated
+from segtrain.plan import Cohort
+from segtrain.runs.folder import Run
+
+# Data is known by its content, so these may change as long as they lead to the same cases.
+LOCATIONS = {"data.root", "data.table", "data.images", "data.labels", "data.exclude"}
+FREE_TO_CHANGE = {"train.time", "train.steps", "train.epochs"}
+REMEDY = (
+    "Restore that, or start again with --restart, or give this run another name with name=NAME."
+)
+
+
+def changed_keys(before: Config, now: Config) -> dict[str, str]:
+    """The settings that decide what is learned and that differ, each with both its values."""
+
+    def flat(config: Config) -> dict[str, object]:
+        dump = config.model_dump(mode="json")
+        sections = ("data", "model", "loss", "train")
+        values = {f"{name}.{key}": value for name in sections for key, value in dump[name].items()}
+        # Channels and classes are numbered by their order.
+        ordered = {k: list(v.items()) if isinstance(v, dict) else v for k, v in values.items()}
+        return {"seed": config.seed} | ordered
+
+    old, new = flat(before), flat(now)
+    changed = (key for key in old if old[key] != new[key] and key not in FREE_TO_CHANGE)
+    return {key: f"{key} was {old[key]} and is now {new[key]}" for key in changed}
+
+
+def refuse_other_config(run: Run, config: Config, ignoring: frozenset[str] = frozenset()) -> None:
+    changes = changed_keys(load_config(run.config), config)
+    if listed := [text for key, text in changes.items() if key not in LOCATIONS | ignoring]:
+        raise InputError(
+            f"{run.folder} was trained with other settings: {'; '.join(listed)}. {REMEDY}"
+        )
+
+
+def refuse_other_data(run: Run, config: Config, now: Cohort) -> None:
+    before = run.read_plan().split
+    if before is None or before == now:
+        return
+    old, new = before.train | before.val, now.train | now.val
+    kinds = {
+        "new": new.keys() - old.keys(),
+        "gone": old.keys() - new.keys(),
+        "changed": {case for case in old.keys() & new.keys() if old[case] != new[case]},
+        "on the other side of the split": (before.val.keys() ^ now.val.keys())
+        & old.keys()
+        & new.keys(),
+    }
+    listed = [f"{kind}: {join_truncated(sorted(cases))}" for kind, cases in kinds.items() if cases]
+    listed += changed_keys(load_config(run.config), config).values()
+    raise InputError(f"{run.folder} was trained on other data ({'; '.join(listed)}). {REMEDY}")
+
+
+def stored_config(run: Run) -> Config:
+    """The run's config. If the run and its data were moved together, it points to the new place."""
+    config = load_config(run.config)
+    then = config.output / config.name
+    now = (run.folder.parent if run.folder.name.startswith("fold_") else run.folder).resolve()
+    overrides = []
+    for key, path in (("data.root", config.data.root), ("data.table", config.data.table)):
+        if path is None or path.anchor != then.anchor:
+            continue
+        moved = Path(os.path.normpath(now / os.path.relpath(path, then)))
+        if not path.exists() and moved.exists():
+            overrides.append(f"{key}={moved}")
+    return apply_overrides(config, overrides)

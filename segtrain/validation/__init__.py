@@ -1,0 +1,1 @@
+"""Scoring a model, or another tool's masks, on cases; and publishing the result."""

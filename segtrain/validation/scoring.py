@@ -1,0 +1,130 @@
+"""Scores predictions case by case on the scans' own grids, in memory that stays flat."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from segtrain.dataset.images import read_image
+from segtrain.dataset.regions import Align, MaskReading, read_regions
+from segtrain.discovery.cases import Case, LabelFiles
+from segtrain.errors import InputError, join_truncated
+from segtrain.evaluation.figures import Views, cut_views, write_preview
+from segtrain.evaluation.metrics import CaseScore, dice_scores, score_classes
+from segtrain.events import OnEvent, Progress
+from segtrain.inference.components import classes_that_gain, keep_largest
+from segtrain.io import SUFFIXES, MaskFormat, Scan, ScanSource, class_paths, write_mask
+from segtrain.labels import LabelMap
+from segtrain.plan import Labelling
+from segtrain.threads import map_ahead
+
+Predict = Callable[[Case, Scan], LabelMap]
+
+
+def save_labels(
+    path: Path,
+    labels: LabelMap,
+    labelling: Labelling,
+    source: ScanSource,
+    format: MaskFormat = "nifti",
+) -> list[Path]:
+    classes = [(target.name, target.value) for target in labelling.classes]
+    return write_mask(path, labels, classes, source, format, labelling.arrangement == "overlapping")
+
+
+def read_labels(
+    files: LabelFiles, scan: Scan, labelling: Labelling, align: Align
+) -> tuple[LabelMap, tuple[str, ...]]:
+    """A prediction that any tool wrote, by value, by segment name or by file; and any warnings."""
+    # Where the reference masks number the classes in another way, a prediction's own values hold.
+    taken = {c.value for c in labelling.classes if labelling.arrangement != "overlapping"}
+    targets = []
+    for number, target in enumerate(labelling.classes):
+        others = (source for source in target.sources if source not in taken)
+        targets.append(target.replace(sources=(*others, target.name, *labelling.values_of(number))))
+    predicted = labelling.replace(classes=tuple(targets), ignore=None)
+    regions = read_regions(files, scan, MaskReading.for_classes(predicted, align))
+    unwanted = (unscored(regions.unwanted),) if regions.unwanted else ()
+    return regions.as_classes(predicted), regions.warnings + unwanted
+
+
+def unscored(sources: Iterable[int | str]) -> str:
+    return f"In no class, and so scored as background: {join_truncated(sorted(sources, key=str))}."
+
+
+@dataclass(frozen=True)
+class Scores:
+    final: list[CaseScore]
+    unfiltered: list[CaseScore] | None  # before stray components were removed, if any class's were
+    would_gain: tuple[int, ...]  # the classes that removing them would help
+
+
+@dataclass(frozen=True)
+class CaseScorer:
+    labelling: Labelling
+    align: Align
+    folder: Path
+    on_event: OnEvent
+    preview: bool = False
+
+    def score(
+        self,
+        cases: Sequence[Case],
+        predict: Predict,
+        largest_only: Sequence[int] = (),
+        *,
+        save: bool = True,
+        try_filter: bool = False,
+    ) -> Scores:
+        final, unfiltered, tried = [], [], []
+        for done, (case, scan, truth) in enumerate(map_ahead(self._load, cases, 1), start=1):
+            raw = predict(case, scan)
+            labels = keep_largest(raw, largest_only)
+            final.append(CaseScore(case.id, case.group, score_classes(labels, truth)))
+            if largest_only:
+                unfiltered.append(CaseScore(case.id, case.group, score_classes(raw, truth)))
+            if try_filter:
+                every_class = range(len(self.labelling.classes))
+                tried.append(dice_scores(keep_largest(raw, every_class), truth))
+            if save:
+                save_labels(self._mask_path(case), labels, self.labelling, scan.source)
+            if self.preview:
+                path = self.folder / "previews" / f"{case.file_stem}.png"
+                views = cut_views(scan.volume, truth, labels)
+                write_preview(path, views, case.id, self.labelling.names)
+            self.on_event(Progress("Validating", done, len(cases)))
+        dices = [[score.dice for score in case.classes] for case in final]
+        return Scores(final, unfiltered or None, classes_that_gain(dices, tried) if tried else ())
+
+    def saved(self, case: Case, scan: Scan) -> LabelMap:
+        """The mask that `score` saved."""
+        path = self._mask_path(case)
+        files: LabelFiles = path
+        if self.labelling.arrangement == "overlapping":
+            names = self.labelling.names
+            files = dict(zip(names, class_paths(path, names), strict=True))
+        return read_labels(files, scan, self.labelling, "world")[0]
+
+    def examples(
+        self, cases: Sequence[Case], scores: Sequence[CaseScore], predict: Predict
+    ) -> list[tuple[str, CaseScore, Views]]:
+        """The worst, the median and the best case, or as many of them as differ."""
+        scored = [pair for pair in zip(cases, scores, strict=True) if pair[1].mean_dice is not None]
+        scored.sort(key=lambda pair: pair[1].mean_dice or 0)
+        roles = {len(scored) // 2: "Median", len(scored) - 1: "Best", 0: "Worst"} if scored else {}
+        examples = []
+        for place, role in sorted(roles.items()):
+            case, scan, truth = self._load(scored[place][0])
+            views = cut_views(scan.volume, truth, predict(case, scan))
+            examples.append((role, scored[place][1], views))
+        return examples
+
+    def _load(self, case: Case) -> tuple[Case, Scan, LabelMap]:
+        try:
+            scan, _ = read_image(case.images)
+            reading = MaskReading.for_classes(self.labelling, self.align)
+            return case, scan, read_regions(case.labels, scan, reading).as_classes(self.labelling)
+        except InputError as error:
+            raise InputError(f"{case.id}: {error}") from error
+
+    def _mask_path(self, case: Case) -> Path:
+        return self.folder / "masks" / f"{case.file_stem}{SUFFIXES['nifti']}"
