@@ -1,15 +1,30 @@
-"""Writing files whole or not at all, and reading text as editors and spreadsheets save it."""
+"""Safe file names, writing whole or not at all, and reading text as editors save it."""
 
-import codecs
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import chardet
+
 from segtrain.errors import InputError, SegtrainError
+from segtrain.events import WarningEvent, log_event
 
 PARTIAL_PREFIX = ".partial-"
+TEXT_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+# File systems allow 255; the rest is room for suffixes and for the prefix of a partial file.
+MAX_NAME_BYTES = 180
+
+
+def safe_name(text: str) -> str:
+    """Any text as one visible file name that is valid on Linux, macOS and Windows."""
+    name = re.sub(r'[\x00-\x1f\x7f<>:"/\\|?*]|\.{2,}', "_", text)
+    name = name.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
+    name = name.replace("?", "_").strip(" .")
+    return f"_{name}" if not name or WINDOWS_DEVICE.match(name) else name
 
 
 @contextmanager
@@ -41,13 +56,18 @@ def read_text(path: Path) -> str:
     """Read UTF-8, UTF-16 or Windows-1252 text, without its BOM and with plain newlines."""
     try:
         raw = path.read_bytes()
+        found = chardet.detect(raw, include_encodings=TEXT_ENCODINGS, max_bytes=len(raw) + 1)
+        text = raw.decode(found["encoding"] or "utf-8")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not text, or mixes encodings (see byte {error.start}). Save it as UTF-8 "
+            "text, and a spreadsheet as CSV."
+        ) from error
+    if found["encoding"] == "Windows-1252" and not text.isascii():
+        # Every other 8-bit encoding decodes as this one too, to the wrong letters.
+        word = next(word for word in re.split(r"[\x00-/:-@]", text) if not word.isascii())
+        message = f"{path} is read as Windows-1252. If {word!r} is misspelt, save it as UTF-8."
+        log_event(WarningEvent(message))
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -35,3 +35,35 @@ def test_text_is_read_however_it_was_saved(tmp_path, encoding):
 def test_a_missing_file_is_bad_input(tmp_path):
     with pytest.raises(InputError, match=r"cannot read .*absent"):
         read_text(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text", ["", "é", "name: r€nal", "id\nÅ1\n", "a,b\n" * 60_000 + "ü"], ids=len
+)
+def test_a_single_accent_is_enough_wherever_it_stands(tmp_path, text, encoding):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "text") == text
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        "Müller, Jörg, Çelik\n".encode() + b"\xe9",
+        b"a\x81b",
+        "é".encode("utf-16")[:-1],
+        b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0",
+    ],
+)
+def test_bytes_that_fit_no_encoding_are_refused(tmp_path, raw):
+    (tmp_path / "text").write_bytes(raw)
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read_text(tmp_path / "text")
+
+
+def test_only_a_guessed_encoding_is_warned_of_with_a_word_to_check(tmp_path, caplog):
+    for raw in (b"id,liver", "id,печень".encode(), "id,печень".encode("cp1251")):
+        (tmp_path / "text").write_bytes(raw)
+        read_text(tmp_path / "text")
+    [warning] = caplog.messages
+    assert "read as Windows-1252. If 'ïå÷åíü' is misspelt" in warning

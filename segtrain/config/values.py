@@ -13,6 +13,7 @@ from typing import Any
 from pydantic_core import CoreSchema, core_schema
 
 from segtrain.errors import InputError
+from segtrain.files import safe_name
 from segtrain.units import format_bytes, format_duration, parse_bytes, parse_duration
 
 Schema = dict[str, Any]
@@ -191,9 +192,9 @@ def _read_folder_name(value: Any) -> str:
 
 
 def folder_name(text: str) -> str:
-    """`text` as one visible folder name that every system takes."""
-    name = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", text)[:120].strip(". ") or "run"
-    return f"_{name}" if re.fullmatch(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?", name) else name
+    """A run's name: `text` made safe, except that dots may repeat inside it."""
+    single_dots = re.sub(r"\.+", ".", text)
+    return text if safe_name(single_dots) == single_dots else safe_name(text or "run")
 
 
 def _read_device(value: Any) -> str:

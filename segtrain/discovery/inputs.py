@@ -10,7 +10,8 @@ from segtrain.discovery.layouts import CHANNEL_NUMBER, channel_file
 from segtrain.discovery.listing import Listings, distinct_names, exists, may_be_image, split_suffix
 from segtrain.discovery.patterns import FIELD, Match, Pattern, stars_as_fields
 from segtrain.errors import InputError
-from segtrain.io import find_scans, safe_name, scan_stem, split_selector
+from segtrain.files import safe_name
+from segtrain.io import find_scans, scan_stem, split_selector
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from segtrain.discovery.cases import Case, LabelFiles
 from segtrain.errors import InputError, join_truncated
-from segtrain.io import is_mask, safe_name, scan_stem
+from segtrain.files import safe_name
+from segtrain.io import is_mask, scan_stem
 from segtrain.plan import Labelling
 
 

@@ -44,7 +44,7 @@ class Table:
 def read_table(path: Path, fields: Collection[str] = ()) -> Table:
     """Read a CSV or TSV file. `fields` are likely columns, which tell the header from a title."""
     text = read_text(path)
-    if text.startswith(("PK\x03\x04", "\xd0\xcf")) or "\0" in text:
+    if "\0" in text:
         raise InputError(f"{path} is not a text table. Save it as CSV.")
     expected = {*fields, *KNOWN_COLUMNS}
     delimiter, header_line = _find_header(path, text, expected)

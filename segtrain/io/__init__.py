@@ -2,7 +2,7 @@
 
 from segtrain.io.finding import find_scans, is_annotation, is_mask, is_scan, scan_files
 from segtrain.io.mask_files import holds_labels, read_mask
-from segtrain.io.names import is_junk, safe_name, scan_stem, split_selector
+from segtrain.io.names import is_junk, scan_stem, split_selector
 from segtrain.io.reading import read_scan
 from segtrain.io.scan import Mask, Scan, ScanSource, Segment, is_invertible
 from segtrain.io.writing import (
@@ -38,7 +38,6 @@ __all__ = [
     "is_scan",
     "read_mask",
     "read_scan",
-    "safe_name",
     "scan_files",
     "scan_stem",
     "split_selector",

@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from segtrain.files import safe_name
+
 NIFTI_SUFFIXES = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img")
 ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
 DICOM_SUFFIXES = (".seg.dcm", ".rtstruct.dcm", ".dcm", ".dicom", ".ima")
 
 JUNK_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
-WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
-# File systems allow 255; the rest is room for suffixes and for the prefix of a partial file.
-MAX_NAME_BYTES = 180
 
 
 def suffix_among(path: Path, suffixes: Iterable[str]) -> str:
@@ -48,14 +47,6 @@ def scan_stem(path: Path) -> str:
     suffix = suffix_among(base, NIFTI_SUFFIXES + ITK_SUFFIXES + DICOM_SUFFIXES)
     stem = name[: len(name) - len(suffix)]
     return safe_name(f"{stem}_{selector}") if selector else stem
-
-
-def safe_name(text: str) -> str:
-    """Any text as one file name that is valid on Linux, macOS and Windows."""
-    name = re.sub(r'[\x00-\x1f\x7f<>:"/\\|?*]|\.{2,}', "_", text)
-    name = name.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
-    name = name.replace("?", "_").strip(" .")
-    return f"_{name}" if not name or WINDOWS_DEVICE.match(name) else name
 
 
 def unique_names(texts: Iterable[str]) -> list[str]:

@@ -22,10 +22,11 @@ from segtrain.discovery.finder import find_cases
 from segtrain.discovery.predictions import find_predictions
 from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.events import Note, OnEvent, WarningEvent, WarningLog, announce, log_event
+from segtrain.files import safe_name
 from segtrain.inference.predictor import load_models, open_device
 from segtrain.inference.segmenter import Segmenter
 from segtrain.inference.training_range import differences
-from segtrain.io import Scan, safe_name
+from segtrain.io import Scan
 from segtrain.io.names import volume_suffix
 from segtrain.labels import LabelMap
 from segtrain.model.modelfile import Model

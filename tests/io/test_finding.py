@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segtrain import io
+from segtrain.files import safe_name
 from tests.io.builders import images, ramp, rtstruct, save, save_all, save_series
 
 
@@ -75,7 +76,7 @@ def test_scan_stem(name, stem):
 
 @given(st.text() | st.sampled_from(["..", "../x", ".x", "a\\b", "NUL", "é" * 300, ". ."]))
 def test_any_text_becomes_one_visible_name(text):
-    name = io.safe_name(text)
+    name = safe_name(text)
     assert 0 < len(name.encode()) < 200
     assert not any(part in name for part in ("/", "\\", "..", ":", "\0"))
     assert not name.startswith(".")
