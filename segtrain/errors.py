@@ -1,7 +1,7 @@
 """The failures that segtrain knows about. Each message gives the place, the cause and a remedy."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -40,13 +40,16 @@ class Finding:
         return f"{place}{self.message} {self.remedy}".rstrip()
 
 
+def list_problems(problems: Sequence[str]) -> InputError:
+    if len(problems) == 1:
+        return InputError(problems[0])
+    return InputError("\n- ".join([f"{len(problems)} problems:", *problems]))
+
+
 def refuse_errors(findings: Iterable[Finding]) -> None:
     """Raise one error that lists every finding of that severity, if there is any."""
-    errors = [str(finding) for finding in findings if finding.severity == "error"]
-    if len(errors) == 1:
-        raise InputError(errors[0])
-    if errors:
-        raise InputError("\n".join([f"{len(errors)} problems:", *(f"- {e}" for e in errors)]))
+    if errors := [str(finding) for finding in findings if finding.severity == "error"]:
+        raise list_problems(errors)
 
 
 def join_truncated(names: Iterable[object], limit: int = 10) -> str:

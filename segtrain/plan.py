@@ -26,6 +26,13 @@ FORMAT_VERSION = 1
 
 T = TypeVar("T")
 Modality = Literal["ct", "mr", "pet"]
+Align = Literal["world", "index"]
+Arrangement = Literal["exclusive", "nested", "overlapping"]
+Norm = Literal["instance", "batch", "group"]
+LossType = Literal["dice_ce", "dice", "generalized_dice", "dice_focal", "tversky"]
+Activation = Literal["softmax", "sigmoid"]
+OptimizerName = Literal["muon", "adamw", "adam", "sgd"]
+Augmentation = Literal["none", "light", "strong"]
 LabelSource = int | str  # a mask's value, or the name of an ROI, a segment or a class's file
 
 
@@ -88,7 +95,7 @@ class Target(Frozen):
 
 class Labelling(Frozen):
     classes: tuple[Target, ...]
-    arrangement: Literal["exclusive", "nested", "overlapping"] = "exclusive"
+    arrangement: Arrangement = "exclusive"
     ignore: int | None = None
 
     @property
@@ -121,7 +128,7 @@ class Network(Frozen):
     out_channels: int
     slices: int | None  # how many a 2.5D network sees; None in 3D
     stages: tuple[Stage, ...]
-    norm: Literal["instance", "batch", "group"] = "instance"
+    norm: Norm = "instance"
     residual: bool = False
 
     def output_shape(self, patch: Sequence[int]) -> tuple[int, ...]:
@@ -134,20 +141,20 @@ class Network(Frozen):
 
 
 class Objective(Frozen):
-    type: Literal["dice_ce", "dice", "generalized_dice", "dice_focal", "tversky"]
-    activation: Literal["softmax", "sigmoid"]
+    type: LossType
+    activation: Activation
     batch_dice: bool
     weights: tuple[float, ...] | Literal["learned"]
 
 
 class Recipe(Frozen):
     batch_size: int
-    optimizer: Literal["muon", "adamw", "adam", "sgd"]
+    optimizer: OptimizerName
     lr: float
     weight_decay: float
     clip_norm: float
     warmup_steps: int
-    augment: Literal["none", "light", "strong"]
+    augment: Augmentation
     mirror: tuple[Axis, ...]
     validation_batches: int
 

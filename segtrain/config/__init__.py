@@ -9,7 +9,7 @@ from segtrain.config.models import (
     ModelConfig,
     TrainConfig,
 )
-from segtrain.config.scan_values import IntensityWindow
+from segtrain.config.values import IntensityWindow
 
 __all__ = [
     "Config",

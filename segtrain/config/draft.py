@@ -51,7 +51,8 @@ class Draft:
         if key == ("data",) and isinstance(value, str | int | Path):
             value = {"root": value}
         if len(key) == 1 and key[0] in SECTIONS and isinstance(value, Mapping):
-            value = {**(old if isinstance(old := self.get(key), Mapping) else {}), **value}
+            old = self.get(key)
+            value = {**old, **value} if isinstance(old, Mapping) else dict(value)
         parent = self.values
         for name in key[:-1]:
             inner = parent.get(name)
@@ -60,6 +61,10 @@ class Draft:
         parent[key[-1]] = value
         if value is None and len(key) > 2:
             del parent[key[-1]]
+
+    def put_default(self, key: KeyPath, value: Any) -> None:
+        if self.get(key) is None:
+            self.put(key, value)
 
     def override(self, text: str) -> None:
         """Apply `dotted.key=value`."""
@@ -90,9 +95,8 @@ class Draft:
         for key in _RELATIVE_TO_SOURCE:
             given = self.get(key)
             text = str(given).strip() if isinstance(given, str | int | Path) else ""
-            if not text or (text.lower() in ("auto", "none") and key != ("data", "root")):
-                continue
-            if "\0" in text:
+            is_word = text.lower() in ("auto", "none") and key != ("data", "root")
+            if not text or is_word or "\0" in text:
                 continue
             path = absolute_path(text, self.origin(key).folder)
             root = self.get(("data", "root"))

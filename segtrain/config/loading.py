@@ -12,7 +12,7 @@ from segtrain.config.draft import Draft, Origin
 from segtrain.config.messages import explain
 from segtrain.config.models import Config
 from segtrain.config.values import absolute_path, folder_name
-from segtrain.config.yaml_text import Document, KeyPath
+from segtrain.config.yaml_text import Document
 from segtrain.errors import InputError
 from segtrain.files import read_text
 
@@ -26,43 +26,44 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
     `overrides` are such as `train.time=10m`. A bad config raises a `SegtrainError` that gives the
     line or the override at fault.
     """
-    name = None
+    name = ""
     if isinstance(source, Mapping):
         draft = _draft(source, Origin("the config", Path.cwd()))
     elif os.path.isdir(path := absolute_path(str(source))):  # noqa: PTH112 (Path's own can raise)
         draft, name = _draft({"data": path}, Origin(str(source), Path.cwd())), path.name
     else:
         draft, name = _read_file(path, str(source)), Path(str(source).replace("\\", "/")).stem
-    defaults: dict[KeyPath, Any] = {("data", "root"): draft.source.folder}
-    if name:
-        defaults["name",] = folder_name(name)
-    return _finish(draft, overrides, defaults)
+
+    fold_origin = draft.origins.get(_FOLD)
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        draft.override(override)
+    is_overridden = draft.origins.get(_FOLD) is not fold_origin and draft.get(_FOLD) is not None
+
+    # These defaults depend on where the config is and was loaded from, so a dump must hold them.
+    if isinstance(draft.get(("data",)), Mapping):
+        draft.put_default(("data", "root"), draft.source.folder)
+    draft.anchor_paths()
+    root = draft.get(("data", "root"))
+    draft.put_default(("name",), folder_name(name or (root.name if isinstance(root, Path) else "")))
+    draft.put_default(("output",), "runs")
+    try:
+        return Config.model_validate(draft.values, context={"fold_is_overridden": is_overridden})
+    except ValidationError as error:
+        raise explain(error, draft) from None
 
 
 def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
     """A copy of `config` with some keys changed, checked as a whole."""
-    given = config.model_dump(mode="json", exclude_unset=True)
-    draft = _draft(given, Origin("the config", Path.cwd()))
-    return _finish(draft, overrides, _located_values(config))
+    return load_config(_what_was_set(config), overrides)
 
 
 def dump_config(config: Config) -> str:
     """YAML of what was set, which loads to an equal config wherever it is kept."""
-    draft = _draft({}, Origin("the config", Path.cwd()))
-    for key, value in _located_values(config).items():
-        draft.put(key, value)
-    for name, value in config.model_dump(mode="json", exclude_unset=True).items():
-        draft.put((name,), value)
-    return yaml.safe_dump(draft.values, sort_keys=False, allow_unicode=True, width=2**16)
+    return yaml.safe_dump(_what_was_set(config), sort_keys=False, allow_unicode=True, width=2**16)
 
 
-def _located_values(config: Config) -> dict[KeyPath, Any]:
-    """The keys whose defaults depend on where the config was and where it was loaded from."""
-    return {
-        ("name",): config.name,
-        ("output",): config.output.as_posix(),
-        ("data", "root"): config.data.root.as_posix(),
-    }
+def _what_was_set(config: Config) -> dict[str, Any]:
+    return config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
 
 
 def _draft(values: Mapping[str, Any], source: Origin) -> Draft:
@@ -89,27 +90,3 @@ def _read_file(path: Path, label: str) -> Draft:
     for key, line in document.lines.items():
         draft.origins[key] = Origin(document.place(line), path.parent)
     return draft
-
-
-def _finish(draft: Draft, overrides: Sequence[str], defaults: dict[KeyPath, Any]) -> Config:
-    fold_origin = draft.origins.get(_FOLD)
-    for override in [overrides] if isinstance(overrides, str) else overrides:
-        draft.override(override)
-    unset = [key for key in defaults if draft.get(key) is None]
-    if not isinstance(draft.get(("data",)), Mapping):
-        unset = [key for key in unset if key[0] != "data"]
-    for key in unset:
-        draft.put(key, Path(defaults[key]) if key == ("data", "root") else defaults[key])
-    draft.anchor_paths()
-    if draft.get(("name",)) is None and isinstance(root := draft.get(("data", "root")), Path):
-        draft.put(("name",), folder_name(root.name))
-        unset.append(("name",))
-    try:
-        config = Config.model_validate(draft.values)
-    except ValidationError as error:
-        raise explain(error, draft) from None
-    for key in unset:
-        (config.data if key[0] == "data" else config).model_fields_set.discard(key[-1])
-    is_overridden = draft.origins.get(_FOLD) is not fold_origin
-    config._fold_is_overridden = is_overridden and draft.get(_FOLD) is not None
-    return config

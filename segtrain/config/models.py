@@ -5,30 +5,18 @@ from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from segtrain.config import scan_values as scans
-from segtrain.config.scan_values import IntensityWindow
-from segtrain.config.values import (
-    DEVICE,
-    DURATION,
-    FOLDER_NAME,
-    PATH,
-    POSITIVE,
-    SIZE,
-    SWITCH,
-    TEXT,
-    choice,
-    listed,
-    several,
-    whole,
-)
+from segtrain import plan
+from segtrain.config import values
+from segtrain.config.values import NUMBER, Auto, ByChannel, Count, IntensityWindow
 
-Auto = Literal["auto"]
-Modality = Literal["auto", "ct", "mr", "pet"]
+AskedModality = Literal[Auto, plan.Modality]
 BUDGET_KEYS = ("time", "steps", "epochs")
-DEFAULT_TIME_SECONDS = 3600.0
 DEFAULT_SLICES = 3
+# The keys whose None can also be written as a word.
+WORD_FOR_NONE = dict.fromkeys(("table", "group", "ignore", "init_from"), "none")
+WORD_FOR_NONE |= dict.fromkeys(("classes", "window"), "auto")
 
 
 class ConflictError(ValueError):
@@ -40,14 +28,33 @@ class ConflictError(ValueError):
 
 
 class Section(BaseModel):
+    """Keys for which null means the default, and whose choices may be spelt loosely."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_default(cls, given: Any) -> Any:
+    def _without_nulls(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
-        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+        nulls = {key for key in cls.model_fields if given.get(key) is None}
+        return cls._implied(given) | {
+            key: value for key, value in given.items() if key not in nulls
+        }
+
+    @classmethod
+    def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that depend on other keys."""
+        return {}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_words(cls, given: Any, info: ValidationInfo) -> Any:
+        key = str(info.field_name)
+        given = given.strip() if isinstance(given, str) else given
+        if isinstance(given, str) and given.lower() == WORD_FOR_NONE.get(key):
+            return None
+        return values.as_choice(given, values.choices(cls.model_fields[key].annotation))
 
     def __eq__(self, other: object) -> bool:
         """Equal settings are equal, whether they were given or are defaults."""
@@ -57,40 +64,33 @@ class Section(BaseModel):
 class DataConfig(Section):
     """Where the scans are, and how to read them."""
 
-    root: Annotated[Path, PATH] = Field(default_factory=Path.cwd)
+    root: values.AbsolutePath = Field(default_factory=Path.cwd)
     """The folder that patterns start from. A Decathlon or nnU-Net folder needs nothing more."""
-    table: Annotated[Path | None, PATH.or_words(none=None)] = None
+    table: values.AbsolutePath | None = None
     """A CSV or TSV file with a row a case. Its `split` column overrides the folds."""
-    images: Annotated[str | dict[str, str] | None, scans.IMAGES] = None
+    images: values.PathPattern | ByChannel[values.PathPattern] | None = None
     """A pattern such as "{patient}/ct.nii.gz", or a pattern for each channel name."""
-    labels: Annotated[str | None, scans.PATTERN] = None
+    labels: values.PathPattern | None = None
     """A pattern for the masks; with {class} in it, a file a class."""
-    exclude: Annotated[dict[str, tuple[str, ...]], scans.EXCLUDE] = Field(default_factory=dict)
+    exclude: values.Exclude = Field(default_factory=dict)
     """Cases to leave out, by column or field; a plain list is of case ids."""
-    group: Annotated[str | None, TEXT.or_words(none=None)] = None
+    group: values.Text | None = None
     """A column or field. Cases that share it stay on one side of every split."""
-    classes: Annotated[
-        dict[str, tuple[int | str, ...]] | None, scans.CLASSES.or_words(auto=None)
-    ] = None
+    classes: values.Classes | None = None
     """Each class's mask values, or ROI or segment names. Default: all that are found."""
-    ignore: Annotated[int | None, whole(-(2**31)).or_words(none=None)] = None
+    ignore: Annotated[int, Field(ge=-(2**31), le=2**31 - 1), NUMBER] | None = None
     """The mask value of voxels that were not labelled."""
-    align: Annotated[Literal["world", "index"], choice("world", "index")] = "world"
+    align: plan.Align = "world"
     """How masks meet images: in patient space, or by index if they have no geometry."""
-    modality: Annotated[Modality | dict[str, Modality], scans.MODALITY] = "auto"
+    modality: AskedModality | ByChannel[AskedModality] = "auto"
     """Decides how intensities are normalised. It may be given by channel."""
-    window: Annotated[
-        IntensityWindow | dict[str, IntensityWindow] | None, scans.WINDOW.or_words(auto=None)
-    ] = None
+    window: IntensityWindow | ByChannel[IntensityWindow] | None = None
     """The intensities to keep. It may be given by channel."""
-    spacing: Annotated[
-        Literal["auto", "native"] | tuple[float, ...],
-        scans.SPACING.or_words(auto="auto", native="native"),
-    ] = "auto"
+    spacing: Literal["auto", "native"] | values.Spacing = "auto"
     """Millimetres a voxel: the in-plane axes, then the slice axis."""
-    folds: Annotated[int, whole(2)] = 5
+    folds: Annotated[int, Field(ge=2, le=2**31 - 1), NUMBER] = 5
     """How many folds the cases are divided into."""
-    fold: Annotated[int | Literal["all"], whole(0).or_words(all="all")] = 0
+    fold: Literal["all"] | Annotated[int, Field(ge=0), NUMBER] = 0
     """The fold to hold out, from 0. `all` holds nothing out."""
 
     @model_validator(mode="after")
@@ -105,8 +105,8 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check_ignore(self) -> Self:
-        for name, values in {"the background": (0,), **(self.classes or {})}.items():
-            if self.ignore in values:
+        for name, sources in {"the background": (0,), **(self.classes or {})}.items():
+            if self.ignore in sources:
                 raise ConflictError(
                     "ignore", f"{self.ignore} is a value of {name}. Ignore a value that is unused."
                 )
@@ -119,26 +119,23 @@ class DataConfig(Section):
         for key, setting in (("modality", self.modality), ("window", self.window)):
             for name in setting if isinstance(setting, dict) else ():
                 if name not in self.images:
-                    raise ConflictError(
-                        key, f"there is no channel {name!r}. Choose from {listed(self.images)}."
-                    )
+                    known = ", ".join(self.images)
+                    raise ConflictError(key, f"there is no channel {name!r}. Choose from {known}.")
         return self
 
 
 class ModelConfig(Section):
     """The network."""
 
-    type: Annotated[Literal["unet3d", "unet2.5d"], choice("unet3d", "unet2.5d")] = "unet3d"
+    type: Literal["unet3d", "unet2.5d"] = "unet3d"
     """A 3D U-Net on patches, or a 2D one on a few neighbouring slices."""
-    slices: Annotated[int, whole(1)] = DEFAULT_SLICES
+    slices: Count = DEFAULT_SLICES
     """2.5D only: an odd number of slices in, for the middle one out. 1 is plain 2D."""
-    features: Annotated[Auto | tuple[int, ...], several(whole(1), 2, 10).or_auto()] = "auto"
+    features: Auto | values.Features = "auto"
     """The width of each level, from the top."""
-    norm: Annotated[Literal["instance", "batch", "group"], choice("instance", "batch", "group")] = (
-        "instance"
-    )
+    norm: plan.Norm = "instance"
     """The normalisation after each convolution."""
-    residual: Annotated[Auto | bool, SWITCH.or_auto()] = "auto"
+    residual: Auto | bool = "auto"
     """Whether blocks have residual connections."""
 
     @model_validator(mode="after")
@@ -153,24 +150,13 @@ class ModelConfig(Section):
 class LossConfig(Section):
     """What training minimises."""
 
-    type: Annotated[
-        Literal["dice_ce", "dice", "generalized_dice", "dice_focal", "tversky"],
-        choice(
-            *("dice_ce", "dice", "generalized_dice", "dice_focal", "tversky"),
-            generaliseddice="generalized_dice",
-        ),
-    ] = "dice_ce"
+    type: plan.LossType = "dice_ce"
     """The loss. dice_ce and dice_focal have two terms, the rest one."""
-    activation: Annotated[
-        Literal["auto", "softmax", "sigmoid"], choice("auto", "softmax", "sigmoid")
-    ] = "auto"
+    activation: Literal[Auto, plan.Activation] = "auto"
     """Softmax, or sigmoid for one class and for classes that overlap."""
-    batch_dice: Annotated[Auto | bool, SWITCH.or_auto()] = "auto"
+    batch_dice: Auto | bool = "auto"
     """Whether Dice sums over the batch, and not by sample."""
-    weights: Annotated[
-        Literal["auto", "learned"] | tuple[float, ...],
-        several(scans.WEIGHT, 1, 2).or_words(auto="auto", learned="learned"),
-    ] = "auto"
+    weights: Literal["auto", "learned"] | values.Weights = "auto"
     """A number for each term of the loss, or `learned`."""
 
     @model_validator(mode="after")
@@ -196,107 +182,107 @@ class LossConfig(Section):
 class TrainConfig(Section):
     """The budget and the recipe."""
 
-    time: Annotated[float | None, DURATION] = None
+    time: values.Duration | None = 3600.0
     """The time for each fold, such as 10m or 1h30m. Default: 1h, unless steps or epochs is set."""
-    steps: Annotated[int | None, whole(1)] = None
+    steps: Count | None = None
     """A budget in updates, instead of time."""
-    epochs: Annotated[int | None, whole(1)] = None
+    epochs: Count | None = None
     """A budget in epochs of 250 steps, instead of time."""
-    patch: Annotated[Auto | tuple[int, ...], several(whole(1), 1, 3).or_auto()] = "auto"
+    patch: Auto | values.Patch = "auto"
     """Voxels a patch: the in-plane axes, then in 3D the slice axis."""
-    batch_size: Annotated[Auto | int, whole(1).or_auto()] = "auto"
+    batch_size: Auto | Count = "auto"
     """Patches, or slices, in one update."""
-    optimizer: Annotated[
-        Literal["auto", "muon", "adamw", "adam", "sgd"],
-        choice("auto", "muon", "adamw", "adam", "sgd"),
-    ] = "auto"
+    optimizer: Literal[Auto, plan.OptimizerName] = "auto"
     """The optimiser."""
-    lr: Annotated[Auto | float, POSITIVE.or_auto()] = "auto"
+    lr: Auto | values.Positive = "auto"
     """The peak learning rate."""
-    augment: Annotated[
-        Literal["auto", "none", "light", "strong"],
-        choice("auto", "none", "light", "strong", false="none", no="none", off="none"),
-    ] = "auto"
+    augment: Literal[Auto, plan.Augmentation] = "auto"
     """How much the patches are varied."""
-    mirror: Annotated[
-        Auto | tuple[Literal["LR", "AP", "SI"], ...], scans.MIRROR.or_words(auto="auto", none=())
-    ] = "auto"
+    mirror: Auto | values.Mirror = "auto"
     """The anatomical axes along which patches may be mirrored."""
-    init_from: Annotated[Path | None, PATH.or_words(none=None)] = None
+    init_from: values.AbsolutePath | None = None
     """A run or a model file to fine-tune."""
 
+    @classmethod
+    def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"time": None} if given.get("steps") or given.get("epochs") else {}
+
     @model_validator(mode="after")
-    def _settle_budget(self) -> Self:
+    def _check_budget(self) -> Self:
         given = [key for key in BUDGET_KEYS if getattr(self, key) is not None]
         if len(given) > 1:
             raise ConflictError(given[-1], f"train.{given[0]} is set too. Keep one budget.")
-        if not given:
-            vars(self)["time"] = DEFAULT_TIME_SECONDS
         return self
 
 
 class EngineConfig(Section):
     """How the work is done. These may change when a run resumes."""
 
-    device: Annotated[str, DEVICE] = "auto"
+    device: values.DeviceName = "auto"
     """cuda, cuda:N, mps or cpu."""
-    precision: Annotated[
-        Literal["auto", "fp16", "bf16", "fp32"],
-        choice("auto", "fp16", "bf16", "fp32", float16="fp16", bfloat16="bf16", float32="fp32"),
-    ] = "auto"
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = "auto"
     """The precision of activations. Weights stay in fp32."""
-    memory: Annotated[Auto | int, SIZE.or_auto()] = "auto"
+    memory: Auto | values.Size = "auto"
     """The most device memory to use, such as 16GB."""
-    micro_batch: Annotated[Auto | int, whole(1).or_auto()] = "auto"
+    micro_batch: Auto | Count = "auto"
     """How many samples of a batch are on the device at once."""
-    checkpoint_activations: Annotated[Auto | bool, SWITCH.or_auto()] = "auto"
+    checkpoint_activations: Auto | bool = "auto"
     """Whether activations are computed again in the backward pass, to save memory."""
-    offload_activations: Annotated[Auto | bool, SWITCH.or_auto()] = "auto"
+    offload_activations: Auto | bool = "auto"
     """Whether saved activations wait in host memory."""
-    compile: Annotated[Auto | bool, SWITCH.or_auto()] = "auto"
+    compile: Auto | bool = "auto"
     """Whether the network runs through torch.compile."""
-    save_every: Annotated[float, DURATION] = 120.0
+    save_every: values.Duration = 120.0
     """The time between checkpoints."""
-    cache: Annotated[Auto | Path, PATH.or_auto()] = "auto"
+    cache: Auto | values.AbsolutePath = "auto"
     """The folder of preprocessed scans. Default: <output>/.cache."""
-    tensorboard: Annotated[bool, SWITCH] = False
+    tensorboard: bool = False
     """Whether the history is also written for TensorBoard."""
 
 
 class Config(Section):
     """A segtrain config. `data: FOLDER` is a whole one."""
 
-    name: Annotated[str, FOLDER_NAME] = "run"
+    name: values.RunName = "run"
     """The run is <output>/<name>. Default: the config file's stem."""
-    output: Annotated[Path, PATH] = Field(default_factory=lambda: Path.cwd() / "runs")
+    output: values.AbsolutePath = Field(default_factory=lambda: Path.cwd() / "runs")
     """The folder of runs, relative to the working directory. Default: runs."""
-    seed: Annotated[int, whole(0, 2**32 - 1)] = 0
+    seed: Annotated[int, Field(ge=0, le=2**32 - 1), NUMBER] = 0
     """Decides the folds, the first weights and every batch."""
     data: DataConfig
     model: ModelConfig = Field(default_factory=ModelConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     engine: EngineConfig = Field(default_factory=EngineConfig)
-    _fold_is_overridden: bool = PrivateAttr(False)
+    _fold_is_overridden: bool = False
+
+    def model_post_init(self, context: Any) -> None:
+        self._fold_is_overridden = bool(context and context["fold_is_overridden"])
 
     @property
     def is_one_fold(self) -> bool:
         """Whether `--cv` is narrowed to `data.fold`: by an override, and never by the file."""
         return self._fold_is_overridden
 
-    @model_validator(mode="after")
-    def _settle_axes(self) -> Self:
-        axes = 3 if self.model.type == "unet3d" else 2
-        patch, spacing = self.train.patch, self.data.spacing
-        if isinstance(patch, tuple) and len(patch) == 1:
-            vars(self)["train"] = self.train.model_copy(update={"patch": patch * axes})
-        elif isinstance(patch, tuple) and len(patch) != axes:
+    @field_validator("train")
+    @classmethod
+    def _patch_for_each_axis(cls, train: TrainConfig, info: ValidationInfo) -> TrainConfig:
+        if train.patch == "auto" or not (model := info.data.get("model")):
+            return train
+        axes = 3 if model.type == "unet3d" else 2
+        patch = train.patch * axes if len(train.patch) == 1 else train.patch
+        if len(patch) != axes:
             raise ConflictError(
-                "train.patch",
-                f"found {len(patch)} numbers, and {self.model.type} takes {axes}. "
+                "patch",
+                f"found {len(patch)} numbers, and {model.type} takes {axes}. "
                 f"Give {axes}, or one for every axis.",
             )
-        if isinstance(spacing, tuple) and len(spacing) < axes:
+        return train.model_copy(update={"patch": patch})
+
+    @model_validator(mode="after")
+    def _check_spacing(self) -> Self:
+        spacing = self.data.spacing
+        if self.model.type == "unet3d" and isinstance(spacing, tuple) and len(spacing) < 3:
             raise ConflictError(
                 "data.spacing", "found 2 numbers, and unet3d takes 3. Add the slice spacing."
             )
@@ -305,8 +291,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_activation(self) -> Self:
         classes = (self.data.classes or {}) if self.loss.activation == "softmax" else {}
-        for (name, values), (other, others) in combinations(classes.items(), 2):
-            if set(values) & set(others):
+        for name, other in combinations(classes, 2):
+            if set(classes[name]) & set(classes[other]):
                 raise ConflictError(
                     "loss.activation",
                     f"softmax gives a voxel one class, but {name} and {other} overlap. "

@@ -1,172 +1,70 @@
-"""The kinds of value that a key takes: how each is read, written and described to an editor."""
+"""The types of a config's values. Pydantic coerces them; here are the spellings that it lacks."""
 
-import difflib
-import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from numbers import Integral
+from collections.abc import Callable, Mapping
+from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic_core import CoreSchema, core_schema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    StrictStr,
+    model_validator,
+)
 
 from segtrain.errors import InputError
 from segtrain.files import safe_name
+from segtrain.geometry import Axis
 from segtrain.units import format_bytes, format_duration, parse_bytes, parse_duration
 
-Schema = dict[str, Any]
-_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+T = TypeVar("T")
+# Other words for a choice. Each holds only for the keys that have that choice.
+SYNONYMS = {
+    "generalized_dice": ["generalised_dice"],
+    "none": ["false", "no", "off"],
+    "fp16": ["float16"],
+    "bf16": ["bfloat16"],
+    "fp32": ["float32"],
+    "mr": ["mri"],
+    "pet": ["pt"],
+    "LR": ["RL"],
+    "AP": ["PA"],
+    "SI": ["IS"],
+}
 
 
-@dataclass(frozen=True, eq=False)
-class Kind:
-    """Pydantic metadata that stands in for its own coercions, whose messages give no remedy."""
-
-    read: Callable[[Any], Any]  # raises ValueError or InputError
-    schema: Schema
-    write: Callable[[Any], Any] = lambda value: value
-
-    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
-        writer = core_schema.plain_serializer_function_ser_schema(
-            self.write, when_used="json-unless-none"
-        )
-        return core_schema.no_info_plain_validator_function(self._validate, serialization=writer)
-
-    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: Any) -> Schema:
-        return dict(self.schema)
-
-    def _validate(self, value: Any) -> Any:
-        try:
-            return self.read(value)
-        except InputError as error:
-            raise ValueError(str(error)) from error
-
-    def or_words(self, **meanings: Any) -> "Kind":
-        """The same kind, with words such as `auto` that stand for a value."""
-
-        def read(value: Any) -> Any:
-            if isinstance(value, str) and value.strip().lower() in meanings:
-                return meanings[value.strip().lower()]
-            try:
-                return self._validate(value)
-            except ValueError as error:
-                raise ValueError(f"{error} It can also be {listed(meanings)}.") from error
-
-        return Kind(
-            read,
-            {"anyOf": [{"enum": list(meanings)}, self.schema]},
-            lambda value: value if value in meanings.values() else self.write(value),
-        )
-
-    def or_auto(self) -> "Kind":
-        return self.or_words(auto="auto")
+def choices(annotation: Any) -> list[str]:
+    """The words of every `Literal` in a type."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [word for inner in get_args(annotation) for word in choices(inner)]
 
 
-def listed(words: Iterable[object]) -> str:
-    *others, last = map(str, words)
-    return f"{', '.join(others)} or {last}" if others else last
+def as_choice(value: Any, words: list[str]) -> Any:
+    """The word that `value` spells, whatever its case and punctuation; or else `value`."""
 
+    def squeezed(text: object) -> str:
+        return re.sub(r"[\s_+.-]", "", str(text).lower())
 
-def nearest(word: str, options: Iterable[str]) -> str | None:
-    by_lower = {option.lower(): option for option in options}
-    matches = difflib.get_close_matches(word.lower(), by_lower, n=1)
-    return by_lower[matches[0]] if matches else None
+    if isinstance(value, Mapping):
+        return {name: as_choice(item, words) for name, item in value.items()}
+    for word in words if isinstance(value, str | bool) else ():
+        if squeezed(value) in map(squeezed, [word, *SYNONYMS.get(word, [])]):
+            return word
+    return value
 
 
 def shown(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "a mapping"
-    return (
-        "a list" if isinstance(value, list | tuple) else "nothing" if value is None else repr(value)
-    )
-
-
-def read_text(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float | Path):
-        raise ValueError(f"found {shown(value)}. Give one piece of text, in quotes if in doubt.")
-    if not (text := str(value).strip()) or re.search(r"[\x00-\x1f]", text):
-        raise ValueError(f"found {shown(value)}. Give some text, on one line.")
-    return text
-
-
-def read_number(value: Any) -> float:
-    try:
-        number = float(str(value).replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise ValueError(f"found {shown(value)}. Give a number, with a point for decimals.")
-    return number
-
-
-def read_positive(value: Any) -> float:
-    if (number := read_number(value)) <= 0:
-        raise ValueError(f"found {value}. Give a number above zero.")
-    return number
-
-
-def read_items(value: Any) -> list[Any]:
-    """A list, or one value, or text such as `64,64,32` and `64x64x32`."""
-    if isinstance(value, str):
-        return re.split(r"\s*,\s*|(?<=\d)\s*[x\N{MULTIPLICATION SIGN}]\s*|\s+", value.strip("() "))
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def whole(least: int, most: int = 2**31 - 1) -> Kind:
-    def read(value: Any) -> int:
-        try:
-            number = int(value) if isinstance(value, Integral) else read_number(value)
-        except ValueError:
-            number = math.nan
-        if isinstance(value, bool) or number % 1 != 0 or number < least:
-            raise ValueError(f"found {shown(value)}. Give a whole number, {least} or more.")
-        if number > most:
-            raise ValueError(f"found {value}. Give a whole number up to {most}.")
-        return int(number)
-
-    return Kind(read, {"type": "integer", "minimum": least, "maximum": most})
-
-
-def several(item: Kind, least: int, most: int) -> Kind:
-    def read(value: Any) -> tuple[Any, ...]:
-        items = tuple(item.read(part) for part in read_items(value))
-        if not least <= len(items) <= most:
-            raise ValueError(f"found a list of {len(items)}. Give {least} to {most} numbers.")
-        return items
-
-    array = {"type": "array", "items": item.schema, "minItems": least, "maxItems": most}
-    return Kind(read, {"anyOf": [item.schema, array]} if least == 1 else array)
-
-
-def choice(*options: str, **aliases: str) -> Kind:
-    """One of some words, whatever its case, spaces, hyphens and underscores."""
-
-    def squeezed(word: object) -> str:
-        return re.sub(r"[\s_+.-]", "", str(word).lower())
-
-    meanings = {squeezed(option): option for option in options} | aliases
-
-    def read(value: Any) -> str:
-        if squeezed(value) in meanings:
-            return meanings[squeezed(value)]
-        guess = nearest(str(value), options)
-        hint = f" Did you mean {guess}?" if guess else ""
-        raise ValueError(f"found {shown(value)}.{hint} Choose from {listed(options)}.")
-
-    return Kind(read, {"enum": list(options)})
-
-
-def read_names(value: Mapping[Any, Any], read: Callable[[Any], Any]) -> dict[str, Any]:
-    """A mapping from names of the user's own choosing."""
-    result = {}
-    for name, item in value.items():
-        try:
-            result[read_text(name)] = read(item)
-        except ValueError as error:
-            raise ValueError(f"for {name}, {error}") from error
-    return result
+    """A value as a message names it."""
+    if isinstance(value, Mapping | list | tuple):
+        return "a mapping" if isinstance(value, Mapping) else "a list"
+    return "nothing" if value is None else repr(value).removesuffix(".0")
 
 
 def absolute_path(text: str, folder: Path = Path()) -> Path:
@@ -175,15 +73,41 @@ def absolute_path(text: str, folder: Path = Path()) -> Path:
     return Path(os.path.realpath(folder / expanded))
 
 
-def _read_switch(value: Any) -> bool:
-    if (word := str(value).strip().lower()) not in _TRUE + _FALSE:
-        raise ValueError(f"found {shown(value)}. Give true or false.")
-    return word in _TRUE
+def folder_name(text: str) -> str:
+    """A run's name: `text` made safe, except that dots may repeat inside it."""
+    single_dots = re.sub(r"\.+", ".", text)
+    return text if safe_name(single_dots) == single_dots else safe_name(text or "run")
 
 
-def _read_folder_name(value: Any) -> str:
-    name = read_text(value)
-    if name != folder_name(name):
+def _text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Path):
+        raise ValueError(f"found {shown(value)}. Give one piece of text, in quotes if in doubt.")
+    if not (text := str(value).strip()) or re.search(r"[\x00-\x1f]", text):
+        raise ValueError(f"found {shown(value)}. Give some text, on one line.")
+    return text
+
+
+def _number(value: Any) -> Any:
+    """Pydantic would refuse 1e4 as a whole number, and a typeset minus, and take True for 1."""
+    try:
+        return float(str(value).replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return str(value) if isinstance(value, bool) else value
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _items(value: Any) -> list[Any]:
+    """A list, or one value, or text such as `64,64,32` and `64x64x32`."""
+    if isinstance(value, str):
+        return re.split(r"\s*,\s*|(?<=\d)\s*[x\N{MULTIPLICATION SIGN}]\s*|\s+", value.strip("() "))
+    return _as_list(value)
+
+
+def _run_name(value: Any) -> str:
+    if (name := _text(value)) != folder_name(name):
         raise ValueError(
             f"{name!r} cannot name a folder. Try {folder_name(name)!r}; "
             "`output` says where that folder goes."
@@ -191,35 +115,146 @@ def _read_folder_name(value: Any) -> str:
     return name
 
 
-def folder_name(text: str) -> str:
-    """A run's name: `text` made safe, except that dots may repeat inside it."""
-    single_dots = re.sub(r"\.+", ".", text)
-    return text if safe_name(single_dots) == single_dots else safe_name(text or "run")
-
-
-def _read_device(value: Any) -> str:
+def _device(value: Any) -> str:
     device = str(value).lower().replace(" ", "")
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+    if not re.fullmatch(DEVICES, device):
         raise ValueError(f"found {shown(value)}. Choose from auto, cuda, cuda:N, mps or cpu.")
     return device
 
 
-def _write_duration(seconds: float) -> str:
+def _pattern(value: Any) -> str:
+    if value is None or isinstance(value, Mapping | list | tuple):  # as an unquoted {patient} is
+        raise ValueError(
+            f'found {shown(value)}. Give one pattern in quotes, such as "{{patient}}/ct.nii.gz". '
+            "Images may be {NAME: PATTERN, ...}, and labels may have {class} for a file a class."
+        )
+    pattern = _text(value).replace("\\", "/")
+    if re.search(r"[{}]", re.sub(r"\{[^{}/]+\}", "", pattern)):
+        raise ValueError(f"{pattern!r} has a stray brace. Write each field as {{name}}.")
+    return pattern
+
+
+def _named_classes(value: Any) -> Any:
+    return value if isinstance(value, Mapping) else {_text(name): name for name in _as_list(value)}
+
+
+def _foreground(given: dict[str, tuple[int | str, ...]]) -> dict[str, tuple[int | str, ...]]:
+    classes = {name: tuple(dict.fromkeys(own)) for name, own in given.items() if set(own) != {0}}
+    if not classes:
+        raise ValueError("names no class but the background. Give some, as in {liver: 1}.")
+    for name, values in classes.items():
+        if not values:
+            raise ValueError(f"{name} is an empty list. Give its mask values, or its ROI names.")
+        if 0 in values:
+            raise ValueError(f"{name} includes 0, which is the background. Leave 0 out.")
+    for first, second in combinations(classes, 2):
+        if set(classes[first]) == set(classes[second]):
+            raise ValueError(f"{first} and {second} have the same values. Keep one of them.")
+    return classes
+
+
+def _by_column(value: Any) -> Any:
+    return value if isinstance(value, Mapping) else {"id": value}
+
+
+def _spacings(value: Any) -> list[Any]:
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+,\d+\s*(mm)?", value):
+        raise ValueError(f"{value!r} may be one number or two. Write 1.5, or [1, 5].")
+    items = _items(value.replace("mm", "") if isinstance(value, str) else value)
+    items = [item.removesuffix("mm") if isinstance(item, str) else item for item in items]
+    return items * 3 if len(items) == 1 else items
+
+
+def _axes(value: Any) -> list[Any]:
+    if as_choice(value, ["none"]) == "none":
+        return []
+    return list(dict.fromkeys(as_choice(str(item), choices(Axis)) for item in _items(value)))
+
+
+def _with_unit(parse: Callable[[str], float]) -> BeforeValidator:
+    def read(value: Any) -> float:
+        try:
+            return parse(str(value))
+        except InputError as error:
+            raise ValueError(str(error)) from error
+
+    return BeforeValidator(read, str)
+
+
+def _duration_text(seconds: float) -> str:
     short = format_duration(seconds)
     return short if seconds >= 1 and parse_duration(short) == seconds else f"{seconds!r}s"
 
 
-def _write_size(size: int) -> str:
+def _size_text(size: int) -> str:
     short = format_bytes(size)
     return short if parse_bytes(short) == size else f"{size} B"
 
 
-STRING: Schema = {"type": "string"}
-TEXT = Kind(read_text, STRING)
-POSITIVE = Kind(read_positive, {"type": "number", "exclusiveMinimum": 0})
-SWITCH = Kind(_read_switch, {"type": "boolean"})
-PATH = Kind(lambda value: absolute_path(read_text(value)), STRING, Path.as_posix)
-FOLDER_NAME = Kind(_read_folder_name, {"type": ["string", "number"]})
-DEVICE = Kind(_read_device, STRING | {"pattern": r"^(auto|cpu|mps|cuda(:\d+)?)$"})
-DURATION = Kind(lambda value: parse_duration(str(value)), STRING, _write_duration)
-SIZE = Kind(lambda value: parse_bytes(str(value)), STRING, _write_size)
+# The second argument of a validator is what the JSON Schema tells editors to accept.
+DEVICES = r"^(auto|cpu|mps|cuda(:\d+)?)$"
+Names = int | str | list[int | str]
+Auto = Literal["auto"]
+Text = Annotated[str, PlainValidator(_text, str)]
+RunName = Annotated[str, PlainValidator(_run_name, str | float)]
+DeviceName = Annotated[str, PlainValidator(_device, Annotated[str, Field(pattern=DEVICES)])]
+PathPattern = Annotated[str, PlainValidator(_pattern, str)]
+AbsolutePath = Annotated[Path, BeforeValidator(lambda value: absolute_path(_text(value)), str)]
+Duration = Annotated[
+    float, _with_unit(parse_duration), PlainSerializer(_duration_text, when_used="json")
+]
+Size = Annotated[int, _with_unit(parse_bytes), PlainSerializer(_size_text, when_used="json")]
+
+NUMBER = BeforeValidator(_number)
+Number = Annotated[float, Field(allow_inf_nan=False), NUMBER]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), NUMBER]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMBER]
+Count = Annotated[int, Field(ge=1, le=2**31 - 1), NUMBER]
+
+Features = Annotated[tuple[Count, ...], Field(min_length=2, max_length=10), BeforeValidator(_items)]
+Patch = Annotated[
+    tuple[Count, ...],
+    Field(min_length=1, max_length=3),
+    BeforeValidator(_items, Count | list[Count]),
+]
+Spacing = Annotated[
+    tuple[Positive, ...],
+    Field(min_length=1, max_length=3),
+    BeforeValidator(_spacings, Positive | list[Positive]),
+]
+Weights = Annotated[tuple[Weight, ...], BeforeValidator(_items, Weight | list[Weight])]
+Mirror = Annotated[
+    tuple[Axis, ...], BeforeValidator(_axes, Literal["none", False] | Axis | list[Axis])
+]
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
+Exclude = Annotated[
+    dict[Text, OneOrMore[Text]], BeforeValidator(_by_column, Names | dict[str, Names])
+]
+NameOrValue = (
+    Annotated[StrictStr, AfterValidator(_text)] | Annotated[int, Field(ge=0, le=2**31 - 1)]
+)
+Classes = Annotated[
+    dict[Text, OneOrMore[NameOrValue]],
+    BeforeValidator(_named_classes, Names | dict[str, Names]),
+    AfterValidator(_foreground),
+]
+ByChannel = Annotated[dict[Text, T], Field(min_length=1)]
+
+
+class IntensityWindow(BaseModel, frozen=True, extra="forbid"):
+    """The range of intensities that is kept: `center - width / 2` to `center + width / 2`."""
+
+    center: Number
+    width: Positive
+
+    @model_validator(mode="before")
+    @classmethod
+    def _either_spelling(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and len(given) == 2:
+            numbers = {
+                re.sub("centre|level", "center", str(k).lower()): v for k, v in given.items()
+            }
+            if set(numbers) == {"center", "width"}:
+                return numbers
+        found = f"the keys {list(given)}" if isinstance(given, Mapping) else shown(given)
+        raise ValueError(f"found {found}. Give a center and a width: {{center: 50, width: 400}}.")

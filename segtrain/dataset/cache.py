@@ -20,14 +20,14 @@ from scipy import ndimage
 from segtrain.dataset.case_stats import CaseStats, short_hash
 from segtrain.dataset.images import read_image
 from segtrain.dataset.preprocessing import Frame, scaled_shape, working_slices
-from segtrain.dataset.regions import Align, MaskReading, read_regions
+from segtrain.dataset.regions import MaskReading, read_regions
 from segtrain.discovery.cases import Case
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, Progress
 from segtrain.files import atomic_write, write_text
 from segtrain.geometry import AXES, Array, Axis, working_axes
 from segtrain.labels import enclosing, look_up
-from segtrain.plan import Frozen, Plan, Preprocessing, format_axes
+from segtrain.plan import Align, Frozen, Plan, Preprocessing, format_axes
 from segtrain.threads import map_ahead
 from segtrain.units import format_bytes
 

@@ -3,14 +3,13 @@
 import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import Literal
 
 from segtrain.config import DataConfig
 from segtrain.dataset.case_stats import CaseStats, RegionStats
 from segtrain.dataset.regions import folded
 from segtrain.discovery.cases import Dataset
 from segtrain.errors import Finding
-from segtrain.plan import Labelling, LabelSource, Target
+from segtrain.plan import Arrangement, Labelling, LabelSource, Target
 
 Classes = Mapping[str, Sequence[LabelSource]]
 # Drawn one by one, neighbours overlap a little, and an inner class pokes out a little.
@@ -71,7 +70,7 @@ def find_labelling(
             findings.append(Finding("warning", message, "Reorder data.classes to change that."))
 
     values = _own_values(sources, inside) if by_value else list(range(1, len(names) + 1))
-    arrangement: Literal["exclusive", "nested", "overlapping"] = "exclusive"
+    arrangement: Arrangement = "exclusive"
     if overlapping or len(set(values)) < len(values):
         arrangement, inside, findings = "overlapping", [[] for _ in names], []
     elif any(inside):

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +12,7 @@ from segtrain.geometry import Array, Grid
 from segtrain.io import Mask, Scan, read_mask
 from segtrain.io.mask_files import as_label
 from segtrain.labels import LabelMap, Painter, count_codes, look_up
-from segtrain.plan import Labelling, LabelSource
-
-Align = Literal["world", "index"]
+from segtrain.plan import Align, Labelling, LabelSource
 
 BY_NUMBER = "No ROI or segment has the name of a class, so they are matched by their numbers."
 

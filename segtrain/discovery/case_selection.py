@@ -3,16 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal
 
 from segtrain.config import DataConfig
 from segtrain.discovery.candidates import Candidate
-from segtrain.discovery.cases import Case
+from segtrain.discovery.cases import Case, Side
 from segtrain.discovery.patterns import field_key
 from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.io.names import unique_names
 
-_SPLITS: dict[str, Literal["train", "val", "test"] | None] = {
+_SPLITS: dict[str, Side | None] = {
     **dict.fromkeys(("train", "training", "tr"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
     **dict.fromkeys(("test", "testing", "ts"), "test"),

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Literal
 
 from segtrain.errors import Finding
+from segtrain.plan import Modality
 
+Side = Literal["train", "val", "test"]
 LabelFiles = Path | Mapping[str, Path] | None
 
 
@@ -17,9 +19,9 @@ class Case:
     id: str  # as the user knows it; unique, and may hold any text
     file_stem: str  # the id made safe as one file name; unique, ignoring case
     images: tuple[Path, ...]  # a path a channel, or one 4D file
-    labels: Path | Mapping[str, Path] | None  # one file, a file a class, or an empty mask
+    labels: LabelFiles  # one file, a file a class, or an empty mask
     group: str  # the id, unless `data.group` is set
-    split: Literal["train", "val", "test"] | None = None
+    split: Side | None = None
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -33,7 +35,7 @@ class Dataset:
 
     cases: tuple[Case, ...]  # sorted by id
     channels: tuple[str, ...] = ()  # names, if the config or dataset.json gives any
-    modalities: tuple[Literal["ct", "mr", "pet"] | None, ...] = ()  # from dataset.json
+    modalities: tuple[Modality | None, ...] = ()  # from dataset.json
     classes: Mapping[str, tuple[int, ...]] | None = None  # from dataset.json; no background
     ignore: int | None = None  # from dataset.json
     folds: tuple[frozenset[str], ...] = ()  # each fold's held-out ids, from splits_final.json

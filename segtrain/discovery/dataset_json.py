@@ -12,7 +12,7 @@ from segtrain.discovery.listing import exists
 from segtrain.errors import InputError
 from segtrain.files import read_text
 from segtrain.io import is_junk
-from segtrain.io.scan import Modality
+from segtrain.plan import Modality
 
 _MODALITY_WORDS: dict[Modality, str] = {
     "pet": r"pet|pt|suv",

@@ -1,7 +1,6 @@
 """Reading a mask of any format, and putting it on its image's grid."""
 
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from segtrain.io.names import split_selector
 from segtrain.io.nifti import slabs
 from segtrain.io.reading import is_volume_file, read_scan
 from segtrain.io.scan import RESAMPLED, Mask, ScanSource, describe_shape, reading
+from segtrain.plan import Align
 
 MAX_DISTINCT_VALUES = 255
 # With more values than this, a sample of the middle slices is tested for being an image.
@@ -29,7 +29,7 @@ def read_mask(
     path: Path,
     grid: Grid,
     source: ScanSource,
-    align: Literal["world", "index"] = "world",
+    align: Align = "world",
     ignore: int | None = None,
 ) -> Mask:
     """Read the mask of the image that has this grid and source.

@@ -5,15 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Volume
-
-Modality = Literal["ct", "mr", "pet"]
+from segtrain.plan import Modality
 
 MAX_VOXELS = 2**31
 # Axes closer to one plane than this determinant of their unit vectors span no volume.

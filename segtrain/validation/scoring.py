@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segtrain.dataset.images import read_image
-from segtrain.dataset.regions import Align, MaskReading, read_regions
+from segtrain.dataset.regions import MaskReading, read_regions
 from segtrain.discovery.cases import Case, LabelFiles
 from segtrain.errors import InputError, join_truncated
 from segtrain.evaluation.figures import Views, cut_views, write_preview
@@ -14,7 +14,7 @@ from segtrain.events import OnEvent, Progress
 from segtrain.inference.components import classes_that_gain, keep_largest
 from segtrain.io import SUFFIXES, MaskFormat, Scan, ScanSource, class_paths, write_mask
 from segtrain.labels import LabelMap
-from segtrain.plan import Labelling
+from segtrain.plan import Align, Labelling
 from segtrain.threads import map_ahead
 
 Predict = Callable[[Case, Scan], LabelMap]

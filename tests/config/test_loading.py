@@ -169,8 +169,11 @@ def test_an_override_of_one_budget_replaces_the_others(load):
 
 def test_only_what_was_set_counts_as_set_and_is_dumped(load, tmp_path):
     config = apply_overrides(load("data: {folds: 5}"), ["engine.memory=1234567891"])
-    assert config.model_fields_set == {"data", "engine"}
-    assert (config.data.model_fields_set, config.train.model_fields_set) == ({"folds"}, set())
+    assert config.model_fields_set == {"name", "output", "data", "engine"}
+    assert (config.data.model_fields_set, config.train.model_fields_set) == (
+        {"root", "folds"},
+        set(),
+    )
     assert "fold" in apply_overrides(config, ["data.fold=0"]).data.model_fields_set
     assert yaml.safe_load(dump_config(config)) == {
         "name": "liver",
@@ -246,7 +249,7 @@ def test_bad_files_are_refused_with_the_line(load, text, message):
         (["model.type=unet2.5d", "train.patch=[8, 8, 8]"], "unet2.5d takes 2"),
         (["model.type=unet2.5d", "model.slices=4"], "odd"),
         (["model.slices=5"], "is for 2.5D"),
-        (["model.features=[8]"], "Give 2 to"),
+        (["model.features=[8]"], "Give 2 or more"),
         (["loss.type=dice", "loss.weights=learned"], "two terms"),
         (["loss.weights=[1]"], "each term"),
         (["loss.weights=[0, 0]"], "not all may be zero"),

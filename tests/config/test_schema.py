@@ -18,7 +18,10 @@ def test_every_default_and_choice_in_the_schema_loads():
             assert key["description"]
             config = load_config({"data": "x", section: {name: key["default"]}})
             assert config == load_config({"data": "x"})
-            for word in (word for option in key["anyOf"] for word in option.get("enum", ())):
+            words = [option["const"] for option in key["anyOf"] if "const" in option]
+            for word in words + [
+                word for option in key["anyOf"] for word in option.get("enum", ())
+            ]:
                 load_config({"data": "x", section: {name: word}})
 
 

@@ -13,7 +13,8 @@ from segtrain.io.dicom.series_selection import choose_series
 from segtrain.io.dicom.source import OPTIONAL_IDENTITY, REQUIRED_IDENTITY, DicomSource
 from segtrain.io.dicom.stack import Stack, regularised, stack_frames
 from segtrain.io.rescaling import rescaled
-from segtrain.io.scan import Modality, Scan
+from segtrain.io.scan import Scan
+from segtrain.plan import Modality
 
 MODALITIES: dict[str, Modality] = {"CT": "ct", "MR": "mr", "PT": "pet"}
 
