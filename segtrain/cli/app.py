@@ -1,6 +1,5 @@
 """The commands. Each imports its workflow when it runs, so that `--help` needs no torch."""
 
-import enum
 from dataclasses import asdict
 from importlib.metadata import version as installed_version
 from pathlib import Path
@@ -13,6 +12,7 @@ from segtrain.cli import tables
 from segtrain.cli.display import displaying, out
 from segtrain.config import load_config
 from segtrain.errors import InputError, SegtrainError
+from segtrain.io import MaskFormat
 
 app = typer.Typer(
     help="Train 3D and 2.5D U-Nets on medical scans, in the time and memory that you have.",
@@ -23,7 +23,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Format = enum.StrEnum("Format", ["nifti", "nrrd", "seg", "rtstruct"])
 RUN_HELP = "A run folder or a model file. Default: the newest run under ./runs."
 ConfigArgument = Annotated[str, Argument(metavar="CONFIG", help="A YAML file or a data folder.")]
 Overrides = Annotated[
@@ -113,7 +112,7 @@ def predict(
     output: Annotated[Path, Option("--output", "-o", help="The masks' folder.")] = Path(
         "predictions"
     ),
-    format: Annotated[Format, Option(case_sensitive=False, help="Of the masks.")] = Format.nifti,
+    format: Annotated[MaskFormat, Option(case_sensitive=False, help="Of the masks.")] = "nifti",
     channel: Annotated[
         list[str] | None, Option(metavar="NAME=PATTERN", help="Where one channel's files are.")
     ] = None,
@@ -142,7 +141,7 @@ def predict(
             inputs or (),
             run,
             output,
-            format=format.value,  # type: ignore[arg-type]
+            format=format,
             channels=dict(text.split("=", 1) for text in channel or ()),
             tta=tta,
             overlap=overlap,

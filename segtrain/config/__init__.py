@@ -10,16 +10,3 @@ from segtrain.config.models import (
     TrainConfig,
 )
 from segtrain.config.values import IntensityWindow
-
-__all__ = [
-    "Config",
-    "DataConfig",
-    "EngineConfig",
-    "IntensityWindow",
-    "LossConfig",
-    "ModelConfig",
-    "TrainConfig",
-    "apply_overrides",
-    "dump_config",
-    "load_config",
-]

@@ -3,10 +3,8 @@
 from pathlib import Path
 
 from segtrain.io.dicom.sniffing import dicom_files, walk_files
-from segtrain.io.itk import itk_files
-from segtrain.io.names import ITK_SUFFIXES, is_junk, split_selector, volume_suffix
-from segtrain.io.nifti import nifti_files
-from segtrain.io.reading import is_volume_file
+from segtrain.io.formats import volume_format
+from segtrain.io.names import is_junk, split_selector, volume_suffix
 from segtrain.io.scan import reading
 
 
@@ -57,11 +55,9 @@ def scan_files(path: Path) -> list[Path]:
     """The files whose bytes define a scan or a mask."""
     base, _ = split_selector(path)
     with reading(path):
-        if not is_volume_file(path):
-            return dicom_files(base) if base.is_dir() else [base]
-        if volume_suffix(base) in ITK_SUFFIXES:
-            return itk_files(base)
-        return list(dict.fromkeys(nifti_files(base)))
+        if format := volume_format(path):
+            return list(dict.fromkeys(format.files(base)))
+        return dicom_files(base) if base.is_dir() else [base]
 
 
 def _is_named_as_volume(path: Path) -> bool:

@@ -20,6 +20,7 @@ from segtrain.io.scan import (
     damaged,
     is_invertible,
 )
+from segtrain.labels import look_up
 
 MAX_HEADER_BYTES = 1 << 16
 DATA_FILE = re.compile(rb"^(?:ElementDataFile\s*=|data ?file:)\s*(.+?)\s*$", re.MULTILINE)
@@ -68,7 +69,7 @@ def itk_files(path: Path) -> list[Path]:
     """The header's file, and the file of voxels that a detached header names."""
     match = DATA_FILE.search(_header_bytes(path))
     detached = path.parent / match[1].decode(errors="replace") if match else path
-    return [path, detached] if detached != path and detached.is_file() else [path]
+    return [path, detached] if detached.is_file() else [path]
 
 
 def _header_bytes(path: Path) -> bytes:
@@ -105,11 +106,11 @@ def _affine(image: Any) -> Array:
     return FLIP_LPS_RAS @ affine
 
 
-def write_itk(path: Path, volume: Volume) -> None:
-    """Write an (i, j, k) or (channel, i, j, k) volume."""
+def write_itk(path: Path, volume: Volume, source: ScanSource, table: Array | None) -> None:
     import SimpleITK as sitk
 
-    image = sitk.GetImageFromArray(volume.array.T, isVector=volume.array.ndim == 4)
+    array = volume.array if table is None else look_up(table, volume.array)
+    image = sitk.GetImageFromArray(array.T, isVector=array.ndim == 4)
     affine, spacing_mm = FLIP_LPS_RAS @ volume.grid.affine, volume.grid.spacing_mm
     image.SetSpacing(spacing_mm.tolist())
     image.SetOrigin(affine[:3, 3].tolist())

@@ -7,9 +7,9 @@ import numpy as np
 from segtrain.errors import InputError
 from segtrain.geometry import AXES, Array, Grid, Orientation, Volume
 from segtrain.io.dicom.source import DicomSource, nearest
+from segtrain.io.formats import read_scan, volume_format
 from segtrain.io.names import split_selector
 from segtrain.io.nifti import slabs
-from segtrain.io.reading import is_volume_file, read_scan
 from segtrain.io.scan import RESAMPLED, Mask, ScanSource, describe_shape, reading
 from segtrain.plan import Align
 
@@ -37,7 +37,7 @@ def read_mask(
     No label is negative but `ignore`, which comes back as `as_label(ignore)`.
     """
     with reading(path):
-        if not is_volume_file(path):
+        if not volume_format(path):
             from segtrain.io.dicom.annotations import read_annotation
 
             return read_annotation(*split_selector(path), grid, source)

@@ -13,11 +13,18 @@ from isal import igzip, igzip_lib
 
 from segtrain.errors import InputError
 from segtrain.files import atomic_write
-from segtrain.geometry import Array, Volume
+from segtrain.geometry import Array, Grid, Volume
 from segtrain.io.names import NIFTI_SUFFIXES, suffix_among
-from segtrain.io.nifti_header import GEOMETRY_FIELDS, NiftiHeader, NiftiSource, read_grid
+from segtrain.io.nifti_header import (
+    GEOMETRY_FIELDS,
+    NiftiHeader,
+    NiftiSource,
+    new_header,
+    read_grid,
+)
 from segtrain.io.rescaling import rescaled
-from segtrain.io.scan import Scan, check_size, damaged, describe_shape
+from segtrain.io.scan import Scan, ScanSource, check_size, damaged, describe_shape
+from segtrain.labels import look_up
 
 GZIP_MAGIC = b"\x1f\x8b"
 MAX_DEFLATE_RATIO = 1032
@@ -160,7 +167,24 @@ def slabs(array: Array) -> Iterator[Array]:
     return (array[:, :, start : start + depth] for start in range(0, array.shape[2], depth))
 
 
-def write_nifti(path: Path, header: NiftiHeader, parts: Iterable[Array]) -> None:
+def write_nifti(path: Path, volume: Volume, source: ScanSource, table: Array | None) -> None:
+    array = volume.array
+    count = len(array) if array.ndim == 4 else None
+    header = new_header(volume.grid, source, (array if table is None else table).dtype, count)
+    parts = (slab for channel in (array if count else [array]) for slab in slabs(channel))
+    _write(path, header, parts if table is None else (look_up(table, slab) for slab in parts))
+
+
+def write_channels(
+    path: Path, channels: Iterable[Array], count: int, grid: Grid, source: ScanSource, slope: float
+) -> None:
+    """Write `count` (i, j, k) uint16 arrays, one at a time, as a 4D NIfTI scaled by `slope`."""
+    header = new_header(grid, source, np.uint16, count)
+    header.set_slope_inter(slope, 0)
+    _write(path, header, (slab for channel in channels for slab in slabs(channel)))
+
+
+def _write(path: Path, header: NiftiHeader, parts: Iterable[Array]) -> None:
     """Write the header, then each (i, j, k) slab of `parts`."""
     dtype = header.get_data_dtype()
     with atomic_write(path) as partial, partial.open("wb") as raw:

@@ -1,34 +1,30 @@
-"""Writing masks, images and class probabilities in any format."""
+"""Writing masks and images in any format."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from segtrain.errors import InputError
-from segtrain.geometry import Array, Grid, Volume
+from segtrain.geometry import Array, Volume
 from segtrain.io.dicom.source import DicomSource
-from segtrain.io.itk import write_itk
+from segtrain.io.formats import (
+    VOLUME_FORMATS,
+    DicomMaskFormat,
+    MaskFormat,
+    VolumeFormat,
+    mask_format,
+)
 from segtrain.io.names import suffix_among, unique_names
-from segtrain.io.nifti import slabs, write_nifti
-from segtrain.io.nifti_header import new_header
 from segtrain.io.scan import ScanSource
-from segtrain.labels import LabelMap, look_up
-
-MaskFormat = Literal["nifti", "nrrd", "seg", "rtstruct"]
-SUFFIXES: dict[MaskFormat, str] = {
-    "nifti": ".nii.gz",
-    "nrrd": ".nrrd",
-    "seg": ".seg.dcm",
-    "rtstruct": ".rtstruct.dcm",
-}
-IMAGE_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
+from segtrain.labels import LabelMap
+from segtrain.plan import Labelling
 
 
 def check_writable(source: ScanSource, format: MaskFormat) -> None:
-    if format not in ("seg", "rtstruct"):
+    """Refuse a format that is unknown, or that a scan from this source cannot have a mask in."""
+    if isinstance(mask_format(format), VolumeFormat):
         return
     if not isinstance(source, DicomSource):
         raise InputError(
@@ -52,21 +48,30 @@ def write_mask(
 ) -> list[Path]:
     """Write labels that lie on the scan's grid. `classes` holds each class's name and value."""
     check_writable(source, format)
-    names = [name for name, _ in classes]
-    if format == "seg" and isinstance(source, DicomSource):
-        from segtrain.io.dicom.seg_writer import write_seg
-
-        write_seg(path, labels, names, source)
-    elif format == "rtstruct" and isinstance(source, DicomSource):
-        from segtrain.io.dicom.rtstruct_writer import write_rtstruct
-
-        write_rtstruct(path, labels, names, source)
+    names, writer = [name for name, _ in classes], mask_format(format)
+    codes = Volume(labels.codes, labels.grid)
+    if isinstance(writer, DicomMaskFormat):
+        assert isinstance(source, DicomSource)
+        writer.write(path, labels, names, source)
     elif overlapping:
-        return _write_class_files(path, labels, names, source, format)
+        named = path if suffix_among(path, writer.written) else Path(f"{path}{writer.written[0]}")
+        with all_or_none() as written:
+            for file, member in zip(class_paths(named, names), labels.members.T, strict=True):
+                writer.write(file, codes, source, member.astype(np.uint8))
+                written.append(file)
+        return written
     else:
         table = value_of_each_code(labels.members, [value for _, value in classes])
-        _write_values(path, labels, table, source, format)
+        writer.write(path, codes, source, table)
     return [path]
+
+
+def save_labels(
+    path: Path, labels: LabelMap, labelling: Labelling, source: ScanSource, format: MaskFormat
+) -> list[Path]:
+    """`write_mask`, for a plan's classes."""
+    classes = [(target.name, target.value) for target in labelling.classes]
+    return write_mask(path, labels, classes, source, format, labelling.arrangement == "overlapping")
 
 
 def value_of_each_code(members: Array, values: Sequence[int]) -> Array:
@@ -78,30 +83,9 @@ def value_of_each_code(members: Array, values: Sequence[int]) -> Array:
     return table
 
 
-def _write_values(
-    path: Path, labels: LabelMap, table: Array, source: ScanSource, format: MaskFormat
-) -> None:
-    if format == "nrrd":
-        write_itk(path, Volume(look_up(table, labels.codes), labels.grid))
-    else:
-        header = new_header(labels.grid, source, table.dtype, channels=None)
-        write_nifti(path, header, (look_up(table, slab) for slab in slabs(labels.codes)))
-
-
-def _write_class_files(
-    path: Path, labels: LabelMap, names: Sequence[str], source: ScanSource, format: MaskFormat
-) -> list[Path]:
-    named = path if suffix_among(path, IMAGE_SUFFIXES) else Path(f"{path}{SUFFIXES[format]}")
-    with all_or_none() as written:
-        for file, member in zip(class_paths(named, names), labels.members.T, strict=True):
-            _write_values(file, labels, member.astype(np.uint8), source, format)
-            written.append(file)
-    return written
-
-
 def class_paths(path: Path, names: Sequence[str]) -> list[Path]:
     """A file for each class, in a folder named as `path` without its suffix."""
-    suffix = image_suffix(path)
+    suffix = suffix_among(path, image_format(path).written)
     folder = path.parent / path.name[: -len(suffix)]
     return [folder / (name + suffix) for name in unique_names(names)]
 
@@ -118,20 +102,13 @@ def all_or_none() -> Iterator[list[Path]]:
         raise
 
 
-def image_suffix(path: Path) -> str:
-    """The suffix of a path that an image can be written to, or a refusal."""
-    if suffix := suffix_among(path, IMAGE_SUFFIXES):
-        return suffix
-    raise InputError(f"{path} names no image format. End it in {', '.join(IMAGE_SUFFIXES)}.")
-
-
-def write_channels(
-    path: Path, channels: Iterable[Array], count: int, grid: Grid, source: ScanSource, slope: float
-) -> None:
-    """Write `count` (i, j, k) uint16 arrays, one at a time, as a 4D NIfTI scaled by `slope`."""
-    header = new_header(grid, source, np.uint16, count)
-    header.set_slope_inter(slope, 0)
-    write_nifti(path, header, (slab for channel in channels for slab in slabs(channel)))
+def image_format(path: Path) -> VolumeFormat:
+    """The format in which an image is written to `path`, or a refusal."""
+    for format in VOLUME_FORMATS:
+        if suffix_among(path, format.written):
+            return format
+    suffixes = ", ".join(suffix for format in VOLUME_FORMATS for suffix in format.written)
+    raise InputError(f"{path} names no image format. End it in {suffixes}.")
 
 
 def write_image(path: Path, volume: Volume, source: ScanSource | None = None) -> None:
@@ -140,10 +117,6 @@ def write_image(path: Path, volume: Volume, source: ScanSource | None = None) ->
     `source` is that of a scan on the same grid, whose header a NIfTI file then takes.
     """
     array = volume.array.view(np.uint8) if volume.array.dtype == np.bool_ else volume.array
-    channels = array if array.ndim == 4 else array[None]
-    count = len(channels) if len(channels) > 1 else None
-    if image_suffix(path).startswith(".nii"):
-        header = new_header(volume.grid, source or ScanSource(), array.dtype, count)
-        write_nifti(path, header, (slab for channel in channels for slab in slabs(channel)))
-    else:
-        write_itk(path, Volume(channels if count else channels[0], volume.grid))
+    if array.ndim == 4 and len(array) == 1:
+        array = array[0]
+    image_format(path).write(path, Volume(array, volume.grid), source or ScanSource(), None)

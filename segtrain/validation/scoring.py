@@ -12,23 +12,12 @@ from segtrain.evaluation.figures import Views, cut_views, write_preview
 from segtrain.evaluation.metrics import CaseScore, dice_scores, score_classes
 from segtrain.events import OnEvent, Progress
 from segtrain.inference.components import classes_that_gain, keep_largest
-from segtrain.io import SUFFIXES, MaskFormat, Scan, ScanSource, class_paths, write_mask
+from segtrain.io import SUFFIXES, Scan, class_paths, save_labels
 from segtrain.labels import LabelMap
 from segtrain.plan import Align, Labelling
 from segtrain.threads import map_ahead
 
 Predict = Callable[[Case, Scan], LabelMap]
-
-
-def save_labels(
-    path: Path,
-    labels: LabelMap,
-    labelling: Labelling,
-    source: ScanSource,
-    format: MaskFormat = "nifti",
-) -> list[Path]:
-    classes = [(target.name, target.value) for target in labelling.classes]
-    return write_mask(path, labels, classes, source, format, labelling.arrangement == "overlapping")
 
 
 def read_labels(
@@ -86,7 +75,7 @@ class CaseScorer:
                 every_class = range(len(self.labelling.classes))
                 tried.append(dice_scores(keep_largest(raw, every_class), truth))
             if save:
-                save_labels(self._mask_path(case), labels, self.labelling, scan.source)
+                save_labels(self._mask_path(case), labels, self.labelling, scan.source, "nifti")
             if self.preview:
                 path = self.folder / "previews" / f"{case.file_stem}.png"
                 views = cut_views(scan.volume, truth, labels)

@@ -17,10 +17,19 @@ from segtrain.inference.components import keep_largest
 from segtrain.inference.predictor import range_warnings
 from segtrain.inference.probabilities import gathering
 from segtrain.inference.segmenter import Segmenter
-from segtrain.io import SUFFIXES, MaskFormat, Scan, ScanSource, check_writable, class_paths
+from segtrain.io import (
+    SUFFIXES,
+    MaskFormat,
+    Scan,
+    ScanSource,
+    VolumeFormat,
+    check_writable,
+    class_paths,
+    mask_format,
+    save_labels,
+)
 from segtrain.labels import LabelMap
 from segtrain.threads import map_ahead
-from segtrain.validation.scoring import save_labels
 
 T = TypeVar("T")
 PROBABILITIES, PREVIEW = ".probabilities.nii.gz", ".png"
@@ -66,7 +75,9 @@ class Batch:
     def is_written(self, scan: PredictionInput) -> bool:
         labelling = self.segmenter.plan.labelling
         paths = [scan.output]
-        if labelling.arrangement == "overlapping" and self.format in ("nifti", "nrrd"):
+        if labelling.arrangement == "overlapping" and isinstance(
+            mask_format(self.format), VolumeFormat
+        ):
             paths = class_paths(scan.output, labelling.names)
         paths += [self._beside(scan, suffix) for suffix in self.companions]
         return all(path.exists() for path in paths)

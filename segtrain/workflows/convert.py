@@ -15,7 +15,7 @@ def convert(
     source: Path, output: Path, like: Path | None = None, on_event: OnEvent = ignore_event
 ) -> list[Path]:
     """Write `source` in the format of `output`'s suffix, on the grid of `like` if that is given."""
-    io.image_suffix(output)
+    io.image_format(output)
     inputs = [file for path in (source, like) if path for file in io.scan_files(path)]
     _refuse_overwriting([output], inputs)
     if like is None:

@@ -9,7 +9,7 @@ from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, Progress, log_event
 from segtrain.inference.predictor import Runs, load_models, open_device
 from segtrain.inference.segmenter import DEFAULT_OVERLAP, Segmenter
-from segtrain.io import SUFFIXES, MaskFormat
+from segtrain.io import MaskFormat, mask_format
 from segtrain.workflows.batch import Batch, Prediction
 
 
@@ -36,8 +36,7 @@ def predict(
     If some scans fail, the rest are written, and then a `SegtrainError` lists the failures.
     `on_prediction` is called as each mask is written.
     """
-    if format not in SUFFIXES:
-        raise InputError(f"the format {format!r} is unknown. Use {', '.join(SUFFIXES)}.")
+    suffix = mask_format(format).written[0]
     folder, models = Path(output).expanduser(), load_models(run, on_event)
     _check_folder(folder)
     hardware = open_device(device, precision, memory, on_event)
@@ -45,7 +44,7 @@ def predict(
     batch = Batch(segmenter, format, probabilities, preview)
     names = [channel.name for channel in models[0].plan.preprocessing.channels]
     texts = [str(inputs)] if isinstance(inputs, (str, Path)) else list(map(str, inputs))
-    scans = find_inputs(texts, channels or {}, names, folder, SUFFIXES[format], batch.companions)
+    scans = find_inputs(texts, channels or {}, names, folder, suffix, batch.companions)
     if skip_existing:
         count, scans = len(scans), [scan for scan in scans if not batch.is_written(scan)]
         on_event(Note(f"Skipping {count - len(scans)} of {count} scans, whose masks exist."))

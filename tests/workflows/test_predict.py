@@ -258,7 +258,7 @@ def test_a_write_that_stops_halfway_leaves_no_mask(predict, tmp_path, monkeypatc
         yield array[..., :1]
         raise failure
 
-    monkeypatch.setattr("segtrain.io.writing.slabs", halfway)
+    monkeypatch.setattr("segtrain.io.nifti.slabs", halfway)
     predict("scan.nii.gz", status=1 if isinstance(failure, OSError) else 130)
     assert files(tmp_path / "predictions") == []
 

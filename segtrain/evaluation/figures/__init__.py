@@ -2,5 +2,3 @@
 
 from segtrain.evaluation.figures.pages import ContactSheets, write_preview
 from segtrain.evaluation.figures.views import Views, cut_views
-
-__all__ = ["ContactSheets", "Views", "cut_views", "write_preview"]

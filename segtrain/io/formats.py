@@ -1,0 +1,90 @@
+"""The table of file formats, and reading a scan in any of them."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from segtrain.errors import InputError
+from segtrain.geometry import Array, Volume
+from segtrain.io import itk, nifti
+from segtrain.io.dicom.source import DicomSource
+from segtrain.io.names import ITK_SUFFIXES, NIFTI_SUFFIXES, split_selector, suffix_among
+from segtrain.io.scan import Scan, ScanSource, reading
+from segtrain.labels import LabelMap
+
+MaskFormat = Literal["nifti", "nrrd", "seg", "rtstruct"]
+
+
+@dataclass(frozen=True)
+class VolumeFormat:
+    """Files that hold an array and its grid."""
+
+    written: tuple[str, ...]  # suffixes; a predicted mask gets the first
+    readable: tuple[str, ...]
+    read: Callable[[Path], Scan]
+    files: Callable[[Path], Sequence[Path]]  # the header's and the voxels'
+    # The last argument, if any, is a table of the value to write for each voxel value.
+    write: Callable[[Path, Volume, ScanSource, Array | None], None]
+
+
+@dataclass(frozen=True)
+class DicomMaskFormat:
+    """Masks of named classes that refer to the slices of a DICOM series."""
+
+    written: tuple[str, ...]
+    writer: str  # imported on use, since highdicom and pydicom are slow to load
+
+    def write(
+        self, path: Path, labels: LabelMap, names: Sequence[str], source: DicomSource
+    ) -> None:
+        pkgutil.resolve_name(self.writer)(path, labels, names, source)
+
+
+FORMATS: dict[MaskFormat, VolumeFormat | DicomMaskFormat] = {
+    "nifti": VolumeFormat(
+        (".nii.gz", ".nii"), NIFTI_SUFFIXES, nifti.read_nifti, nifti.nifti_files, nifti.write_nifti
+    ),
+    "nrrd": VolumeFormat(
+        (".nrrd", ".mha"), ITK_SUFFIXES, itk.read_itk, itk.itk_files, itk.write_itk
+    ),
+    "seg": DicomMaskFormat((".seg.dcm",), "segtrain.io.dicom.seg_writer:write_seg"),
+    "rtstruct": DicomMaskFormat(
+        (".rtstruct.dcm",), "segtrain.io.dicom.rtstruct_writer:write_rtstruct"
+    ),
+}
+VOLUME_FORMATS = [format for format in FORMATS.values() if isinstance(format, VolumeFormat)]
+SUFFIXES = {name: format.written[0] for name, format in FORMATS.items()}
+
+
+def mask_format(name: MaskFormat) -> VolumeFormat | DicomMaskFormat:
+    if name not in FORMATS:
+        raise InputError(f"the format {name!r} is unknown. Use {', '.join(FORMATS)}.")
+    return FORMATS[name]
+
+
+def volume_format(path: Path) -> VolumeFormat | None:
+    """The format of a path that must exist. None is DICOM, whose files need no suffix."""
+    base, selector = split_selector(path)
+    if not base.exists():
+        raise InputError(f"{base} does not exist. Check the path.")
+    if not (base.is_file() or base.is_dir()):
+        raise InputError(f"{base} is neither a file nor a folder. Save the scan to a file.")
+    for format in VOLUME_FORMATS:
+        if base.is_file() and suffix_among(base, format.readable):
+            if selector:
+                raise InputError(f"{base} is not DICOM, so it has no series. Remove #{selector}.")
+            return format
+    return None
+
+
+def read_scan(path: Path) -> Scan:
+    """Read a NIfTI, NRRD or MetaImage file, or a DICOM series with an optional `#SELECTOR`."""
+    base, selector = split_selector(path)
+    with reading(path):
+        if format := volume_format(path):
+            return format.read(base)
+        from segtrain.io.dicom.series import read_series
+
+        return read_series(base, selector)
