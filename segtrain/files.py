@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -45,6 +47,16 @@ def atomic_write(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder, whose files go to `folder` if the block succeeds."""
+    with tempfile.TemporaryDirectory() as stage:
+        yield Path(stage)
+        for file in filter(Path.is_file, Path(stage).rglob("*")):
+            with atomic_write(folder / file.relative_to(stage)) as partial:
+                shutil.copyfile(file, partial)
 
 
 def write_text(path: Path, text: str) -> None:

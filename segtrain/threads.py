@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -13,18 +14,26 @@ Result = TypeVar("Result")
 READERS = min(4, os.cpu_count() or 1)
 
 
-def map_ahead(
+def submit_ahead(
     function: Callable[[Item], Result], items: Iterable[Item], ahead: int = READERS
-) -> Generator[Result, None, None]:
-    """`map`, which works on up to `ahead` further items while the caller uses a result."""
+) -> Generator[Future[Result], None, None]:
+    """A future for each item, with up to `ahead` further ones begun while the caller uses it."""
     pool = ThreadPoolExecutor(ahead)
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) > ahead:
-                yield pending.popleft().result()
+                yield pending.popleft()
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def map_ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], ahead: int = READERS
+) -> Generator[Result, None, None]:
+    """The results of `submit_ahead`. The first failure ends the work."""
+    with closing(submit_ahead(function, items, ahead)) as futures:
+        yield from map(Future.result, futures)

@@ -1,5 +1,6 @@
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -43,3 +44,18 @@ def project(site_run, tmp_path, monkeypatch):
     config.write_text(config.read_text().replace(site_run.parents[1].as_posix(), folder.as_posix()))
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture
+def scans_read(monkeypatch):
+    """How often each image file is read, by its name."""
+    from segtrain.io import read_scan
+
+    counts = Counter()
+
+    def counting(path):
+        counts[path.name] += 1
+        return read_scan(path)
+
+    monkeypatch.setattr("segtrain.dataset.images.read_scan", counting)
+    return counts

@@ -21,7 +21,7 @@ from segtrain.geometry import AXES, Array, Grid, Volume
 from segtrain.io import Scan, scan_files
 from segtrain.plan import Frozen, LabelSource, Modality
 
-STATS_VERSION = 1  # raise it when reading changes, so that remembered surveys are not used
+STATS_VERSION = 1  # raise it when reading changes, so that cached statistics are not used
 INTENSITY_SAMPLES = 512
 SAMPLED_VOXELS = 200_000
 Triple = tuple[float, ...]  # along LR, AP and SI
@@ -80,7 +80,11 @@ def intensities(channel: Array, modality: Modality | None = None) -> Intensities
     return Intensities(modality=modality, low=low, high=high, zero_share=zero_share)
 
 
-def measure_case(case: Case, reading: MaskReading) -> tuple[CaseStats, Scan, Regions]:
+def measure_case(
+    case: Case, reading: MaskReading, cache: Path | None = None
+) -> tuple[CaseStats, Scan, Regions]:
+    """Read a case. Its statistics are also kept in the folder `cache`, for `cached_stats`."""
+    path = cache and _stats_path(case, reading, cache)  # Named first, lest a file change meanwhile.
     scan, modalities = read_image(case.images)
     regions = read_regions(case.labels, scan, reading)
     image = scan.volume.oriented(AXES)
@@ -108,41 +112,35 @@ def measure_case(case: Case, reading: MaskReading) -> tuple[CaseStats, Scan, Reg
         warnings=tuple(dict.fromkeys(warnings)),
         notes=regions.notes,
     )
+    if path:
+        with suppress(SegtrainError):  # A cache that cannot be written costs only time.
+            write_text(path, stats.model_dump_json())
     return stats, scan, regions
 
 
-def cached_stats(case: Case, reading: MaskReading, folder: Path) -> CaseStats:
-    """The case's survey, read again only if one of its files has been touched."""
-    path = folder / f"{short_hash(_signature(case, reading))}.json"
+def cached_stats(case: Case, reading: MaskReading, cache: Path) -> CaseStats:
+    """The case's statistics. It is read again only if one of its files has been touched."""
     with suppress(OSError, ValidationError):
-        return CaseStats.model_validate_json(path.read_bytes())
-    stats = measure_case(case, reading)[0]
-    with suppress(SegtrainError):
-        write_text(path, stats.model_dump_json())
-    return stats
+        return CaseStats.model_validate_json(_stats_path(case, reading, cache).read_bytes())
+    return measure_case(case, reading, cache)[0]
 
 
 def short_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:24]
 
 
-def _signature(case: Case, reading: MaskReading) -> list[object]:
+def _stats_path(case: Case, reading: MaskReading, cache: Path) -> Path:
     stats: list[object] = []
     with suppress(OSError):  # Reading the case will say what is wrong.
         for path in case.paths:
             for stat in map(Path.stat, scan_files(path)):
                 stats.append((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
     wanted = reading.wanted and sorted(map(repr, reading.wanted))
-    files = [case.images, case.labels]
-    return [
-        STATS_VERSION,
-        files,
-        stats,
-        wanted,
-        reading.ignore,
-        reading.align,
-        reading.names_first,
-    ]
+    files, how = (
+        [case.images, case.labels],
+        [wanted, reading.ignore, reading.align, reading.names_first],
+    )
+    return cache / "surveys" / f"{short_hash([STATS_VERSION, files, stats, *how])}.json"
 
 
 def _digest(array: Array, dtype: np.typing.DTypeLike) -> str:

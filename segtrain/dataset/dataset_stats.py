@@ -1,9 +1,11 @@
-"""A data set that has been found, surveyed, split and checked."""
+"""A data set that has been found, measured, split and checked."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from segtrain.config import Config
 from segtrain.dataset import checks
@@ -15,9 +17,9 @@ from segtrain.discovery.cases import Case, Dataset
 from segtrain.errors import Finding, InputError
 from segtrain.events import OnEvent, Progress
 from segtrain.plan import Cohort, Labelling
-from segtrain.threads import map_ahead
+from segtrain.threads import READERS, submit_ahead
 
-Measurer = Callable[[Case, MaskReading], CaseStats]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -51,38 +53,37 @@ def mask_reading(config: Config, dataset: Dataset) -> MaskReading:
     return MaskReading.of(classes.values(), ignore, config.data.align)
 
 
-def measure_cases(
-    cases: Sequence[Case], stats: Callable[[Case], CaseStats], on_event: OnEvent
-) -> tuple[dict[str, CaseStats], list[Finding]]:
-    """The surveys of the cases that can be read, and a finding for each of the others."""
-
-    def attempt(case: Case) -> CaseStats | Finding:
-        try:
-            return stats(case)
-        except InputError as error:
-            return Finding("error", str(error), "Or leave it out with data.exclude.", case.id)
-
-    case_stats, findings = {}, []
-    for done, (case, result) in enumerate(zip(cases, map_ahead(attempt, cases), strict=True), 1):
-        if isinstance(result, Finding):
-            findings.append(result)
-        else:
-            case_stats[case.id] = result
-        on_event(Progress("Reading", done, len(cases)))
-    return case_stats, findings
+def read_cases(
+    cases: Sequence[Case],
+    read: Callable[[Case], T],
+    findings: list[Finding],
+    on_event: OnEvent,
+    ahead: int = READERS,
+) -> Iterator[tuple[Case, T]]:
+    """Each case that can be read, with its result. The others add an error to `findings`."""
+    with closing(submit_ahead(read, cases, ahead)) as futures:
+        for done, case in enumerate(cases, start=1):
+            try:
+                yield case, next(futures).result()
+            except InputError as error:
+                remedy = "Or leave it out with data.exclude."
+                findings.append(Finding("error", str(error), remedy, case.id))
+            on_event(Progress("Reading", done, len(cases)))
 
 
-def measure_dataset(
-    config: Config, dataset: Dataset, on_event: OnEvent, measurer: Measurer | None = None
+def measure_dataset(config: Config, dataset: Dataset, on_event: OnEvent) -> DatasetStats:
+    """Read every case that has no cached statistics, then check and split them."""
+    read = partial(cached_stats, reading=mask_reading(config, dataset), cache=cache_folder(config))
+    unreadable: list[Finding] = []
+    measured = read_cases(dataset.cases, read, unreadable, on_event)
+    return check_dataset(config, dataset, {case.id: stats for case, stats in measured}, unreadable)
+
+
+def check_dataset(
+    config: Config, dataset: Dataset, case_stats: checks.StatsByCase, unreadable: list[Finding]
 ) -> DatasetStats:
-    """Read every case, and gather all that is wrong without stopping at the first."""
-    reading = mask_reading(config, dataset)
-
-    measurer = measurer or partial(cached_stats, folder=cache_folder(config) / "surveys")
-    case_stats, unreadable = measure_cases(
-        dataset.cases, lambda case: measurer(case, reading), on_event
-    )
-    findings = [*dataset.findings, *unreadable]
+    """Split the measured cases, and gather all that is wrong without stopping at the first."""
+    findings, reading = [*dataset.findings, *unreadable], mask_reading(config, dataset)
     declared = declared_classes(config.data, dataset)
     labelling, overlaps = find_labelling(declared, reading.ignore, case_stats.values())
     split = Split((), (), ())
@@ -113,8 +114,7 @@ def measure_dataset(
 def _split(
     config: Config, dataset: Dataset, case_stats: Mapping[str, CaseStats], labelling: Labelling
 ) -> Split:
-    present = {case.id: frozenset[int]() for case in dataset.cases}
-    present |= {case: present_classes(stats, labelling) for case, stats in case_stats.items()}
+    present = {case: present_classes(stats, labelling) for case, stats in case_stats.items()}
     split = split_cases(dataset, present, config.data.folds, config.data.fold, config.seed)
     sides = (split.train, split.val, split.test)
     return Split(*(tuple(case for case in side if case in case_stats) for side in sides))

@@ -1,6 +1,7 @@
 """Scores predictions case by case on the scans' own grids, in memory that stays flat."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from segtrain.errors import InputError, join_truncated
 from segtrain.evaluation.figures import Views, cut_views, write_preview
 from segtrain.evaluation.metrics import CaseScore, dice_scores, score_classes
 from segtrain.events import OnEvent, Progress
+from segtrain.files import staged
 from segtrain.inference.components import classes_that_gain, keep_largest
 from segtrain.io import SUFFIXES, Scan, class_paths, save_labels
 from segtrain.labels import LabelMap
@@ -18,6 +20,7 @@ from segtrain.plan import Align, Labelling
 from segtrain.threads import map_ahead
 
 Predict = Callable[[Case, Scan], LabelMap]
+LoadedCase = tuple[Case, Scan, LabelMap]  # with its reference mask
 
 
 def read_labels(
@@ -60,33 +63,43 @@ class CaseScorer:
         cases: Sequence[Case],
         predict: Predict,
         largest_only: Sequence[int] = (),
+        loaded: Iterator[LoadedCase] | None = None,
         *,
         save: bool = True,
         try_filter: bool = False,
     ) -> Scores:
+        """Predict, score and save each case. `try_filter` asks which classes `would_gain`.
+
+        `loaded` gives cases that are checked as they are read, and may refuse them all at its end,
+        so their files reach the folder only then.
+        """
         final, unfiltered, tried = [], [], []
-        for done, (case, scan, truth) in enumerate(map_ahead(self._load, cases, 1), start=1):
-            raw = predict(case, scan)
-            labels = keep_largest(raw, largest_only)
-            final.append(CaseScore(case.id, case.group, score_classes(labels, truth)))
-            if largest_only:
-                unfiltered.append(CaseScore(case.id, case.group, score_classes(raw, truth)))
-            if try_filter:
-                every_class = range(len(self.labelling.classes))
-                tried.append(dice_scores(keep_largest(raw, every_class), truth))
-            if save:
-                save_labels(self._mask_path(case), labels, self.labelling, scan.source, "nifti")
-            if self.preview:
-                path = self.folder / "previews" / f"{case.file_stem}.png"
-                views = cut_views(scan.volume, truth, labels)
-                write_preview(path, views, case.id, self.labelling.names)
-            self.on_event(Progress("Validating", done, len(cases)))
+        with staged(self.folder) if loaded else nullcontext(self.folder) as folder:
+            loaded = loaded or map_ahead(self._load, cases, 1)
+            for done, (case, scan, truth) in enumerate(loaded, start=1):
+                raw = predict(case, scan)
+                labels = keep_largest(raw, largest_only)
+                final.append(CaseScore(case.id, case.group, score_classes(labels, truth)))
+                if largest_only:
+                    unfiltered.append(CaseScore(case.id, case.group, score_classes(raw, truth)))
+                if try_filter:
+                    every_class = range(len(self.labelling.classes))
+                    tried.append(dice_scores(keep_largest(raw, every_class), truth))
+                if save:
+                    save_labels(
+                        _mask_path(folder, case), labels, self.labelling, scan.source, "nifti"
+                    )
+                if self.preview:
+                    path = folder / "previews" / f"{case.file_stem}.png"
+                    views = cut_views(scan.volume, truth, labels)
+                    write_preview(path, views, case.id, self.labelling.names)
+                self.on_event(Progress("Validating", done, len(cases)))
         dices = [[score.dice for score in case.classes] for case in final]
         return Scores(final, unfiltered or None, classes_that_gain(dices, tried) if tried else ())
 
     def saved(self, case: Case, scan: Scan) -> LabelMap:
         """The mask that `score` saved."""
-        path = self._mask_path(case)
+        path = _mask_path(self.folder, case)
         files: LabelFiles = path
         if self.labelling.arrangement == "overlapping":
             names = self.labelling.names
@@ -107,7 +120,7 @@ class CaseScorer:
             examples.append((role, scored[place][1], views))
         return examples
 
-    def _load(self, case: Case) -> tuple[Case, Scan, LabelMap]:
+    def _load(self, case: Case) -> LoadedCase:
         try:
             scan, _ = read_image(case.images)
             reading = MaskReading.for_classes(self.labelling, self.align)
@@ -115,5 +128,6 @@ class CaseScorer:
         except InputError as error:
             raise InputError(f"{case.id}: {error}") from error
 
-    def _mask_path(self, case: Case) -> Path:
-        return self.folder / "masks" / f"{case.file_stem}{SUFFIXES['nifti']}"
+
+def _mask_path(folder: Path, case: Case) -> Path:
+    return folder / "masks" / f"{case.file_stem}{SUFFIXES['nifti']}"

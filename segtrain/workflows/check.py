@@ -1,24 +1,28 @@
 """`segtrain check`: every problem in the data in one pass, a summary, and pictures."""
 
-import threading
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from segtrain.config import Config
-from segtrain.dataset.case_stats import CaseStats, measure_case
-from segtrain.dataset.classes import Classes, declared_classes, default_name, regions_of
-from segtrain.dataset.dataset_stats import DatasetStats, measure_dataset
-from segtrain.dataset.regions import MaskReading, Regions, folded
+from segtrain.dataset.case_stats import measure_case
+from segtrain.dataset.classes import declared_classes, default_name, regions_of
+from segtrain.dataset.dataset_stats import (
+    DatasetStats,
+    cache_folder,
+    check_dataset,
+    mask_reading,
+    read_cases,
+)
+from segtrain.dataset.regions import folded
 from segtrain.dataset.splits import Split
-from segtrain.discovery.cases import Case
 from segtrain.discovery.finder import find_cases
 from segtrain.errors import Finding, InputError
-from segtrain.evaluation.figures import ContactSheets, Views, cut_views
+from segtrain.evaluation.figures import ContactSheets, cut_views
 from segtrain.events import OnEvent
 from segtrain.labels import LabelMap
 
@@ -43,52 +47,29 @@ class CheckResult:
 
 
 def check(config: Config, on_event: OnEvent) -> CheckResult:
+    """Read and draw every case. Their statistics are kept, so `train` need not read them again."""
     try:
         dataset = find_cases(config.data)
     except InputError as error:
         return CheckResult([Finding("error", str(error))], _counts(0, 0, Split((), (), ())), [])
-    declared = declared_classes(config.data, dataset)
-    pages = _Pages(config.output / f"{config.name}.check", declared or {}, dataset.cases)
-
-    def measure_and_draw(case: Case, reading: MaskReading) -> CaseStats:
-        views = None
-        try:
-            stats, scan, regions = measure_case(case, reading)
-            views = cut_views(scan.volume, pages.coloured(regions), None)
-            return stats
-        finally:
-            pages.add(case.id, views)
-
-    dataset_stats = measure_dataset(config, dataset, on_event, measure_and_draw)
-    return CheckResult(dataset_stats.findings, _summary(dataset_stats), pages.sheets.close())
-
-
-class _Pages:
-    """Contact sheets that threads fill, in the cases' order, before all the classes are known."""
-
-    def __init__(self, folder: Path, declared: Classes, cases: Sequence[Case]) -> None:
-        self._names = list(declared)
-        self._sources = [folded(sources) for sources in declared.values()]
-        self._due = deque(case.id for case in cases)
-        self._ready: dict[str, Views | None] = {}
-        self._lock = threading.Lock()
-        self.sheets = ContactSheets(folder, self._names)
-
-    def coloured(self, regions: Regions) -> LabelMap:
-        with self._lock:
-            for source in (source for sources in regions.sources for source in sources):
-                if not any(folded([source]) & known for known in self._sources):
-                    self._names.append(default_name(source))
-                    self._sources.append(folded([source]))
-            members = [[bool(folded(own) & c) for c in self._sources] for own in regions.sources]
-        return LabelMap(regions.codes, regions.grid, np.array(members, bool), regions.ignored)
-
-    def add(self, case: str, views: Views | None) -> None:
-        with self._lock:
-            self._ready[case] = views
-            while self._due and self._due[0] in self._ready:
-                if views := self._ready.pop(case := self._due.popleft()):
-                    self.sheets.add(case, views)
+    declared = declared_classes(config.data, dataset) or {}
+    names, sources = list(declared), [folded(own) for own in declared.values()]
+    sheets = ContactSheets(config.output / f"{config.name}.check", names)
+    read = partial(measure_case, reading=mask_reading(config, dataset), cache=cache_folder(config))
+    case_stats = {}
+    unreadable: list[Finding] = []
+    for case, (stats, scan, regions) in read_cases(dataset.cases, read, unreadable, on_event):
+        case_stats[case.id] = stats
+        for source in (source for own in regions.sources for source in own):
+            if not any(folded([source]) & known for known in sources):  # It gets the next colour.
+                names.append(default_name(source))
+                sources.append(folded([source]))
+        members = [[bool(folded(own) & known) for known in sources] for own in regions.sources]
+        labels = LabelMap(regions.codes, regions.grid, np.array(members, bool), regions.ignored)
+        sheets.add(case.id, cut_views(scan.volume, labels, None))
+        del scan, regions, labels  # Or they would wait in memory beside the next case.
+    checked = check_dataset(config, dataset, case_stats, unreadable)
+    return CheckResult(checked.findings, _summary(checked), sheets.close())
 
 
 def _counts(cases: int, readable: int, split: Split) -> dict[str, Any]:

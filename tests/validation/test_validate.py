@@ -97,7 +97,7 @@ def test_refusals_write_over_nothing(project, options, message):
     assert contents(project) == before
 
 
-def test_every_unfit_case_is_listed_before_any_is_scored(project):
+def test_every_unfit_case_is_listed_and_nothing_is_written(project):
     other = sites.write_site(project / "other", [6, 7, 8])
     sites.save(other / "images/c7.nii.gz", np.stack([sites.shaded(blocks(7))] * 2, axis=-1))
     (other / "masks/c8.nii.gz").write_bytes(b"")
@@ -185,3 +185,10 @@ def test_a_value_that_other_data_calls_by_another_name_raises_a_warning(project)
     config = sites.configured(other, "data.classes={spleen: 1, Lesion: 2}")
     validate("runs/site", config, predictions="other/masks", on_event=heard)
     assert heard.warnings("Scoring the data's spleen as the model's organ, by value.")
+
+
+def test_other_data_is_read_once_but_for_the_three_cases_in_the_report(project, scans_read):
+    other = sites.write_site(project / "other", range(10, 16))
+    result = validate("runs/site", other, on_event=ignore_event)
+    assert sorted(scans_read.values()) == [1, 1, 1, 2, 2, 2]
+    assert len(list((result.folder / "masks").iterdir())) == 6

@@ -74,3 +74,12 @@ def test_two_scans_of_a_patient_are_reported_until_they_are_grouped(root):
     assert "to be the same patient as" in said(checked(root), "warning")[0]
     patterns = "data.images=images/{patient}_{visit}", "data.labels=masks/{patient}_{visit}"
     assert not checked(root, *patterns, "data.group=patient").findings
+
+
+def test_what_check_has_read_is_not_read_again_until_it_changes(root, scans_read):
+    checked(root)
+    assert scans_read == {f"c{seed}.nii.gz": 1 for seed in range(6)}
+    scans_read.clear()
+    save(root / "masks/c2.nii.gz", blocks(2, count=1))
+    assert len(sites.measured(root).case_stats["c2"].regions) == 1
+    assert scans_read == {"c2.nii.gz": 1}

@@ -1,0 +1,142 @@
+"""Data other than a run's own: matching them to a model, and checking them as they are read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from segtrain.config import Config
+from segtrain.dataset.case_stats import measure_case
+from segtrain.dataset.checks import check_channels, check_reading
+from segtrain.dataset.classes import (
+    Classes,
+    declared_classes,
+    default_name,
+    find_labelling,
+    present_classes,
+)
+from segtrain.dataset.dataset_stats import mask_reading, read_cases
+from segtrain.dataset.regions import MaskReading, folded
+from segtrain.discovery.cases import Case
+from segtrain.discovery.finder import find_cases
+from segtrain.errors import Finding, InputError, join_truncated
+from segtrain.events import Note, OnEvent, WarningEvent, announce
+from segtrain.inference.training_range import differences
+from segtrain.io.names import volume_suffix
+from segtrain.model.modelfile import Model
+from segtrain.plan import Labelling
+from segtrain.validation.held_out import warn_of_trained_on
+from segtrain.validation.scoring import LoadedCase, unscored
+
+
+def read_other_data(
+    config: Config, models: Sequence[Model], model_runs: bool, log: OnEvent
+) -> tuple[list[Case], Labelling, Iterator[LoadedCase]]:
+    """The cases to score, their classes, and an iterator that reads and checks each case once."""
+    dataset = find_cases(config.data)
+    cases = [case for case in dataset.cases if case.split == "test"] or list(dataset.cases)
+    declared, reading = declared_classes(config.data, dataset), mask_reading(config, dataset)
+    if models:
+        labelling = _in_this_data(models[0].plan.labelling, declared or {}, reading.ignore, cases)
+        reading = MaskReading.for_classes(labelling, config.data.align)
+        _warn_of_other_names(labelling, declared or {}, log)
+    else:  # With no model, only a first pass over all the masks can say what the classes are.
+        first_pass = read_cases(cases, lambda case: measure_case(case, reading)[0], [], log)
+        labelling = find_labelling(declared, reading.ignore, [own for _, own in first_pass])[0]
+    if model_runs:
+        channels = [channel.name for channel in models[0].plan.preprocessing.channels]
+        cases = _with_channels_in_order(cases, dataset.channels, channels, log)
+    running = models if model_runs else []
+    return cases, labelling, _checked(cases, labelling, reading, [*dataset.findings], running, log)
+
+
+def _checked(
+    cases: Sequence[Case],
+    labelling: Labelling,
+    reading: MaskReading,
+    findings: list[Finding],
+    models: Sequence[Model],
+    log: OnEvent,
+) -> Iterator[LoadedCase]:
+    """After an error it yields no more, reads on, and raises one that lists every problem."""
+    case_stats, unlike = {}, {}
+    unfit: list[Finding] = []
+    read = partial(measure_case, reading=reading)
+    for case, (stats, scan, regions) in read_cases(cases, read, findings, log, ahead=1):
+        case_stats[case.id] = stats
+        if models:
+            unfit += check_channels({case.id: stats}, len(models[0].plan.preprocessing.channels))
+        if unfit or any(finding.severity == "error" for finding in findings):
+            continue
+        modalities = [channel.modality for channel in stats.channels]
+        if models and (found := "; ".join(differences(scan.volume, modalities, models[0].plan))):
+            unlike[case.id] = found
+        yield case, scan, regions.as_classes(labelling)
+    announce([*findings, *unfit, *check_reading(case_stats)], log)
+
+    if unwanted := {source for stats in case_stats.values() for source, _ in stats.unwanted}:
+        log(WarningEvent(unscored(unwanted)))
+    if not any(present_classes(stats, labelling) for stats in case_stats.values()):
+        message = "No mask holds any of the classes. Give their values or names in data.classes."
+        log(WarningEvent(message))
+    if unlike:
+        first = next(iter(unlike))
+        message = f"{len(unlike)} of these {len(cases)} scans are unlike the training scans"
+        log(WarningEvent(f"{message} ({join_truncated(unlike)}). As for {first}, {unlike[first]}."))
+    trained_on = {digest for model in models for digest in model.trained_on}
+    seen = [case for case, stats in case_stats.items() if stats.image_digest in trained_on]
+    warn_of_trained_on(seen, len(cases), log)
+
+
+def _with_channels_in_order(
+    cases: list[Case], given: Sequence[str], wanted: Sequence[str], on_event: OnEvent
+) -> list[Case]:
+    """Channels that have the model's names are matched by name, and any others by position."""
+    ours, theirs = ([name.casefold() for name in names] for names in (given, wanted))
+    if ours == theirs or sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):
+        return cases
+    if any(len(case.images) != len(ours) for case in cases):
+        raise InputError(
+            f"the data's files hold the channels {join_truncated(given)}, "
+            "and the model takes them as "
+            f"{join_truncated(wanted)}. Save them in that order, or as a file each."
+        )
+    on_event(Note(f"Taking the channels in the model's order: {join_truncated(wanted)}."))
+    return [replace(c, images=tuple(c.images[ours.index(n)] for n in theirs)) for c in cases]
+
+
+def _in_this_data(
+    labelling: Labelling, declared: Classes, ignore: int | None, cases: Sequence[Case]
+) -> Labelling:
+    """The model's classes. Where the data declares one of the same name, its values are used."""
+    by_name = {folded([name]): tuple(sources) for name, sources in declared.items()}
+    matched = [by_name.get(folded([name]), ()) for name in labelling.names]
+    is_exclusive = labelling.arrangement == "exclusive"
+    taken = {source for sources in matched for source in sources if is_exclusive}
+    holds_values = any(isinstance(c.labels, Path) and volume_suffix(c.labels) for c in cases)
+    classes = []
+    for number, target in enumerate(labelling.classes):
+        own = [*target.sources, target.name]
+        if holds_values and all(isinstance(source, str) for source in own):
+            own += labelling.values_of(number)
+        sources = matched[number] or tuple(source for source in own if source not in taken)
+        classes.append(target.replace(sources=sources))
+    return labelling.replace(
+        classes=tuple(classes), ignore=labelling.ignore if ignore is None else ignore
+    )
+
+
+def _warn_of_other_names(labelling: Labelling, declared: Classes, on_event: OnEvent) -> None:
+    """Value 1 is the liver in one data set and the spleen in the next."""
+    names = folded(labelling.names)
+    pairs = [
+        f"{name} as the model's {target.name}"
+        for target in labelling.classes
+        for name, sources in declared.items()
+        if set(sources) == set(target.sources) - {target.name}
+        and not folded([name]) & names
+        and target.name != default_name(target.value)
+    ]
+    if pairs:
+        remedy = "If they are not the same, give the model's names in data.classes."
+        on_event(WarningEvent(f"Scoring the data's {join_truncated(pairs)}, by value. {remedy}"))
