@@ -3,12 +3,11 @@
 import json
 import re
 import unicodedata
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from segtrain.discovery.listing import exists
+from segtrain.discovery.listing import exists, numbered_if_repeated
 from segtrain.errors import InputError
 from segtrain.files import read_text
 from segtrain.io import is_junk
@@ -48,7 +47,7 @@ def read_declaration(path: Path) -> Declaration:
     classes = _classes(path, content.get("labels") or {})
     ignored = [classes.pop(name)[0] for name in list(classes) if name.lower() == "ignore"]
     return Declaration(
-        channels=_numbered_if_repeated(names),
+        channels=tuple(numbered_if_repeated(names)),
         modalities=tuple(_modality(name) for name in names),
         classes=classes or None,
         ignore=ignored[0] if ignored else None,
@@ -112,11 +111,6 @@ def _channel_names(path: Path, declared: Any) -> list[str]:
             'Number them from 0, as in {"0": "CT", "1": "PET"}.'
         )
     return [by_number[number] or f"channel_{number}" for number in range(len(by_number))]
-
-
-def _numbered_if_repeated(names: list[str]) -> tuple[str, ...]:
-    counts = Counter(names)
-    return tuple(f"{name}_{at}" if counts[name] > 1 else name for at, name in enumerate(names))
 
 
 def _modality(channel: str) -> Modality | None:

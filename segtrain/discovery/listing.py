@@ -2,17 +2,18 @@
 
 import os
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
 from segtrain.errors import InputError
 from segtrain.io import find_scans, is_junk, is_mask, is_scan, scan_files, split_selector
-from segtrain.io.names import ITK_SUFFIXES, NIFTI_SUFFIXES, suffix_among
+from segtrain.io.names import ITK_SUFFIXES, NIFTI_SUFFIXES
 
 # Below this many entries, trying every name is cheaper than an index.
 SMALL_FOLDER = 64
+_SUFFIXES = (*NIFTI_SUFFIXES, *ITK_SUFFIXES, ".dcm", ".dicom", ".ima")
 
 
 class Listings:
@@ -65,8 +66,8 @@ def composed(text: str) -> str:
 
 def split_suffix(name: str) -> tuple[str, str]:
     """A file name as its stem and the suffix of a scan format, if it has one."""
-    suffix = suffix_among(Path(name), (*NIFTI_SUFFIXES, *ITK_SUFFIXES, ".dcm", ".dicom", ".ima"))
-    cut = len(name) - len(suffix)
+    lower = name.lower()
+    cut = len(name) - next((len(suffix) for suffix in _SUFFIXES if lower.endswith(suffix)), 0)
     return name[:cut], name[cut:]
 
 
@@ -116,6 +117,11 @@ def distinct_names(paths: Sequence[Path]) -> list[str]:
     parts = [own[min(first, len(own) - 1) :] for own in parts]
     last = _shared_length([own[::-1] for own in parts])
     return ["_".join(own[: max(len(own) - last, 1)]) for own in parts]
+
+
+def numbered_if_repeated(names: Sequence[str]) -> list[str]:
+    counts = Counter(names)
+    return [f"{name}_{at}" if counts[name] > 1 else name for at, name in enumerate(names)]
 
 
 def _shared_length(paths: Sequence[tuple[str, ...]]) -> int:

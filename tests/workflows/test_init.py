@@ -1,3 +1,4 @@
+import cProfile
 import re
 import shutil
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 
 from segtrain.config import load_config
 from segtrain.discovery.finder import find_cases
+from segtrain.discovery.guessing.proposal import propose_patterns
 from segtrain.errors import InputError
 from segtrain.workflows.init import init
 from tests.discovery.trees import touch, write_image, write_labels, write_rtstruct, write_series
@@ -173,3 +175,19 @@ def test_the_run_is_named_after_a_file_that_the_user_named(tmp_path, file, name)
     write_image(tmp_path / "Task03/images/a.nii")
     write_labels(tmp_path / "Task03/labels/a.nii")
     assert load_config(init(tmp_path / "Task03", tmp_path / file)).name == name
+
+
+def test_the_work_grows_no_faster_than_the_stray_files(tmp_path):
+    def calls(strays):
+        root = tmp_path / str(strays)
+        for number in NUMBERS:
+            write_image(root / f"p{number}/ct.nii")
+            write_labels(root / f"p{number}/seg.nii")
+        touch(root, *(f"old/x{n // 2}_{n}{('', '_seg')[n % 2]}.nii" for n in range(strays)))
+        with cProfile.Profile() as profile:
+            proposal = propose_patterns(root)
+        assert len(proposal.cases) == 3
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(2)  # The first call also imports.
+    assert calls(1200) < 10 * calls(120)

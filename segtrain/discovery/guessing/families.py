@@ -8,7 +8,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
 from segtrain.discovery.guessing.items import FoundFile
@@ -16,6 +15,7 @@ from segtrain.discovery.listing import split_suffix
 
 MAX_TOKENS = 8
 _TOKEN = re.compile(r"\d+|[^\W\d_]+")
+_FIELD_OR_TOKEN = re.compile(rf"\{{\w+\}}|{_TOKEN.pattern}")
 _SPLIT_FOLDER = re.compile(r"train(ing)?|val(id|idation)?|test(ing)?", re.IGNORECASE)
 
 
@@ -33,17 +33,21 @@ def find_families(
     images: Sequence[FoundFile], masks: Sequence[FoundFile]
 ) -> tuple[list[PathFamily], ...]:
     """The families of the images, and those of the masks."""
-    shared = {n for item in images for n in _names(item)} & {n for m in masks for n in _names(m)}
+    names = {item: _names(item) for item in (*images, *masks)}
+    shared = {n for item in images for n in names[item]} & {n for m in masks for n in names[m]}
     splits = {part for mask in masks for part in mask.parts[:-1] if _SPLIT_FOLDER.fullmatch(part)}
     by_split = splits if len(splits) > 1 else set()
-    return _families(images, shared, by_split), _families(masks, shared, by_split)
+    return tuple(
+        _families({item: names[item] & shared for item in items}, by_split)
+        for items in (images, masks)
+    )
 
 
-def _families(items: Sequence[FoundFile], shared: set[str], splits: set[str]) -> list[PathFamily]:
+def _families(names: dict[FoundFile, set[str]], splits: set[str]) -> list[PathFamily]:
     members: dict[tuple[str, bool], dict[str, set[Path]]] = defaultdict(lambda: defaultdict(set))
-    for item in items:
+    for item, own in names.items():
         parts = ["{split}" if part in splits else part for part in item.parts]
-        for name in sorted(_names(item) & shared):
+        for name in sorted(own):
             for pattern, case in _patterns(parts, name):
                 for selector in _selectors(item):
                     members[pattern + selector, case == name][case].add(item.path)
@@ -55,14 +59,14 @@ def _families(items: Sequence[FoundFile], shared: set[str], splits: set[str]) ->
 
 
 def _selectors(item: FoundFile) -> list[str]:
-    return [""] * (not item.shares_folder) + [f"#{item.modality}"] * bool(item.modality)
+    selectors = [] if item.shares_folder else [""]
+    return [*selectors, f"#{item.modality}"] if item.modality else selectors
 
 
 def _names(item: FoundFile) -> set[str]:
     return {name for part in item.parts for name in _token_runs(part)}
 
 
-@lru_cache(maxsize=4096)
 def _token_runs(part: str) -> tuple[str, ...]:
     """The stem, and the stretches of it that start and end where a word or a number does."""
     stem = split_suffix(part)[0]
@@ -77,11 +81,13 @@ def _token_runs(part: str) -> tuple[str, ...]:
 
 
 def _with_field(part: str, name: str, field: str) -> str:
-    if name not in part or part == "{split}":
+    """`part` with `field` in place of `name`, where that is made of whole words and numbers."""
+    if name not in part:
         return part
     stem, suffix = split_suffix(part)
-    before, after = (r"\d" if char.isdigit() else r"[^\W\d_]" for char in (name[0], name[-1]))
-    return re.sub(rf"(?<!{before})(?<!\{{){re.escape(name)}(?!{after})", field, stem) + suffix
+    # A regex for each name would be compiled afresh for every stray file.
+    fenced_stem, fenced_name = (_FIELD_OR_TOKEN.sub("\0\\g<0>\0", text) for text in (stem, name))
+    return fenced_stem.replace(fenced_name, field).replace("\0", "") + suffix
 
 
 def _patterns(path: Sequence[str], name: str) -> Iterator[tuple[str, str]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from segtrain.discovery.guessing.families import PathFamily, find_families
 from segtrain.discovery.guessing.items import find_items, mask_values, words
-from segtrain.discovery.listing import split_suffix
+from segtrain.discovery.listing import numbered_if_repeated, split_suffix
 from segtrain.errors import InputError
 from segtrain.geometry import Grid
 from segtrain.io import read_mask, read_scan
@@ -53,7 +53,7 @@ def propose_patterns(root: Path) -> Proposal:
     images, masks = _distinct(pair[0], images, cases), _distinct(pair[1], masks, cases)
     names = _distinguishing([family.pattern for family in images])
     chosen = _channels(images[:MAX_CHOICES], masks[0], cases)
-    by_class = _class_pattern(masks, names, cases)
+    by_class = _class_pattern(masks, set(names), cases)
     named = dict(zip(names, images[:MAX_CHOICES], strict=False))
     return Proposal(
         images={names[images.index(family)]: family.pattern for family in chosen},
@@ -119,7 +119,7 @@ def _distinguishing(patterns: Sequence[str]) -> list[str]:
     middles = (split_suffix(p[len(head) : len(p) - len(tail)])[0] for p in patterns)
     parts = (dict.fromkeys(re.findall(r"[^\W_]+", re.sub(r"\{\w+\}", "", m))) for m in middles)
     names = ["_".join(own).lower() or "image" for own in parts]
-    return [f"{name}_{at}" if names.count(name) > 1 else name for at, name in enumerate(names)]
+    return numbered_if_repeated(names)
 
 
 def _channels(images: list[PathFamily], masks: PathFamily, cases: set[str]) -> list[PathFamily]:
@@ -151,7 +151,7 @@ def _try(image: Path | None, mask: Path) -> _Trial:
     return _Trial()
 
 
-def _class_pattern(masks: list[PathFamily], channels: Sequence[str], cases: set[str]) -> str | None:
+def _class_pattern(masks: list[PathFamily], channels: set[str], cases: set[str]) -> str | None:
     """Binary masks side by side are a file a class, unless they go by image or by rater."""
     folder = masks[0].pattern.rpartition("/")[0]
     beside = [family for family in masks if family.pattern.rpartition("/")[0] == folder]
