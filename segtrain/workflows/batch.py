@@ -1,12 +1,12 @@
 """Many scans through one model, with reading and writing overlapping the network."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from segtrain.dataset.images import read_image
 from segtrain.discovery.inputs import PredictionInput
@@ -29,9 +29,9 @@ from segtrain.io import (
     save_labels,
 )
 from segtrain.labels import LabelMap
-from segtrain.threads import map_ahead
+from segtrain.threads import submit_ahead
 
-T = TypeVar("T")
+OnFailure = Callable[[str, SegtrainError], None]  # with the scan's name
 PROBABILITIES, PREVIEW = ".probabilities.nii.gz", ".png"
 
 
@@ -56,21 +56,28 @@ class Batch:
     @property
     def companions(self) -> list[str]:
         """The suffixes of the files that are written beside each mask."""
-        return [PROBABILITIES] * self.probabilities + [PREVIEW] * self.preview
+        wanted = {PROBABILITIES: self.probabilities, PREVIEW: self.preview}
+        return [suffix for suffix, is_wanted in wanted.items() if is_wanted]
 
-    def outcomes(
-        self, scans: Sequence[PredictionInput]
-    ) -> Iterator[tuple[PredictionInput, Prediction | SegtrainError]]:
-        reads = map_ahead(lambda scan: _caught(partial(self._read, scan)), scans, ahead=1)
-        writing: tuple[PredictionInput, Future[Prediction | SegtrainError]] | None = None
-        with closing(reads), ThreadPoolExecutor(1) as writer:
+    def predictions(
+        self, scans: Sequence[PredictionInput], on_failure: OnFailure
+    ) -> Iterator[Prediction]:
+        """The scans that succeed, in order. Each of the others goes to `on_failure`."""
+        writing: deque[tuple[str, Future[Prediction]]] = deque()
+
+        def finished(leaving: int) -> Iterator[Prediction]:
+            while len(writing) > leaving:
+                name, write = writing.popleft()
+                with _sparing_the_rest(name, on_failure):
+                    yield write.result()
+
+        with closing(submit_ahead(self._read, scans, 1)) as reads, ThreadPoolExecutor(1) as writer:
             for scan in scans:
-                write = self._segmented(scan, next(reads))
-                if writing:
-                    yield writing[0], writing[1].result()
-                writing = scan, writer.submit(_caught, write)
-            if writing:
-                yield writing[0], writing[1].result()
+                with _sparing_the_rest(scan.name, on_failure):
+                    write = self._segment(scan, *next(reads).result())
+                    writing.append((scan.name, writer.submit(write)))
+                yield from finished(leaving=1)
+            yield from finished(leaving=0)
 
     def is_written(self, scan: PredictionInput) -> bool:
         labelling = self.segmenter.plan.labelling
@@ -87,15 +94,6 @@ class Batch:
         check_writable(image.source, self.format)
         self.segmenter.frame(image.volume)
         return image, image.warnings + range_warnings(image.volume, modalities, self.segmenter.plan)
-
-    def _segmented(
-        self, scan: PredictionInput, read: tuple[Scan, tuple[str, ...]] | SegtrainError
-    ) -> Callable[[], Prediction] | SegtrainError:
-        return (
-            read
-            if isinstance(read, SegtrainError)
-            else _caught(partial(self._segment, scan, *read))
-        )
 
     def _segment(
         self, scan: PredictionInput, image: Scan, warnings: Sequence[str]
@@ -128,14 +126,14 @@ class Batch:
         return scan.output.with_name(scan.output.name.removesuffix(SUFFIXES[self.format]) + suffix)
 
 
-def _caught(work: Callable[[], T] | SegtrainError) -> T | SegtrainError:
-    """The result of the work, or its failure, or that of an earlier stage."""
-    if isinstance(work, SegtrainError):
-        return work
+@contextmanager
+def _sparing_the_rest(name: str, on_failure: OnFailure) -> Iterator[None]:
     try:
-        return work()
+        yield
     except SegtrainError as error:
         # A fresh one, since the traceback would keep the scan's voxels alive.
-        return type(error)(str(error))
+        on_failure(name, type(error)(str(error)))
     except MemoryError:
-        return SegtrainError("this machine ran out of memory. Free some, or crop the scan.")
+        on_failure(
+            name, SegtrainError("this machine ran out of memory. Free some, or crop the scan.")
+        )

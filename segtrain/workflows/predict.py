@@ -49,16 +49,20 @@ def predict(
         count, scans = len(scans), [scan for scan in scans if not batch.is_written(scan)]
         on_event(Note(f"Skipping {count - len(scans)} of {count} scans, whose masks exist."))
 
-    predictions, failures = [], {}
-    for done, (scan, outcome) in enumerate(batch.outcomes(scans), start=1):
-        if isinstance(outcome, SegtrainError):
-            failures[scan.name] = outcome
-        else:
-            predictions.append(outcome)
-            if on_prediction:
-                on_prediction(outcome)
-        on_event(Progress("Predicting", done, len(scans)))
-    _raise_failures(failures, len(scans))
+    predictions: list[Prediction] = []
+    failures: dict[str, SegtrainError] = {}
+
+    def fail(name: str, error: SegtrainError) -> None:
+        failures[name] = error
+        on_event(Progress("Predicting", len(predictions) + len(failures), len(scans)))
+
+    for prediction in batch.predictions(scans, fail):
+        predictions.append(prediction)
+        if on_prediction:
+            on_prediction(prediction)
+        on_event(Progress("Predicting", len(predictions) + len(failures), len(scans)))
+    if failures:
+        raise _one_error(failures, len(scans))
     return predictions
 
 
@@ -71,16 +75,10 @@ def _check_folder(folder: Path) -> None:
         )
 
 
-def _raise_failures(failures: Mapping[str, SegtrainError], count: int) -> None:
-    if not failures:
-        return
-    kind = (
-        InputError if all(isinstance(e, InputError) for e in failures.values()) else SegtrainError
-    )
+def _one_error(failures: Mapping[str, SegtrainError], count: int) -> SegtrainError:
     lines = [f"{name}: {error}" for name, error in failures.items()]
     if count > 1:
-        heading = (
-            f"{len(failures)} of {count} scans failed, and {count - len(failures)} were written:"
-        )
-        lines = [heading, *(f"- {line}" for line in lines)]
-    raise kind("\n".join(lines))
+        written = count - len(failures)
+        lines.insert(0, f"{len(failures)} of {count} scans failed, and {written} were written:")
+    is_input = all(isinstance(error, InputError) for error in failures.values())
+    return (InputError if is_input else SegtrainError)("\n- ".join(lines))
