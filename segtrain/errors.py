@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -63,9 +63,7 @@ def said_once(findings: Iterable[Finding]) -> list[Finding]:
     """The findings, with those that differ only by their case made into one."""
     cases: defaultdict[Finding, list[str]] = defaultdict(list)
     for finding in findings:
-        common = cases[Finding(finding.severity, finding.message, finding.remedy)]
-        common.extend([finding.case] if finding.case else [])
-    return [
-        Finding(f.severity, f.message, f.remedy, join_truncated(ids, 5) or None)
-        for f, ids in cases.items()
-    ]
+        common = cases[replace(finding, case=None)]
+        if finding.case:
+            common.append(finding.case)
+    return [replace(f, case=join_truncated(ids, 5) or None) for f, ids in cases.items()]

@@ -41,14 +41,14 @@ def ignore_event(event: Event) -> None:
 
 
 def log_event(event: Event) -> None:
-    """The Python API's default, so that no alarm passes in silence."""
+    """The Python API's default, so that no warning passes in silence."""
     if not isinstance(event, Progress):
         level = logging.WARNING if isinstance(event, WarningEvent) else logging.INFO
         logging.getLogger("segtrain").log(level, "%s", event.message)
 
 
 class WarningLog:
-    """An `on_event` that passes events on, and keeps the alarms for the report."""
+    """An `on_event` that passes events on, and keeps the warnings for the report."""
 
     def __init__(self, on_event: OnEvent) -> None:
         self._on_event = on_event

@@ -94,6 +94,8 @@ class Target(Frozen):
 
 
 class Labelling(Frozen):
+    """The classes, and how they lie to one another."""
+
     classes: tuple[Target, ...]
     arrangement: Arrangement = "exclusive"
     ignore: int | None = None
@@ -148,6 +150,8 @@ class Objective(Frozen):
 
 
 class Recipe(Frozen):
+    """How the network is trained."""
+
     batch_size: int
     optimizer: OptimizerName
     lr: float

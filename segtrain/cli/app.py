@@ -109,9 +109,7 @@ def predict(
         Argument(metavar="INPUT...", help="Files, DICOM folders, trees of scans or patterns."),
     ] = None,
     run: Annotated[list[Path] | None, Option(help=f"{RUN_HELP} Repeat it to combine.")] = None,
-    output: Annotated[Path, Option("--output", "-o", help="The masks' folder.")] = Path(
-        "predictions"
-    ),
+    output: Annotated[str, Option("--output", "-o", help="The masks' folder.")] = "predictions",
     format: Annotated[MaskFormat, Option(case_sensitive=False, help="Of the masks.")] = "nifti",
     channel: Annotated[
         list[str] | None, Option(metavar="NAME=PATTERN", help="Where one channel's files are.")

@@ -1,8 +1,7 @@
 """Events on stderr: a bar on a terminal, and plain lines anywhere else."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 
 from rich import progress as bars
 from rich.console import Console
@@ -28,6 +27,8 @@ def say(label: str, style: str, message: object, console: Console = err) -> None
 
 
 class Display:
+    """An `on_event` that prints."""
+
     def __init__(self) -> None:
         self._started: dict[str, tuple[float, float]] = {}  # by task: when, and at how much done
         self._last_line = time.monotonic()
@@ -84,17 +85,10 @@ class Display:
 
 def _clock(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-        if minutes >= 60
-        else f"{minutes}:{seconds:02}"
-    )
+    if minutes < 60:
+        return f"{minutes}:{seconds:02}"
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-@contextmanager
-def displaying() -> Iterator[Display]:
-    display = Display()
-    try:
-        yield display
-    finally:
-        display.close()
+def displaying() -> closing[Display]:
+    return closing(Display())

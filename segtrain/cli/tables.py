@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from segtrain.cli.display import out, plain, say
+from segtrain.errors import said_once
 from segtrain.units import format_bytes
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def _number(value: float | None, digits: int = 3) -> str:
 
 
 def _cases(count: int) -> str:
-    return f"{count} case" + "s" * (count != 1)
+    return "1 case" if count == 1 else f"{count} cases"
 
 
 def _interval(ends: Sequence[float] | None) -> str:
@@ -67,12 +68,10 @@ def print_result(result: "Result") -> None:
             )
             for name, own in metrics["classes"].items()
         ]
-        _table(
-            ("class", "Dice", "95% interval", "HD95 mm", "found", "missed", "spurious"), rows, True
-        )
-        out.print(
-            f"Mean Dice {_number(metrics['mean_dice'], 4)} on {_cases(len(metrics['cases']))}."
-        )
+        header = ("class", "Dice", "95% interval", "HD95 mm", "found", "missed", "spurious")
+        _table(header, rows, numeric=True)
+        mean_dice = _number(metrics["mean_dice"], 4)
+        out.print(f"Mean Dice {mean_dice} on {_cases(len(metrics['cases']))}.")
     else:
         out.print("Nothing was held out, so there are no scores.")
     print_path("Report:", result.folder / "report.html")
@@ -85,13 +84,10 @@ def print_prediction(prediction: "Prediction") -> None:
 
 
 def print_check(result: "CheckResult") -> None:
-    from segtrain.errors import said_once
-
     summary: dict[str, Any] = result.summary
     split = ", ".join(f"{count} {side}" for side, count in summary["split"].items() if count)
-    out.print(
-        f"{_cases(summary['cases'])}, {summary['readable']} readable" + f": {split}" * bool(split)
-    )
+    counts = f"{_cases(summary['cases'])}, {summary['readable']} readable"
+    out.print(f"{counts}: {split}" if split else counts)
     if summary["readable"]:
         out.print(f"Channels: {summary['channels']}. Empty masks: {summary['empty_masks']}.")
         spreads = (

@@ -50,6 +50,8 @@ class CacheHeader(Frozen):
 
 @dataclass(frozen=True)
 class CachedCase:
+    """A preprocessed case on disk."""
+
     id: str
     path: Path
     header: CacheHeader
@@ -82,7 +84,7 @@ class CachedCase:
 
 
 def working_geometry(stats: CaseStats, slice_axis: Axis) -> tuple[list[int], list[float]]:
-    """A surveyed case's shape and spacing, as (slice, row, column)."""
+    """A measured case's shape and spacing, as (slice, row, column)."""
     order = [AXES.index(axis) for axis in working_axes(stats.grid.slice_axis(slice_axis))]
     return [stats.shape[axis] for axis in order], [stats.spacing_mm[axis] for axis in order]
 

@@ -50,6 +50,8 @@ class RegionStats(Frozen):
 
 
 class CaseStats(Frozen):
+    """All that checks, splits and the planner know of a case."""
+
     image_digest: str  # of the voxels, whatever the file's format or axis order
     digest: str  # of the image, its position and its mask
     shape: tuple[int, ...]  # along LR, AP and SI, without the empty borders

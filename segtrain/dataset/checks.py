@@ -1,4 +1,4 @@
-"""What can be wrong with surveyed data. Each check returns findings, and none raises."""
+"""What can be wrong with measured data. Each check returns findings, and none raises."""
 
 import re
 from collections import Counter

@@ -33,6 +33,7 @@ def regions_of(stats: CaseStats, sources: Collection[LabelSource]) -> list[Regio
 
 
 def present_classes(stats: CaseStats, labelling: Labelling) -> frozenset[int]:
+    """The numbers of the classes that a case holds."""
     found = folded([source for region in stats.regions for source in region.sources])
     return frozenset(n for n, c in enumerate(labelling.classes) if found & folded(c.sources))
 
@@ -40,6 +41,7 @@ def present_classes(stats: CaseStats, labelling: Labelling) -> frozenset[int]:
 def find_labelling(
     declared: Classes | None, ignore: int | None, case_stats: Collection[CaseStats]
 ) -> tuple[Labelling, list[Finding]]:
+    """The classes, declared or else found, and whether they exclude, nest or overlap."""
     voxels: Counter[tuple[LabelSource, ...]] = Counter()
     for region in (region for stats in case_stats for region in stats.regions):
         voxels[region.sources] += region.voxels

@@ -48,6 +48,7 @@ def cache_folder(config: Config) -> Path:
 
 
 def mask_reading(config: Config, dataset: Dataset) -> MaskReading:
+    """What to take from the masks, by the config or else by dataset.json."""
     classes = declared_classes(config.data, dataset) or {}
     ignore = dataset.ignore if config.data.ignore is None else config.data.ignore
     return MaskReading.of(classes.values(), ignore, config.data.align)

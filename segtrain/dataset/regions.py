@@ -75,6 +75,7 @@ class Regions:
 
 
 def read_regions(files: LabelFiles, scan: Scan, reading: MaskReading) -> Regions:
+    """Read a case's mask files onto its scan's grid."""
     grid = scan.volume.grid
     named: dict[LabelSource | None, Path] = {}
     if isinstance(files, Path):

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from segtrain.config import DataConfig
-from segtrain.discovery.candidates import Candidate
-from segtrain.discovery.cases import Case, Side
+from segtrain.discovery.cases import Candidate, Case, Side
 from segtrain.discovery.patterns import field_key
 from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.io.names import unique_names
@@ -22,6 +21,7 @@ _SPLITS: dict[str, Side | None] = {
 def select_cases(
     candidates: list[Candidate], data: DataConfig
 ) -> tuple[tuple[Case, ...], list[Finding]]:
+    """The candidates that are wanted and whole, as cases, and findings about the others."""
     for column in data.exclude:
         _require_column("data.exclude", column, candidates)
     if data.group:
@@ -36,7 +36,8 @@ def select_cases(
     for name in sorted(by_id):
         errors = list(_errors(by_id[name], data.group))
         findings += errors
-        good += [] if errors else by_id[name]
+        if not errors:
+            good += by_id[name]
     stems = unique_names(candidate.id for candidate in good)
     cases = tuple(_case(*pair, data.group) for pair in zip(good, stems, strict=True))
     return cases, [*findings, *_shared_masks(cases), *_missing_class_files(cases, data)]

@@ -1,7 +1,7 @@
 """What a data set is made of, before any voxel is read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +10,19 @@ from segtrain.plan import Modality
 
 Side = Literal["train", "val", "test"]
 LabelFiles = Path | Mapping[str, Path] | None
+
+
+@dataclass
+class Candidate:
+    """A case as a layout, a pattern or a table proposes it, before exclusion and grouping."""
+
+    id: str
+    fields: Mapping[str, str] = field(default_factory=dict)  # its table cells and matched fields
+    images: tuple[Path, ...] = ()
+    labels: LabelFiles = None
+    place: str = ""  # the table row, if any
+    problems: list[str] = field(default_factory=list)  # errors, unless the case is excluded
+    lacks: str | None = None  # "mask" or "image", of a file that only a pattern asked for
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from segtrain.discovery.listing import exists, numbered_if_repeated
+from segtrain.discovery.cases import Candidate
+from segtrain.discovery.listing import channel_file, distinct_names, exists, numbered_if_repeated
 from segtrain.errors import InputError
 from segtrain.files import read_text
 from segtrain.io import is_junk
@@ -21,21 +22,15 @@ _MODALITY_WORDS: dict[Modality, str] = {
 
 
 @dataclass(frozen=True)
-class Listed:
-    images: tuple[Path, ...]
-    label: Path
-    id: str | None = None
-    split: str | None = None
-
-
-@dataclass(frozen=True)
 class Declaration:
+    """What a dataset.json says."""
+
     channels: tuple[str, ...]
     modalities: tuple[Modality | None, ...]
     classes: dict[str, tuple[int, ...]] | None
     ignore: int | None
     file_ending: str
-    cases: tuple[Listed, ...] | None  # None where imagesTr and labelsTr say which there are
+    cases: list[Candidate] | None  # None where imagesTr and labelsTr say which there are
 
 
 def read_declaration(path: Path) -> Declaration:
@@ -52,7 +47,7 @@ def read_declaration(path: Path) -> Declaration:
         classes=classes or None,
         ignore=ignored[0] if ignored else None,
         file_ending=str(content.get("file_ending") or ".nii.gz").strip(),
-        cases=_listed_cases(path, content),
+        cases=_listed_cases(path, content, max(len(names), 1)),
     )
 
 
@@ -139,20 +134,31 @@ def _classes(path: Path, labels: Any) -> dict[str, tuple[int, ...]]:
     return dict(sorted(classes.items(), key=lambda item: item[1])) if by_value else classes
 
 
-def _listed_cases(path: Path, content: dict[str, Any]) -> tuple[Listed, ...] | None:
-    if isinstance(by_id := content.get("dataset"), dict):
-        return tuple(_listed(path, entry, id=name) for name, entry in by_id.items())
+def _listed_cases(path: Path, content: dict[str, Any], channels: int) -> list[Candidate] | None:
     training, validation = content.get("training"), content.get("validation")
-    if not isinstance(training, list) or not training:
+    entries: list[tuple[str, dict[str, str], list[Path]]]  # id, fields, files
+    if isinstance(by_id := content.get("dataset"), dict):
+        entries = [(name, {}, _files(path, entry)) for name, entry in by_id.items()]
+    elif isinstance(training, list) and training:
+        entries = [("", {}, _files(path, entry)) for entry in training]
+        for entry in validation if isinstance(validation, list) else ():
+            if isinstance(entry, dict) and "label" in entry:
+                entries.append(("", {"split": "val"}, _files(path, entry)))
+        entries = [entry for entry in entries if not is_junk(entry[2][-1].name)]
+    else:
         return None
-    cases = [_listed(path, entry) for entry in training]
-    if isinstance(validation, list):
-        labelled = (entry for entry in validation if isinstance(entry, dict) and "label" in entry)
-        cases += [_listed(path, entry, split="val") for entry in labelled]
-    return tuple(case for case in cases if not is_junk(case.label.name))
+    names = distinct_names([files[0] for _, _, files in entries])
+    candidates = []
+    for (given, fields, (*images, label)), name in zip(entries, names, strict=True):
+        # nnU-Net v1 lists `case.nii.gz` and stores `case_0000.nii.gz`.
+        if len(images) == 1 and not exists(images[0]) and exists(channel_file(images[0], 0)):
+            images = [channel_file(images[0], number) for number in range(channels)]
+        candidates.append(Candidate(given or name, fields, tuple(images), label))
+    return candidates
 
 
-def _listed(path: Path, entry: Any, id: str | None = None, split: str | None = None) -> Listed:
+def _files(path: Path, entry: Any) -> list[Path]:
+    """An entry's images, then its mask."""
     fields = entry if isinstance(entry, dict) else {}
     images = fields.get("image") or fields.get("images")
     files = [*(images if isinstance(images, list) else [images]), fields.get("label")]
@@ -161,5 +167,4 @@ def _listed(path: Path, entry: Any, id: str | None = None, split: str | None = N
             f"{path} lists the case {json.dumps(entry)[:200]}. "
             'Give each as {"image": PATH, "label": PATH}.'
         )
-    *paths, label = (path.parent / str(file).strip().replace("\\", "/") for file in files)
-    return Listed(tuple(paths), label, id, split)
+    return [path.parent / str(file).strip().replace("\\", "/") for file in files]

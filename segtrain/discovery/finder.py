@@ -4,9 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from segtrain.config import DataConfig
-from segtrain.discovery.candidates import Candidate
 from segtrain.discovery.case_selection import select_cases
-from segtrain.discovery.cases import Case, Dataset
+from segtrain.discovery.cases import Candidate, Case, Dataset
 from segtrain.discovery.dataset_json import (
     Declaration,
     find_splits_file,
@@ -120,10 +119,9 @@ def _joined(candidates: list[Candidate], table: Table) -> list[Candidate]:
     for row in table.rows:
         name = row.cells[column] or table.place(row)
         found = by_id.get(name) or Candidate(name, problems=["the folder has no such case"])
-        problems = [*found.problems, *([f"its {found.lacks} is missing"] if found.lacks else [])]
-        joined.append(
-            Candidate(name, row.cells, found.images, found.labels, table.place(row), problems)
-        )
+        if found.lacks:
+            found = replace(found, problems=[*found.problems, f"its {found.lacks} is missing"])
+        joined.append(replace(found, fields=row.cells, place=table.place(row), lacks=None))
     return joined
 
 

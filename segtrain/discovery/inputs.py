@@ -6,8 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from segtrain.discovery.layouts import CHANNEL_NUMBER, channel_file
-from segtrain.discovery.listing import Listings, distinct_names, exists, may_be_image, split_suffix
+from segtrain.discovery.layouts import CHANNEL_NUMBER
+from segtrain.discovery.listing import (
+    Listings,
+    channel_file,
+    distinct_names,
+    exists,
+    may_be_image,
+    split_suffix,
+)
 from segtrain.discovery.patterns import FIELD, Match, Pattern, stars_as_fields
 from segtrain.errors import InputError
 from segtrain.files import safe_name
@@ -16,6 +23,8 @@ from segtrain.io import find_scans, scan_stem, split_selector
 
 @dataclass(frozen=True)
 class PredictionInput:
+    """A scan to predict, and where its mask goes."""
+
     name: str  # the mask's path below the output folder, without its suffix
     images: tuple[Path, ...]  # in the model's channel order, or one 4D file
     output: Path

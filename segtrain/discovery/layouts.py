@@ -2,12 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 
-from segtrain.discovery.candidates import Candidate
-from segtrain.discovery.dataset_json import Declaration, Listed
-from segtrain.discovery.listing import Listings, distinct_names, exists, split_suffix
+from segtrain.discovery.cases import Candidate
+from segtrain.discovery.dataset_json import Declaration
+from segtrain.discovery.listing import Listings, exists, split_suffix
 from segtrain.io import is_scan
 
 _IMAGE_FOLDER = re.compile(r"(images?|imgs?|scans?|volumes?)(_?tr)?", re.IGNORECASE)
@@ -38,33 +37,14 @@ def plain_patterns(root: Path) -> tuple[list[str], str] | None:
 def declared_candidates(root: Path, declaration: Declaration) -> list[Candidate]:
     """The cases of a folder with a dataset.json."""
     channels = max(len(declaration.channels), 1)
-    if declaration.cases is None:
+    candidates = declaration.cases
+    if candidates is None:
         candidates = _nnunet_candidates(root, channels, declaration.file_ending)
-    else:
-        candidates = _listed_candidates(declaration.cases, channels)
     for candidate in candidates:
         assert isinstance(candidate.labels, Path)
         files = [*(("image", path) for path in candidate.images), ("mask", candidate.labels)]
         candidate.problems += [f"its {what} {p} is missing" for what, p in files if not exists(p)]
     return candidates
-
-
-def _listed_candidates(cases: Sequence[Listed], channels: int) -> list[Candidate]:
-    names = distinct_names([case.images[0] for case in cases])
-    candidates = []
-    for case, name in zip(cases, names, strict=True):
-        images = case.images
-        # nnU-Net v1 lists `case.nii.gz` and stores `case_0000.nii.gz`.
-        if len(images) == 1 and not exists(images[0]) and exists(channel_file(images[0], 0)):
-            images = tuple(channel_file(images[0], number) for number in range(channels))
-        fields = {"split": case.split} if case.split else {}
-        candidates.append(Candidate(case.id or name, fields, images, case.label))
-    return candidates
-
-
-def channel_file(path: Path, number: int) -> Path:
-    stem, suffix = split_suffix(path.name)
-    return path.with_name(f"{stem}_{number:04d}{suffix}")
 
 
 def _nnunet_candidates(root: Path, channels: int, file_ending: str) -> list[Candidate]:

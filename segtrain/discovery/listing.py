@@ -71,6 +71,12 @@ def split_suffix(name: str) -> tuple[str, str]:
     return name[:cut], name[cut:]
 
 
+def channel_file(path: Path, number: int) -> Path:
+    """nnU-Net's name for one channel of the case `path`."""
+    stem, suffix = split_suffix(path.name)
+    return path.with_name(f"{stem}_{number:04d}{suffix}")
+
+
 def exists(path: Path) -> bool:
     """Whether a path, without its selector, is there. It never raises, as `Path.exists` can."""
     return os.path.exists(split_selector(path)[0])  # noqa: PTH110
@@ -113,9 +119,9 @@ def distinct_names(paths: Sequence[Path]) -> list[str]:
     different = set(parts)
     if len({own[-1] for own in different}) == len(different):
         return [own[-1] for own in parts]
-    first = _shared_length(parts)
+    first = shared_length(parts)
     parts = [own[min(first, len(own) - 1) :] for own in parts]
-    last = _shared_length([own[::-1] for own in parts])
+    last = shared_length([own[::-1] for own in parts])
     return ["_".join(own[: max(len(own) - last, 1)]) for own in parts]
 
 
@@ -124,6 +130,6 @@ def numbered_if_repeated(names: Sequence[str]) -> list[str]:
     return [f"{name}_{at}" if counts[name] > 1 else name for at, name in enumerate(names)]
 
 
-def _shared_length(paths: Sequence[tuple[str, ...]]) -> int:
-    levels = zip(*paths, strict=False)
-    return len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
+def shared_length(rows: Sequence[Sequence[str]]) -> int:
+    """How many items all the rows start with."""
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from segtrain.discovery.candidates import Candidate
+from segtrain.discovery.cases import Candidate
 from segtrain.discovery.listing import (
     Listings,
     distinct_names,
@@ -60,10 +60,8 @@ class _Pairing:
     def from_table(self, table: Table) -> list[Candidate]:
         candidates = [found for row in table.rows for found in self._from_row(table, row)]
         cells = (row.cells.get(key, "") for row in table.rows for key in self.channels[0].fields)
-        if any(_is_path(cell) for cell in cells) or self.channels[0].text in (
-            "{image}",
-            "{images}",
-        ):
+        is_column = self.channels[0].text in ("{image}", "{images}")
+        if is_column or any(map(_is_path, cells)):
             paths = [self.channels[0].path(candidate.fields) for candidate in candidates]
             column = table.first_of(*ID_COLUMNS)
             for candidate, name in zip(candidates, distinct_names(paths), strict=True):

@@ -32,6 +32,8 @@ class Match:
 
 @dataclass(frozen=True)
 class Pattern:
+    """A path below `root` that may hold `{field}`, `*`, `**` and a final `#SELECTOR`."""
+
     text: str
     root: Path
 

@@ -30,8 +30,10 @@ def find_predictions(
     found: dict[str, LabelFiles] = {}
     image_stems = Counter(scan_stem(case.images[0]) for case in cases)
     for case in cases:
-        stem = scan_stem(case.images[0])
-        for key in (case.id, case.file_stem, *[stem] * (image_stems[stem] == 1)):
+        keys = [case.id, case.file_stem]
+        if image_stems[stem := scan_stem(case.images[0])] == 1:
+            keys.append(stem)
+        for key in keys:
             stems = {scan_stem(path).casefold(): path for path in below[key]}
             by_class = {name: stems.get(safe_name(name).casefold()) for name in labelling.names}
             class_files = {name: path for name, path in by_class.items() if path}

@@ -4,7 +4,6 @@ import base64
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 from segtrain.evaluation.figures.curves import HistoryRows, draw_curves, run_colour
@@ -35,7 +34,7 @@ def write_report(path: Path, report: Report) -> None:
     import jinja2
 
     environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_read_template),
+        loader=jinja2.PackageLoader("segtrain.evaluation"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -56,10 +55,6 @@ def write_report(path: Path, report: Report) -> None:
     )
     # A file name that is not valid Unicode must not cost the user the report.
     write_text(path, page.encode(errors="replace").decode())
-
-
-def _read_template(name: str) -> str:
-    return (resources.files("segtrain.evaluation") / "templates" / name).read_text("utf-8")
 
 
 def _score(value: float | None) -> str:

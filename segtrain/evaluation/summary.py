@@ -30,9 +30,6 @@ class Estimate:
     mean: float | None
     interval: tuple[float, float] | None
 
-    def to_json(self) -> dict[str, Any]:
-        return {"mean": self.mean, "interval": list(self.interval) if self.interval else None}
-
 
 @dataclass(frozen=True)
 class ClassSummary:
@@ -40,12 +37,14 @@ class ClassSummary:
     metrics: Mapping[str, Estimate]  # by the names of ClassScore's fields
 
     def to_json(self) -> dict[str, Any]:
-        metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
+        metrics = {name: asdict(estimate) for name, estimate in self.metrics.items()}
         return {"outcomes": dict(self.outcomes), **metrics}
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The scores of many cases, as metrics.json holds them."""
+
     mean_dice: float | None  # over classes, of the mean over cases
     mean_dice_interval: tuple[float, float] | None
     classes: Mapping[str, ClassSummary]
@@ -56,10 +55,9 @@ class Summary:
         return len({case.group for case in self.cases})
 
     def to_json(self) -> dict[str, Any]:
-        interval = self.mean_dice_interval
         return {
             "mean_dice": self.mean_dice,
-            "mean_dice_interval": list(interval) if interval else None,
+            "mean_dice_interval": self.mean_dice_interval,
             "surface_tolerance_mm": SURFACE_TOLERANCE_MM,
             "classes": {name: summary.to_json() for name, summary in self.classes.items()},
             "cases": [
@@ -135,11 +133,14 @@ def _estimate(mean: Floats, resampled: Floats, count_by_group: Floats) -> Estima
     return Estimate(float(mean), (float(low), float(high)))
 
 
-def write_results(folder: Path, summary: Summary, extra: Mapping[str, Any] = {}) -> None:
-    """Write cases.csv, then metrics.json with the keys of `extra` added."""
+def write_results(folder: Path, summary: Summary, extra: Mapping[str, Any] = {}) -> Any:
+    """Write cases.csv, then metrics.json with the keys of `extra` added, and return the latter."""
     write_text(folder / "cases.csv", _cases_csv(summary))
     content = {"format_version": FORMAT_VERSION, **extra, **summary.to_json()}
-    write_text(folder / "metrics.json", json.dumps(content, indent=2, allow_nan=False) + "\n")
+    write_text(
+        folder / "metrics.json", text := json.dumps(content, indent=2, allow_nan=False) + "\n"
+    )
+    return json.loads(text)
 
 
 def _cases_csv(summary: Summary) -> str:

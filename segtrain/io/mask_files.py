@@ -63,6 +63,7 @@ def read_mask(
 
 
 def as_label(ignore: int | None) -> int | None:
+    """The value that `read_mask` gives to the voxels that are to be ignored."""
     return NEGATIVE_IGNORE if ignore is not None and ignore < 0 else ignore
 
 

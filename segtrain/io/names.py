@@ -42,6 +42,7 @@ def split_selector(path: Path) -> tuple[Path, str | None]:
 
 
 def scan_stem(path: Path) -> str:
+    """A scan's name without its suffix, and with its selector."""
     base, selector = split_selector(path)
     name = base.resolve().name if base.name in ("", "..") else base.name
     suffix = suffix_among(base, NIFTI_SUFFIXES + ITK_SUFFIXES + DICOM_SUFFIXES)

@@ -18,44 +18,21 @@ DEFAULT_OUTPUT = Path("runs")
 SET_ASIDE = ".old-"
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Run:
     """One training run, or the parent of a cross-validation's folds."""
 
     folder: Path
 
-    @property
-    def config(self) -> Path:
-        return self.folder / "config.yaml"
-
-    @property
-    def plan(self) -> Path:
-        return self.folder / "plan.json"
-
-    @property
-    def history(self) -> Path:
-        return self.folder / "history.csv"
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.folder / "checkpoint.pt"
-
-    @property
-    def model(self) -> Path:
-        return self.folder / "model.safetensors"
-
-    @property
-    def status(self) -> Path:
-        return self.folder / "status.json"
-
-    @property
-    def validation(self) -> Path:
-        return self.folder / "validation"
-
-    @property
-    def metrics(self) -> Path:
-        """Written last, so a run that has it is complete."""
-        return self.validation / "metrics.json"
+    def __post_init__(self) -> None:
+        self.config = self.folder / "config.yaml"
+        self.plan = self.folder / "plan.json"
+        self.history = self.folder / "history.csv"
+        self.checkpoint = self.folder / "checkpoint.pt"
+        self.model = self.folder / "model.safetensors"
+        self.status = self.folder / "status.json"
+        self.validation = self.folder / "validation"
+        self.metrics = self.validation / "metrics.json"  # Written last: with it, a run is complete.
 
     def fold(self, number: int) -> "Run":
         return Run(self.folder / f"fold_{number}")
@@ -96,6 +73,7 @@ class Run:
             lock.release()
 
     def set_aside(self, on_event: OnEvent) -> None:
+        """Rename the folder, so that a new run can take its name."""
         if self.folder.exists():
             name = f"{self.folder.name}{SET_ASIDE}{datetime.now():%Y%m%d-%H%M%S-%f}"
             moved = self.folder.rename(self.folder.with_name(name))

@@ -44,14 +44,13 @@ def refuse_other_data(run: Run, config: Config, now: Cohort) -> None:
     before = run.read_plan().split
     if before is None or before == now:
         return
+    swapped = before.val.keys() ^ now.val.keys()
     old, new = before.train | before.val, now.train | now.val
     kinds = {
         "new": new.keys() - old.keys(),
         "gone": old.keys() - new.keys(),
         "changed": {case for case in old.keys() & new.keys() if old[case] != new[case]},
-        "on the other side of the split": (before.val.keys() ^ now.val.keys())
-        & old.keys()
-        & new.keys(),
+        "on the other side of the split": swapped & old.keys() & new.keys(),
     }
     listed = [f"{kind}: {join_truncated(sorted(cases))}" for kind, cases in kinds.items() if cases]
     listed += changed_keys(load_config(run.config), config).values()

@@ -1,4 +1,4 @@
-"""status.json: where a run's training stands, and every alarm that it has raised."""
+"""status.json: where a run's training stands, and every warning that it has given."""
 
 from contextlib import suppress
 from typing import Self

@@ -11,7 +11,7 @@ from segtrain.discovery.cases import Case, LabelFiles
 from segtrain.errors import InputError, join_truncated
 from segtrain.evaluation.figures import Views, cut_views, write_preview
 from segtrain.evaluation.metrics import CaseScore, dice_scores, score_classes
-from segtrain.events import OnEvent, Progress
+from segtrain.events import Progress, WarningLog
 from segtrain.files import staged
 from segtrain.inference.components import classes_that_gain, keep_largest
 from segtrain.io import SUFFIXES, Scan, class_paths, save_labels
@@ -40,22 +40,26 @@ def read_labels(
 
 
 def unscored(sources: Iterable[int | str]) -> str:
+    """The warning for mask values and ROIs that no class takes."""
     return f"In no class, and so scored as background: {join_truncated(sorted(sources, key=str))}."
 
 
 @dataclass(frozen=True)
 class Scores:
+    cases: Sequence[Case]
     final: list[CaseScore]
-    unfiltered: list[CaseScore] | None  # before stray components were removed, if any class's were
+    unfiltered: list[CaseScore]  # before stray components were removed, if any class's were
     would_gain: tuple[int, ...]  # the classes that removing them would help
 
 
 @dataclass(frozen=True)
 class CaseScorer:
+    """Scores cases against their reference masks, and keeps the predictions in `folder`."""
+
     labelling: Labelling
     align: Align
     folder: Path
-    on_event: OnEvent
+    log: WarningLog
     preview: bool = False
 
     def score(
@@ -93,9 +97,9 @@ class CaseScorer:
                     path = folder / "previews" / f"{case.file_stem}.png"
                     views = cut_views(scan.volume, truth, labels)
                     write_preview(path, views, case.id, self.labelling.names)
-                self.on_event(Progress("Validating", done, len(cases)))
+                self.log(Progress("Validating", done, len(cases)))
         dices = [[score.dice for score in case.classes] for case in final]
-        return Scores(final, unfiltered or None, classes_that_gain(dices, tried) if tried else ())
+        return Scores(cases, final, unfiltered, classes_that_gain(dices, tried) if tried else ())
 
     def saved(self, case: Case, scan: Scan) -> LabelMap:
         """The mask that `score` saved."""
@@ -106,11 +110,10 @@ class CaseScorer:
             files = dict(zip(names, class_paths(path, names), strict=True))
         return read_labels(files, scan, self.labelling, "world")[0]
 
-    def examples(
-        self, cases: Sequence[Case], scores: Sequence[CaseScore], predict: Predict
-    ) -> list[tuple[str, CaseScore, Views]]:
+    def examples(self, scores: Scores, predict: Predict) -> list[tuple[str, CaseScore, Views]]:
         """The worst, the median and the best case, or as many of them as differ."""
-        scored = [pair for pair in zip(cases, scores, strict=True) if pair[1].mean_dice is not None]
+        pairs = zip(scores.cases, scores.final, strict=True)
+        scored = [(case, score) for case, score in pairs if score.mean_dice is not None]
         scored.sort(key=lambda pair: pair[1].mean_dice or 0)
         roles = {len(scored) // 2: "Median", len(scored) - 1: "Best", 0: "Worst"} if scored else {}
         examples = []

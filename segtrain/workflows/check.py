@@ -92,13 +92,9 @@ def _summary(dataset_stats: DatasetStats) -> dict[str, Any]:
         voxels = [
             sum(region.voxels for region in regions_of(s, target.sources)) for s in case_stats
         ]
-        volumes_ml = [n * s.grid.voxel_ml for n, s in zip(voxels, case_stats, strict=True) if n]
-        median_ml = float(np.median(volumes_ml)) if volumes_ml else None
-        classes[target.name] = {
-            "value": target.value,
-            "cases": len(volumes_ml),
-            "median_ml": median_ml,
-        }
+        sizes_ml = [n * s.grid.voxel_ml for n, s in zip(voxels, case_stats, strict=True) if n]
+        median = float(np.median(sizes_ml)) if sizes_ml else None
+        classes[target.name] = {"value": target.value, "cases": len(sizes_ml), "median_ml": median}
     return summary | {
         "channels": len(case_stats[0].channels),
         "shape": spread([stats.shape for stats in case_stats]),

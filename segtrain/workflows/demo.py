@@ -18,6 +18,7 @@ CONFIG = f"{HEADING}name: demo\ndata: phantoms\ntrain:\n  time: 1m\n"
 
 
 def demo(folder: Path, on_event: OnEvent) -> tuple[Result, Prediction]:
+    """Make phantoms in `folder`, train on them, and predict one more."""
     path = folder / "config.yaml"
     if not (path.is_file() and read_text(path).startswith(HEADING)):
         if folder.is_file() or path.exists() or (folder / "phantoms").exists():
@@ -25,7 +26,7 @@ def demo(folder: Path, on_event: OnEvent) -> tuple[Result, Prediction]:
         write_text(path, CONFIG)
     write_phantoms(folder / "phantoms", CASES)
     on_event(Note(f"Made {CASES} phantom CT scans, and {path}."))
-    config = load_config(path).model_copy(update={"output": folder.resolve() / "runs"})
+    config = load_config(path, [f"output={folder / 'runs'}"])
     result = train(config, on_event=on_event)
     scan = folder / "phantoms" / "imagesTs" / "new_scan.nii.gz"
     [prediction] = predict(

@@ -134,7 +134,8 @@ def _renamed(patterns: Any, field: str) -> Any:
 def _patterns(proposal: Proposal, field: str) -> Settings:
     first, *others = proposal.images.values()
     patterns = {"images": proposal.images if others else first, "labels": proposal.labels}
-    return {**_renamed(patterns, field), **({"group": "patient"} if "{patient}" in first else {})}
+    settings: Settings = _renamed(patterns, field)
+    return settings | {"group": "patient"} if "{patient}" in first else settings
 
 
 def _alternatives(proposal: Proposal, field: str) -> list[str]:
@@ -182,13 +183,13 @@ def _config_text(root: Path, output: Path, settings: Settings, comments: list[st
         f"name: {_scalar(folder_name(name))}",
         "data:",
     ]
+    if "table" in settings:
+        settings = {**settings, "table": (place / settings["table"]).as_posix()}
     for key, value in {"root": place.as_posix(), **settings}.items():
         if isinstance(value, Mapping):
             lines.append(f"  {key}:  # a pattern a channel; the first sets the grid")
             lines += [f"    {_scalar(name)}: {_scalar(text)}" for name, text in value.items()]
         else:
-            lines.append(
-                f"  {key}: {_scalar((place / value).as_posix() if key == 'table' else value)}"
-            )
+            lines.append(f"  {key}: {_scalar(value)}")
     lines += [f"  # {comment}" for comment in comments]
     return "\n".join([*lines, _TRAINING_SECTIONS])

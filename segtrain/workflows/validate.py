@@ -54,7 +54,7 @@ def validate(
         config = stored_config(Run(path))
     scorer = CaseScorer(labelling, config.data.align, folder, log, preview)
     if predictions:
-        return _score_files(Path(predictions).expanduser(), cases, loaded, scorer, log)
+        return _score_files(Path(predictions).expanduser(), cases, loaded, scorer)
 
     assert path is not None
     _refuse_writing_over(folder, cases)
@@ -72,16 +72,11 @@ def validate(
     scores = scorer.score(
         cases, lambda _, scan: segmenter.segment(scan.volume), largest_only, loaded
     )
-    examples = scorer.examples(cases, scores.final, scorer.saved)
-    return publish(folder, path, labelling, scores, examples, largest_only, log)
+    return publish(scorer, path, scores, largest_only, scorer.saved)
 
 
 def _score_files(
-    masks: Path,
-    cases: Sequence[Case],
-    loaded: Iterator[LoadedCase] | None,
-    scorer: CaseScorer,
-    log: WarningLog,
+    masks: Path, cases: Sequence[Case], loaded: Iterator[LoadedCase] | None, scorer: CaseScorer
 ) -> Result:
     files = find_predictions(masks, cases, scorer.labelling)
     findings: list[Finding] = []
@@ -92,9 +87,8 @@ def _score_files(
         return labels
 
     scores = scorer.score(cases, read, (), loaded, save=False)
-    announce(findings, log)
-    examples = scorer.examples(cases, scores.final, read)
-    return publish(scorer.folder, None, scorer.labelling, scores, examples, (), log)
+    announce(findings, scorer.log)
+    return publish(scorer, None, scores, (), read)
 
 
 def _output_folder(run: Path | None, output: str | Path | None, label: str | None) -> Path:

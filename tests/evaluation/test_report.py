@@ -86,7 +86,7 @@ def test_with_nothing_held_out_the_report_says_so(tmp_path):
 def test_thinning_a_long_history_keeps_a_brief_peak_of_memory():
     history = [{"step": n, "memory_bytes": 2**30 * (9 if n == 777 else 1)} for n in range(5000)]
     chart = next(chart for chart in curves.CHARTS if chart.key == "memory_bytes")
-    points = curves._points(history, chart)
+    points = curves.chart_points(history, chart)
     assert len(points) == curves.MAX_POINTS
     assert points.max(axis=0) == pytest.approx([4999, 9])
 

@@ -189,5 +189,5 @@ def test_the_work_grows_no_faster_than_the_stray_files(tmp_path):
         assert len(proposal.cases) == 3
         return sum(entry.callcount for entry in profile.getstats())
 
-    calls(2)  # The first call also imports.
+    calls(10)  # The first call also imports.
     assert calls(1200) < 10 * calls(120)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from segtrain.discovery.guessing.families import PathFamily, find_families
 from segtrain.discovery.guessing.items import find_items, mask_values, words
-from segtrain.discovery.listing import numbered_if_repeated, split_suffix
+from segtrain.discovery.listing import numbered_if_repeated, shared_length, split_suffix
 from segtrain.errors import InputError
 from segtrain.geometry import Grid
 from segtrain.io import read_mask, read_scan
@@ -21,6 +21,8 @@ _VERSION = re.compile(
 
 @dataclass(frozen=True)
 class Proposal:
+    """The best patterns for a folder, and others that could replace them."""
+
     images: dict[str, str]  # a pattern for each channel name
     labels: str
     other_images: dict[str, str]
@@ -106,10 +108,8 @@ def _distinct(first: PathFamily, families: list[PathFamily], cases: set[str]) ->
 def _common_ends(patterns: Sequence[str]) -> tuple[str, str]:
     """The text, in whole words, that all the patterns start with, and that they all end with."""
     pieces = [re.findall(r"\{\w+\}|[^\W_]+|.", pattern) for pattern in patterns]
-    shortest = min(map(len, pieces))
-    head = next((n for n in range(shortest) if len({own[n] for own in pieces}) > 1), shortest)
-    room = shortest - head
-    tail = next((n for n in range(room) if len({own[-1 - n] for own in pieces}) > 1), room)
+    head = shared_length(pieces)
+    tail = shared_length([own[head:][::-1] for own in pieces])
     return "".join(pieces[0][:head]), "".join(pieces[0][len(pieces[0]) - tail :])
 
 

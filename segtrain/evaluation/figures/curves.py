@@ -49,7 +49,7 @@ def draw_curves(histories: Sequence[HistoryRows]) -> bytes | None:
     """An SVG with a chart for each quantity that was recorded, and a line for each run."""
     from matplotlib.figure import Figure
 
-    lines = {chart: [_points(history, chart) for history in histories] for chart in CHARTS}
+    lines = {chart: [chart_points(history, chart) for history in histories] for chart in CHARTS}
     charts = [chart for chart in CHARTS if any(len(points) for points in lines[chart])]
     if not charts:
         return None
@@ -64,7 +64,7 @@ def draw_curves(histories: Sequence[HistoryRows]) -> bytes | None:
     return svg.getvalue()
 
 
-def _points(history: HistoryRows, chart: _Chart) -> Array:
+def chart_points(history: HistoryRows, chart: _Chart) -> Array:
     """(point, 2): steps and values, finite and few enough to draw."""
     points = np.array([(row.get("step"), row.get(chart.key)) for row in history], float)
     points = points.reshape(-1, 2) / [1, chart.unit]

@@ -54,10 +54,9 @@ def _weights(first: LabelMap, second: LabelMap, first_codes: Array, second_codes
     )
     worth = 1 / np.sqrt(np.maximum(sizes, 1))
     right = (first.members * worth) @ second.members.T
-    wrong = (first.members * worth) @ ~second.members.T + (
-        ~first.members * worth
-    ) @ second.members.T
-    by_pair = right + ERROR_WEIGHT * wrong
+    only_first = (first.members * worth) @ ~second.members.T
+    only_second = (~first.members * worth) @ second.members.T
+    by_pair = right + ERROR_WEIGHT * (only_first + only_second)
     if first.ignored is not None:
         by_pair[first.ignored] = 0
     return np.asarray(by_pair[first_codes, second_codes])

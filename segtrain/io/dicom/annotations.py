@@ -59,7 +59,7 @@ def read_annotation(path: Path, selector: str | None, grid: Grid, source: ScanSo
 
 
 def _fit_to_slices(annotation: Annotation, image: Canvas, names_series: bool) -> SliceFit:
-    """Whether the sheets lie on every slice in their range, only on some, or off the slices."""
+    """Whether the masks lie on every slice in their range, only on some, or off the slices."""
     if not (masks := annotation.masks):
         return "on"
     if not (turned := image.turned_to(masks)):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from segtrain.geometry import Array, Grid, Orientation, Volume
 from segtrain.io.dicom.source import nearest
 
-# A sheet whose points all lie within this many slices of one another is parallel to them.
+# A mask whose points all lie within this many slices of one another is parallel to them.
 FLAT_SLICES = 0.5
 ON_SLICE = 0.1
 SAME_PLANE_MM = 0.02
@@ -33,9 +33,9 @@ class Annotation:
     """The content of a SEG or an RTSTRUCT."""
 
     regions: list[Structure]
-    combine: np.ufunc  # joins the sheets of a region that share a plane
+    combine: np.ufunc  # joins the masks of a region that share a plane
     step_mm: float | None  # between the planes of the scan that it was drawn on, where known
-    step_is_stated: bool  # as opposed to inferred from the gaps between sheets
+    step_is_stated: bool  # as opposed to inferred from the gaps between masks
     frame_uids: set[str]
     series_uids: set[str]
 
@@ -73,7 +73,7 @@ class Canvas:
         return bool((np.abs(slices[nearest(inside, slices)] - inside) <= ON_SLICE).all())
 
     def turned_to(self, masks: Sequence[PlanarMask]) -> "tuple[Canvas, Orientation] | None":
-        """This canvas with the axis across the sheets last, if they are parallel to a face."""
+        """This canvas with the axis across the masks last, if they are parallel to a face."""
         for order in ((0, 1, 2), (0, 2, 1), (1, 2, 0)):
             turn = Orientation(order, ())
             canvas = self if order[2] == 2 else Canvas.regular(turn.apply_to_grid(self.grid))
@@ -85,7 +85,7 @@ class Canvas:
 def fill(
     masks: Sequence[PlanarMask], combine: np.ufunc, canvas: Canvas, thickness_mm: float | None
 ) -> NDArray[np.bool_]:
-    """Draw sheets, each as a slab of `thickness_mm`, or if that is None on its own slice."""
+    """Draw masks, each as a slab of `thickness_mm`, or if that is None on its own slice."""
     if not masks:
         return np.zeros(canvas.grid.shape, np.bool_, order="F")
     if turned := canvas.turned_to(masks):
@@ -135,13 +135,13 @@ def distinct(values: Array, tolerance: float) -> Array:
 
 
 def plane_axes(masks: Sequence[PlanarMask]) -> Array:
-    """Orthonormal rows: two in the plane of the largest sheet, then its normal."""
+    """Orthonormal rows: two in the plane of the largest mask, then its normal."""
     largest = max((mask.outline_mm for mask in masks), key=lambda points: points.var(0).sum())
     return np.asarray(np.linalg.svd(largest - largest.mean(axis=0), full_matrices=False)[2])
 
 
 def _grid_around(masks: Sequence[PlanarMask], image: Grid, thickness_mm: float) -> Grid:
-    """A grid parallel to the sheets, fine enough to be resampled to the image's."""
+    """A grid parallel to the masks, fine enough to be resampled to the image's."""
     axes = plane_axes(masks)
     points = np.concatenate([mask.outline_mm for mask in masks]) @ axes.T
     corners = image.corners_mm(0.5) @ axes.T
