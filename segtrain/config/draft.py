@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +29,13 @@ class Origin:
     folder: Path  # where its relative paths start
 
 
-@dataclass
 class Draft:
-    source: Origin
-    values: dict[str, Any] = field(default_factory=dict)
-    origins: dict[KeyPath, Origin] = field(default_factory=dict)
+    def __init__(self, source: Origin, values: Mapping[str, Any]) -> None:
+        self.source = source
+        self.values: dict[str, Any] = {}
+        self.origins: dict[KeyPath, Origin] = {}
+        for name, value in values.items():
+            self.put((str(name),), value)
 
     def origin(self, key: KeyPath) -> Origin:
         """Where `key` was last written, or else the nearest key above it."""

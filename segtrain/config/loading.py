@@ -28,9 +28,9 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
     """
     name = ""
     if isinstance(source, Mapping):
-        draft = _draft(source, Origin("the config", Path.cwd()))
+        draft = Draft(Origin("the config", Path.cwd()), source)
     elif os.path.isdir(path := absolute_path(str(source))):  # noqa: PTH112 (Path's own can raise)
-        draft, name = _draft({"data": path}, Origin(str(source), Path.cwd())), path.name
+        draft, name = Draft(Origin(str(source), Path.cwd()), {"data": path}), path.name
     else:
         draft, name = _read_file(path, str(source)), Path(str(source).replace("\\", "/")).stem
 
@@ -66,13 +66,6 @@ def _what_was_set(config: Config) -> dict[str, Any]:
     return config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
 
 
-def _draft(values: Mapping[str, Any], source: Origin) -> Draft:
-    draft = Draft(source)
-    for name, value in values.items():
-        draft.put((str(name),), value)
-    return draft
-
-
 def _read_file(path: Path, label: str) -> Draft:
     if not os.path.lexists(path):
         raise InputError(
@@ -86,7 +79,7 @@ def _read_file(path: Path, label: str) -> Draft:
     if not isinstance(values, dict) or not values:
         found = "is not a mapping of keys to values" if values else "is empty"
         raise InputError(f"{label} {found}. The shortest config is one line: `data: FOLDER`.")
-    draft = _draft(values, Origin(label, path.parent))
+    draft = Draft(Origin(label, path.parent), values)
     for key, line in document.lines.items():
         draft.origins[key] = Origin(document.place(line), path.parent)
     return draft

@@ -1,6 +1,6 @@
 """Every key of a config, with its default, and the settings that cannot work together."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +12,7 @@ from segtrain.config import values
 from segtrain.config.values import NUMBER, Auto, ByChannel, Count, IntensityWindow
 
 AskedModality = Literal[Auto, plan.Modality]
+Conflicts = Iterator[tuple[str, str]]  # the key at fault, and why
 BUDGET_KEYS = ("time", "steps", "epochs")
 DEFAULT_SLICES = 3
 # The keys whose None can also be written as a word.
@@ -56,6 +57,15 @@ class Section(BaseModel):
             return None
         return values.as_choice(given, values.choices(cls.model_fields[key].annotation))
 
+    @model_validator(mode="after")
+    def _refuse_conflicts(self) -> Self:
+        for key, message in self._conflicts():
+            raise ConflictError(key, message)
+        return self
+
+    def _conflicts(self) -> Conflicts:
+        yield from ()
+
     def __eq__(self, other: object) -> bool:
         """Equal settings are equal, whether they were given or are defaults."""
         return type(self) is type(other) and vars(self) == vars(other)
@@ -93,35 +103,17 @@ class DataConfig(Section):
     fold: Literal["all"] | Annotated[int, Field(ge=0), NUMBER] = 0
     """The fold to hold out, from 0. `all` holds nothing out."""
 
-    @model_validator(mode="after")
-    def _check_fold(self) -> Self:
+    def _conflicts(self) -> Conflicts:
         if self.fold != "all" and self.fold >= self.folds:
-            raise ConflictError(
-                "fold",
-                f"there is no fold {self.fold}. Choose from 0 to {self.folds - 1}, "
-                "or raise data.folds.",
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_ignore(self) -> Self:
+            remedy = f"Choose from 0 to {self.folds - 1}, or raise data.folds."
+            yield "fold", f"there is no fold {self.fold}. {remedy}"
         for name, sources in {"the background": (0,), **(self.classes or {})}.items():
             if self.ignore in sources:
-                raise ConflictError(
-                    "ignore", f"{self.ignore} is a value of {name}. Ignore a value that is unused."
-                )
-        return self
-
-    @model_validator(mode="after")
-    def _check_channels(self) -> Self:
-        if not isinstance(self.images, dict):
-            return self
+                yield "ignore", f"{self.ignore} is a value of {name}. Ignore an unused value."
         for key, setting in (("modality", self.modality), ("window", self.window)):
-            for name in setting if isinstance(setting, dict) else ():
-                if name not in self.images:
-                    known = ", ".join(self.images)
-                    raise ConflictError(key, f"there is no channel {name!r}. Choose from {known}.")
-        return self
+            if isinstance(self.images, dict) and isinstance(setting, dict):
+                for name in sorted(setting.keys() - self.images.keys()):
+                    yield key, f"there is no channel {name!r}. Choose from {[*self.images]}."
 
 
 class ModelConfig(Section):
@@ -138,13 +130,11 @@ class ModelConfig(Section):
     residual: Auto | bool = "auto"
     """Whether blocks have residual connections."""
 
-    @model_validator(mode="after")
-    def _check_slices(self) -> Self:
+    def _conflicts(self) -> Conflicts:
         if self.slices % 2 == 0:
-            raise ConflictError("slices", f"{self.slices} have no middle one. Give an odd number.")
+            yield "slices", f"{self.slices} have no middle one. Give an odd number."
         if self.type == "unet3d" and self.slices != DEFAULT_SLICES:
-            raise ConflictError("slices", "is for 2.5D. Set model.type: unet2.5d, or leave it out.")
-        return self
+            yield "slices", "is for 2.5D. Set model.type: unet2.5d, or leave it out."
 
 
 class LossConfig(Section):
@@ -159,24 +149,14 @@ class LossConfig(Section):
     weights: Literal["auto", "learned"] | values.Weights = "auto"
     """A number for each term of the loss, or `learned`."""
 
-    @model_validator(mode="after")
-    def _check_weights(self) -> Self:
-        terms = 2 if self.type in ("dice_ce", "dice_focal") else 1
-        if self.weights == "learned" and terms == 1:
-            raise ConflictError(
-                "weights",
-                f"`learned` balances two terms, and {self.type} has one. "
-                "Use dice_ce or dice_focal, or leave the weights out.",
-            )
-        if isinstance(self.weights, tuple) and (
-            len(self.weights) != terms or not any(self.weights)
-        ):
-            raise ConflictError(
-                "weights",
-                f"found {list(self.weights)}. Give a number for each term of {self.type}, "
-                f"which has {terms}; not all may be zero.",
-            )
-        return self
+    def _conflicts(self) -> Conflicts:
+        weights, terms = self.weights, 2 if self.type in ("dice_ce", "dice_focal") else 1
+        if weights == "learned" and terms == 1:
+            remedy = "Use dice_ce or dice_focal, or leave the weights out."
+            yield "weights", f"`learned` balances two terms, and {self.type} has one. {remedy}"
+        if isinstance(weights, tuple) and (len(weights) != terms or not any(weights)):
+            remedy = f"Give a number for each term of {self.type}, which has {terms}"
+            yield "weights", f"found {list(weights)}. {remedy}; not all may be zero."
 
 
 class TrainConfig(Section):
@@ -207,12 +187,10 @@ class TrainConfig(Section):
     def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"time": None} if given.get("steps") or given.get("epochs") else {}
 
-    @model_validator(mode="after")
-    def _check_budget(self) -> Self:
+    def _conflicts(self) -> Conflicts:
         given = [key for key in BUDGET_KEYS if getattr(self, key) is not None]
         if len(given) > 1:
-            raise ConflictError(given[-1], f"train.{given[0]} is set too. Keep one budget.")
-        return self
+            yield given[-1], f"train.{given[0]} is set too. Keep one budget."
 
 
 class EngineConfig(Section):
@@ -272,30 +250,15 @@ class Config(Section):
         axes = 3 if model.type == "unet3d" else 2
         patch = train.patch * axes if len(train.patch) == 1 else train.patch
         if len(patch) != axes:
-            raise ConflictError(
-                "patch",
-                f"found {len(patch)} numbers, and {model.type} takes {axes}. "
-                f"Give {axes}, or one for every axis.",
-            )
+            found = f"found {len(patch)} numbers, and {model.type} takes {axes}."
+            raise ConflictError("patch", f"{found} Give {axes}, or one for every axis.")
         return train.model_copy(update={"patch": patch})
 
-    @model_validator(mode="after")
-    def _check_spacing(self) -> Self:
-        spacing = self.data.spacing
+    def _conflicts(self) -> Conflicts:
+        spacing, classes = self.data.spacing, self.data.classes or {}
         if self.model.type == "unet3d" and isinstance(spacing, tuple) and len(spacing) < 3:
-            raise ConflictError(
-                "data.spacing", "found 2 numbers, and unet3d takes 3. Add the slice spacing."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_activation(self) -> Self:
-        classes = (self.data.classes or {}) if self.loss.activation == "softmax" else {}
+            yield "data.spacing", "found 2 numbers, and unet3d takes 3. Add the slice spacing."
         for name, other in combinations(classes, 2):
-            if set(classes[name]) & set(classes[other]):
-                raise ConflictError(
-                    "loss.activation",
-                    f"softmax gives a voxel one class, but {name} and {other} overlap. "
-                    "Use sigmoid or auto.",
-                )
-        return self
+            if self.loss.activation == "softmax" and set(classes[name]) & set(classes[other]):
+                found = f"softmax gives a voxel one class, but {name} and {other} overlap."
+                yield "loss.activation", f"{found} Use sigmoid or auto."

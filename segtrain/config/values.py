@@ -7,16 +7,8 @@ from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-    StrictStr,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from segtrain.errors import InputError
 from segtrain.files import safe_name
@@ -231,7 +223,7 @@ Exclude = Annotated[
     dict[Text, OneOrMore[Text]], BeforeValidator(_by_column, Names | dict[str, Names])
 ]
 NameOrValue = (
-    Annotated[StrictStr, AfterValidator(_text)] | Annotated[int, Field(ge=0, le=2**31 - 1)]
+    Annotated[pydantic.StrictStr, AfterValidator(_text)] | Annotated[int, Field(ge=0, le=2**31 - 1)]
 )
 Classes = Annotated[
     dict[Text, OneOrMore[NameOrValue]],
@@ -241,13 +233,13 @@ Classes = Annotated[
 ByChannel = Annotated[dict[Text, T], Field(min_length=1)]
 
 
-class IntensityWindow(BaseModel, frozen=True, extra="forbid"):
+class IntensityWindow(pydantic.BaseModel, frozen=True, extra="forbid"):
     """The range of intensities that is kept: `center - width / 2` to `center + width / 2`."""
 
     center: Number
     width: Positive
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _either_spelling(cls, given: Any) -> Any:
         if isinstance(given, Mapping) and len(given) == 2:
