@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from segtrain.cli.main import run
-from segtrain.inference import export
 from tests.inference.builders import saved, thresholding, untrained
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -36,8 +35,8 @@ def test_onnx_scores_equal_torchs_and_carry_the_recipe(tmp_path, slices, folds):
 
 
 def test_a_conversion_that_changes_the_scores_is_not_written(tmp_path, monkeypatch, capsys):
-    convert, wrong = export._convert, thresholding(((0, 0), (1, -0.501), (2, -2))).network
-    monkeypatch.setattr(export, "_convert", lambda _, example: convert(wrong, example))
+    convert, wrong = torch.onnx.export, thresholding(((0, 0), (1, -0.501), (2, -2))).network
+    monkeypatch.setattr(torch.onnx, "export", lambda _, *args, **kw: convert(wrong, *args, **kw))
     model = saved(thresholding(), tmp_path / "model.safetensors")
     assert run(["export", str(model), "-o", str(tmp_path / "out/model.onnx")]) == 1
     assert "differ from torch's by 0.001" in capsys.readouterr().err
