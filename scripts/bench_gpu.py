@@ -25,7 +25,7 @@ import segtrain
 from segtrain.dataset.phantoms import write_phantoms
 from segtrain.events import Progress
 from segtrain.runs.folder import Run
-from segtrain.training import tuning
+from segtrain.step import tuning
 
 SCRIPTS = Path(__file__).resolve().parent
 ROW = "row: "

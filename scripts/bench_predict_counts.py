@@ -16,8 +16,8 @@ from bench_predict_inputs import TARGET_MM, make_plan, write_scan
 from segtrain.device import GIB
 from segtrain.device.rules import tensor_room
 from segtrain.io import read_scan
+from segtrain.model.building import seeded_network
 from segtrain.model.modelfile import Model
-from segtrain.model.unet import seeded_unet
 from tests.simulated.check_prediction import count_outside_the_network, fusing
 
 CLASSES = 30
@@ -35,7 +35,7 @@ def model_for(patch: tuple[int, int, int], spacing_mm: float | None, activation:
         preprocessing=plan.preprocessing.replace(spacing_mm=(spacing_mm,) * 3),
     )
     layer = network.replace(stages=make_plan("layer", CLASSES, 128).network.stages)
-    return Model(plan, seeded_unet(layer, seed=0))
+    return Model(plan, seeded_network(layer, seed=0))
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from segtrain import plan as plans
 from segtrain.geometry import Grid, Volume
 from segtrain.io import write_image
 from segtrain.model.modelfile import Model, write_model
-from segtrain.model.unet import LEAK, seeded_unet
+from segtrain.model.unet import LEAK, seeded_network
 
 SPACING_MM, TARGET_MM = (0.8, 0.8, 1.0), 1.5
 AIR_HU, HU_A_CLASS, NOISE_HU = -1000, 40, 8
@@ -44,7 +44,7 @@ def write_scan(
 def write_network(folder: Path, kind: str, classes: int, patch: int) -> None:
     """model.safetensors for segtrain, and the same as network.pt and recipe.json for the peers."""
     plan = make_plan(kind, classes, patch)
-    network = seeded_unet(plan.network, seed=0).eval()
+    network = seeded_network(plan.network, seed=0).eval()
     first, head = next(network.parameters()).data, network.head.conv
     weights = dict(network.state_dict())
     if kind == "layer":

@@ -1,4 +1,4 @@
-"""Two costs of a long run: growth of memory, and the time of the guard and the bookkeeping.
+"""Two costs of a long run: growth of memory, and the time of the recovery and the bookkeeping.
 
     python scripts/bench_soak.py memory [--steps 5000]
     python scripts/bench_soak.py overhead DATA [--steps 300] [key=value ...]
@@ -24,22 +24,22 @@ from segtrain.dataset.phantoms import write_phantoms
 from segtrain.device import find_device
 from segtrain.discovery.finder import find_cases
 from segtrain.events import Progress, WarningEvent, ignore_event
-from segtrain.model.unet import seeded_unet
+from segtrain.model.building import seeded_network
+from segtrain.patches.batches import Batches
+from segtrain.patches.sampling import Sampler
+from segtrain.planning.memory_fit import fit_to_memory
 from segtrain.runs.folder import Run
-from segtrain.training.batches import Batches
+from segtrain.runs.history import read_history
+from segtrain.step.distributed import Ranks
+from segtrain.step.engine import Engine
 from segtrain.training.checkpoint import read_checkpoint
-from segtrain.training.engine import Engine
-from segtrain.training.history import read_history
-from segtrain.training.ranks import Ranks
-from segtrain.training.sampling import Sampler
-from segtrain.training.trainer import fit_execution
 
 MOST_GROWTH, MOST_OVERHEAD = 0.02, 0.03
 
 
 def print_warnings(event):
     if isinstance(event, WarningEvent):
-        print(f"alarm: {event.message}", file=sys.stderr)
+        print(f"warning: {event.message}", file=sys.stderr)
 
 
 def memory(folder, steps, overrides):
@@ -80,8 +80,8 @@ def bare_steps(config):
         cache_folder(config), cases, dataset_stats.case_stats, plan, align, ignore_event
     )
     sampler = Sampler([cached[case] for case in dataset_stats.split.train], plan)
-    execution = fit_execution(plan, config.engine, device, ranks=1).execution
-    engine = Engine(plan, seeded_unet(plan.network, plan.seed), device, execution, Ranks())
+    execution = fit_to_memory(plan, config.engine, device, ranks=1).execution
+    engine = Engine(plan, seeded_network(plan.network, plan.seed), device, execution, Ranks())
     with closing(Batches(sampler, device)) as batches:
         for step in itertools.count():
             yield engine.step(batches.at(step, execution.micro_batch), plan.recipe.lr)

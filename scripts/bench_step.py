@@ -20,8 +20,8 @@ from segtrain.config import apply_overrides
 from segtrain.dataset.phantoms import write_phantoms
 from segtrain.device import process_bytes
 from segtrain.events import Progress
+from segtrain.runs.budget import Budget
 from segtrain.runs.folder import Run
-from segtrain.training.schedule import Budget
 from segtrain.units import format_bytes
 
 

@@ -17,7 +17,7 @@ from training_peers import COMMANDS, Peers
 
 import segtrain
 from segtrain.events import ignore_event
-from segtrain.training.schedule import Budget
+from segtrain.runs.budget import Budget
 from segtrain.units import format_duration
 
 # At nnU-Net's planned batch for small scans, minutes of a CPU hold only a few dozen steps.

@@ -21,12 +21,12 @@ from segtrain.events import ignore_event
 from segtrain.geometry import Volume
 from segtrain.io import write_image
 from segtrain.memory import measure_peak
-from segtrain.model.unet import seeded_unet
-from segtrain.training.engine import Engine
-from segtrain.training.execution import Execution
-from segtrain.training.footprint import blank_batch, estimate_footprint
-from segtrain.training.ranks import Ranks
-from segtrain.workflows.plan import plan
+from segtrain.model.building import seeded_network
+from segtrain.planning.footprint import blank_batch, estimate_footprint
+from segtrain.step.distributed import Ranks
+from segtrain.step.engine import Engine
+from segtrain.step.execution import Execution
+from segtrain.workflows.show_plan import plan
 
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
 MOST_ERROR = 0.1
@@ -61,12 +61,12 @@ def data_by_config(slices):
 def plan_for_a_gpu(name, folder, memory):
     settings = [f"data.root={folder / name}", f"output={folder}", "data.folds=2"]
     settings += ["engine.device=cuda", f"engine.memory={memory}"]
-    outlook = plan(load_config(CONFIGS / f"{name}.yaml", settings), ignore_event)
+    report = plan(load_config(CONFIGS / f"{name}.yaml", settings), ignore_event)
     print(
-        f"{name} in {memory}: {outlook.fit.execution}; estimated peak "
-        f"{outlook.fit.footprint.peak / GIB:.2f} GiB of {outlook.device.room_bytes / GIB:.2f}"
+        f"{name} in {memory}: {report.fit.execution}; estimated peak "
+        f"{report.fit.footprint.peak / GIB:.2f} GiB of {report.device.room_bytes / GIB:.2f}"
     )
-    return outlook.plan
+    return report.plan
 
 
 def estimate_holds(name, planned, shrink):
@@ -76,7 +76,7 @@ def estimate_holds(name, planned, shrink):
     execution = Execution(precision="fp32", micro_batch=planned.recipe.batch_size)
 
     def two_steps():
-        engine = Engine(planned, seeded_unet(planned.network, 0), cpu, execution, Ranks())
+        engine = Engine(planned, seeded_network(planned.network, 0), cpu, execution, Ranks())
         batch = blank_batch(planned)
         batch.images.normal_()
         for _ in range(2):

@@ -16,7 +16,7 @@ from segtrain.discovery.finder import find_cases
 from segtrain.events import ignore_event
 from segtrain.geometry import Volume
 from segtrain.io import value_of_each_code, write_image
-from segtrain.training.schedule import Budget
+from segtrain.runs.budget import Budget
 
 SCRIPTS = Path(__file__).resolve().parent
 COMMANDS = {

@@ -137,6 +137,11 @@ class Network(Frozen):
         return (1, *patch[1:]) if self.slices else tuple(patch)
 
     @property
+    def spatial_axes(self) -> slice:
+        """Those of a patch that the network convolves along."""
+        return slice(1, 3) if self.slices else slice(0, 3)
+
+    @property
     def divisors(self) -> tuple[int, ...]:
         """What a patch's size must be a multiple of."""
         return tuple(math.prod(stage.stride[axis] for stage in self.stages) for axis in range(3))

@@ -22,6 +22,14 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
+def job(tmp_path_factory):
+    """The config of a tiny run on four phantoms."""
+    from tests.training.builders import write_tiny_job
+
+    return write_tiny_job(tmp_path_factory.mktemp("job"))
+
+
+@pytest.fixture(scope="session")
 def site_run(tmp_path_factory):
     """A finished run of two classes, beside its data. Tests that write to it must copy it.
 

@@ -5,9 +5,9 @@ from contextlib import closing
 import numpy as np
 
 from segtrain.events import ignore_event
-from segtrain.training.batches import Batches
-from segtrain.training.guard import Guard
-from segtrain.training.paths import StepPath
+from segtrain.patches.batches import Batches
+from segtrain.step.execution import StepPath
+from segtrain.training.recovery import Recovery
 from tests.simulated_device import card, simulated
 from tests.training.builders import engine_for
 
@@ -21,9 +21,9 @@ def most_in_a_step(sampler, steps):
     try:
         with closing(Batches(sampler, device)) as batches:
             batches.move_to_device(device.room_bytes, ignore_event)
-            guard = Guard(engine, batches, [], ignore_event)
+            recovery = Recovery(engine, batches, [], ignore_event)
             for step in [0, *steps]:
-                guard.step(step, 0.01)
+                recovery.step(step, 0.01)
                 readings.append([getattr(card, name) for name in COUNTS])
     finally:
         card.is_hollow = False

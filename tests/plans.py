@@ -10,8 +10,8 @@ from segtrain.discovery.finder import find_cases
 from segtrain.events import ignore_event
 from segtrain.geometry import Grid, Volume
 from segtrain.io import write_image
+from segtrain.patches.sampling import Sampler
 from segtrain.planning.planner import make_plan
-from segtrain.training.sampling import Sampler
 
 
 def write_cases(folder, pairs, spacing_mm=(1, 1, 1)):

@@ -7,7 +7,7 @@ import torch
 
 import segtrain.workflows.predict  # noqa: F401  (start-up ends when this is imported)
 from segtrain.cli.main import run
-from segtrain.model.unet import UNet
+from segtrain.model.network import SegmentationNetwork
 
 Moment = float | torch.cuda.Event
 
@@ -29,18 +29,17 @@ def seconds_between(start: Moment, end: Moment) -> float:
 
 
 def main() -> None:
-    forward, passes = UNet.forward, []
+    moments = []
 
-    def timed(network: UNet, images: torch.Tensor) -> torch.Tensor:
-        start = now(images.is_cuda)
-        logits = forward(network, images)
-        passes.append((start, now(images.is_cuda)))
-        return logits
+    def note_time(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], *_: object) -> None:
+        if isinstance(module, SegmentationNetwork):
+            moments.append(now(inputs[0].is_cuda))
 
-    UNet.forward = timed
+    torch.nn.modules.module.register_module_forward_pre_hook(note_time)
+    torch.nn.modules.module.register_module_forward_hook(note_time)
     start = time.perf_counter()
     status = run(sys.argv[1:])
-    print(time.perf_counter() - start, *(seconds_between(*moments) for moments in passes))
+    print(time.perf_counter() - start, *map(seconds_between, moments[::2], moments[1::2]))
     sys.exit(status)
 
 

@@ -55,7 +55,7 @@ def train(
 ) -> None:
     """Check the data, plan, train and validate. Run again, it resumes."""
     loaded = load_config(config, overrides or ())
-    from segtrain.training.ranks import is_leader
+    from segtrain.step.distributed import is_leader
     from segtrain.workflows.train import train
 
     with displaying() as display:
@@ -186,14 +186,14 @@ def check(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson =
 def plan(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show what `train` would do, why, and where the memory goes."""
     loaded = load_config(config, overrides or ())
-    from segtrain.workflows.plan import plan
+    from segtrain.workflows.show_plan import plan
 
     with displaying() as display:
-        outlook = plan(loaded, display)
+        report = plan(loaded, display)
     if as_json:
-        tables.print_json(outlook.to_json())
+        tables.print_json(report.to_json())
     else:
-        tables.print_outlook(outlook)
+        tables.print_plan_report(report)
 
 
 @app.command()

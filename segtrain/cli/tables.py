@@ -14,11 +14,11 @@ from segtrain.errors import said_once
 from segtrain.units import format_bytes
 
 if TYPE_CHECKING:
+    from segtrain.inference.pipeline import Prediction
     from segtrain.validation.reporting import Result
-    from segtrain.workflows.batch import Prediction
     from segtrain.workflows.check import CheckResult
-    from segtrain.workflows.plan import Outlook
     from segtrain.workflows.selftest import Timing, Verdict
+    from segtrain.workflows.show_plan import PlanReport
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 PIPED_WIDTH = 160
@@ -107,11 +107,11 @@ def print_check(result: "CheckResult") -> None:
         print_path("See that each mask lies on its anatomy:", result.contact_sheets[0].parent)
 
 
-def print_outlook(outlook: "Outlook") -> None:
-    device, footprint = outlook.device, outlook.fit.footprint
+def print_plan_report(report: "PlanReport") -> None:
+    device, footprint = report.device, report.fit.footprint
     _table(
         ("setting", "value", "why"),
-        ((d.setting, d.value, d.reason) for d in outlook.plan.decisions),
+        ((d.setting, d.value, d.reason) for d in report.plan.decisions),
     )
     parts = {
         "weights": footprint.weights,
@@ -119,12 +119,12 @@ def print_outlook(outlook: "Outlook") -> None:
         "optimiser state": footprint.optimizer,
         **{f"activations: {stage}": size for stage, size in footprint.activations.items()},
         "peak of a training step": footprint.peak,
-        "one validation window, at most": outlook.validation_window_bytes,
+        "one validation window, at most": report.validation_window_bytes,
     }
     _table(("memory", "estimated"), ((k, format_bytes(v)) for k, v in parts.items()), numeric=True)
     out.print(
         f"It fits {device.name}, whose {format_bytes(device.memory_bytes)} leave "
-        f"{format_bytes(device.room_bytes)} for tensors: {outlook.fit.execution}."
+        f"{format_bytes(device.room_bytes)} for tensors: {report.fit.execution}."
     )
 
 

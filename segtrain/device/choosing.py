@@ -38,7 +38,8 @@ def find_device(
     size = limit_bytes or int(0.8 * free_host_bytes())
     if kind == "cpu":
         threads = torch.get_num_threads()
-        return Device(torch.device("cpu"), size, f"cpu ({threads} thread{'s' * (threads > 1)})")
+        name = "cpu (1 thread)" if threads == 1 else f"cpu ({threads} threads)"
+        return Device(torch.device("cpu"), size, name)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type != kind:
         raise InputError(f"there is no device {asked!r} here. Use auto, cpu, cuda or cuda:N.")

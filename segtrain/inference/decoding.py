@@ -109,7 +109,7 @@ class _Decoder:
             return argmax(logits)
         if self._are_masks:
             return (logits > 0).movedim(-1, 1)
-        return ((logits > 0) * self._ranks).amax(-1)
+        return torch.where(logits > 0, self._ranks, 0).amax(-1)
 
     def _levels(self, logits: Tensor) -> Tensor:
         levels = logits.softmax(-1)[..., 1:] if self._is_softmax else logits.sigmoid()

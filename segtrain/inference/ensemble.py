@@ -16,7 +16,7 @@ from segtrain.plan import Plan, format_axes
 
 
 @dataclass(frozen=True)
-class Team:
+class EnsembleGroup:
     """Models that see the very same patches, and so share a slab."""
 
     plan: Plan
@@ -48,7 +48,7 @@ def _subsets(axes: list[int]) -> list[tuple[int, ...]]:
     return [s for size in range(len(axes) + 1) for s in itertools.combinations(axes, size)]
 
 
-def form_teams(models: Sequence[Model]) -> list[Team]:
+def group_models(models: Sequence[Model]) -> list[EnsembleGroup]:
     for other in models[1:]:
         ours, theirs = _what_must_agree(models[0].plan), _what_must_agree(other.plan)
         if differences := [
@@ -58,12 +58,12 @@ def form_teams(models: Sequence[Model]) -> list[Team]:
                 f"these models cannot be combined: they differ in {'; '.join(differences)}. "
                 "Predict with each on its own, or train them with the same settings."
             )
-    teams: dict[object, list[Model]] = {}
+    groups: dict[object, list[Model]] = {}
     for model in models:
         plan = model.plan
         key = (plan.preprocessing, plan.patch, plan.network.slices, plan.recipe.mirror)
-        teams.setdefault(key, []).append(model)
-    return [Team(members[0].plan, tuple(members)) for members in teams.values()]
+        groups.setdefault(key, []).append(model)
+    return [EnsembleGroup(members[0].plan, tuple(members)) for members in groups.values()]
 
 
 def _what_must_agree(plan: Plan) -> dict[str, str]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from segtrain.device import Device, FastPathError, Precision, first_line
 from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.model.modelfile import Model
-from segtrain.model.unet import UNet
+from segtrain.model.network import SegmentationNetwork
 
 # How far rounding may move the logits, as a share of their spread. A GPU's fp32 convolutions round
 # their factors as fp16 does.
@@ -25,11 +25,11 @@ class Forward:
 
     def __init__(self, models: Sequence[Model], device: Device, on_event: OnEvent) -> None:
         self._device, self._on_event = device, on_event
-        self._fusing: list[UNet] = []
+        self._fusing: list[SegmentationNetwork] = []
         self._proven: set[tuple[nn.Module, Precision, torch.Size]] = set()
         for model in models:
             network = model.network.eval()
-            if isinstance(network, UNet):
+            if isinstance(network, SegmentationNetwork):
                 network.fuse_norms(False)
                 if network.spec.norm == "instance" and device.no_triton_reason is None:
                     self._fusing.append(network)
@@ -42,7 +42,7 @@ class Forward:
         return torch.channels_last_3d if is_last else torch.contiguous_format
 
     def __call__(self, network: nn.Module, images: Tensor, precision: Precision) -> Tensor:
-        if isinstance(network, UNet) and network in self._fusing:
+        if isinstance(network, SegmentationNetwork) and network in self._fusing:
             try:
                 if (network, precision, images.shape) in self._proven:
                     return self._fused(network, images, precision)
@@ -57,14 +57,14 @@ class Forward:
             logits: Tensor = network(images)
         return logits
 
-    def _fused(self, network: UNet, images: Tensor, precision: Precision) -> Tensor:
+    def _fused(self, network: SegmentationNetwork, images: Tensor, precision: Precision) -> Tensor:
         network.fuse_norms(True)
         try:
             return self._run(network, images, precision)
         finally:
             network.fuse_norms(False)
 
-    def _trial(self, network: UNet, images: Tensor, precision: Precision) -> Tensor:
+    def _trial(self, network: SegmentationNetwork, images: Tensor, precision: Precision) -> Tensor:
         """The plain logits. The fused ones are only compared with them."""
         plain = self._run(network, images, precision)
         errors = self._fused(network, images, precision).float().sub_(plain).abs_()

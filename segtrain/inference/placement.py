@@ -29,8 +29,9 @@ class Placement:
     thickness: int = 1  # how many slices are resampled or decoded at once
 
     def __str__(self) -> str:
+        windows = "one window" if self.window_batch == 1 else f"{self.window_batch} windows"
         slices = f" and {self.thickness} slices" if self.thickness > 1 else ""
-        return f"{self.window_batch} windows{slices} at a time, with the scores on the {self.slab}"
+        return f"{windows}{slices} at a time, with the scores on the {self.slab}"
 
     def run(self, plan: Plan, depth: int) -> int:
         """How many patches of consecutive slices are cut and blended as one. In 3D, that is 1."""
@@ -62,8 +63,8 @@ def slab_bytes(plans: Sequence[Plan], shape: Sequence[int]) -> int:
 def slice_bytes(plans: Sequence[Plan], working_pixels: int, source_pixels: int) -> int:
     """An upper estimate of what each slice of a placement's thickness takes."""
     classes, channels = plans[0].network.out_channels, plans[0].network.in_channels
-    # Each further team has finished slices of its own, and in 2.5D the slab is as deep as a run.
-    working = LIVE_WORKING_SLABS + len(plans) - 1 + sum(bool(p.network.slices) for p in plans)
+    # Each further group has finished slices of its own, and in 2.5D the slab is as deep as a run.
+    working = LIVE_WORKING_SLABS + len(plans) - 1 + sum(1 for p in plans if p.network.slices)
     scores = classes * (working * working_pixels + LIVE_SOURCE_SLABS * source_pixels)
     image = len(plans) * channels * LIVE_IMAGE_SLABS * max(working_pixels, source_pixels)
     return 4 * (scores + image)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from segtrain.dataset.images import finite
+from segtrain.dataset.preprocessing import Frame
 from segtrain.device import Device, Precision, find_device
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningEvent, log_event
@@ -43,9 +44,9 @@ def open_device(
 
 
 def range_warnings(
-    image: Volume, modalities: Sequence[Modality | None], plan: Plan
+    image: Volume, frame: Frame, modalities: Sequence[Modality | None], plan: Plan
 ) -> tuple[str, ...]:
-    if found := list(differences(image, modalities, plan)):
+    if found := list(differences(image, modalities, plan, frame)):
         return (f"The scan is unlike the training scans: {'; '.join(found)}. Look at its mask.",)
     return ()
 
@@ -89,10 +90,12 @@ class Predictor:
         """
         segmenter = self._segmenter
         volume, warnings = finite(_as_volume(np.asarray(image), np.asarray(affine, float)))
-        segmenter.frame(volume)
-        for warning in warnings + range_warnings(volume, (), segmenter.plan):
+        frame = segmenter.frame(volume)
+        for warning in warnings + range_warnings(volume, frame, (), segmenter.plan):
             segmenter.on_event(WarningEvent(warning))
-        labels = keep_largest(segmenter.segment(volume), segmenter.largest_component_only)
+        labels = keep_largest(
+            segmenter.segment(volume, frame=frame), segmenter.largest_component_only
+        )
         if segmenter.plan.labelling.arrangement == "overlapping":
             return np.asarray(labels.members.astype(np.uint8)[labels.codes])
         return look_up(

@@ -16,7 +16,7 @@ from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, Progress, WarningEvent
 from segtrain.geometry import Volume
 from segtrain.inference.decoding import NotFiniteError, OnProbabilities, decode
-from segtrain.inference.ensemble import Team, form_teams
+from segtrain.inference.ensemble import EnsembleGroup, group_models
 from segtrain.inference.forward import Forward
 from segtrain.inference.placement import (
     Placement,
@@ -51,7 +51,7 @@ class Segmenter:
     ) -> None:
         if not 0 <= overlap <= 0.9:
             raise InputError(f"the overlap is {overlap}. Give a share from 0 to 0.9.")
-        self.plan, self.teams = models[0].plan, form_teams(models)
+        self.plan, self.groups = models[0].plan, group_models(models)
         chosen = (set(model.plan.largest_component_only) for model in models)
         self.largest_component_only = tuple(sorted(set.intersection(*chosen)))
         self.device, self.precision, self.on_event = device, precision, on_event
@@ -80,30 +80,35 @@ class Segmenter:
             )
         return frame
 
-    def segment(self, image: Volume, on_probabilities: OnProbabilities | None = None) -> LabelMap:
+    def segment(
+        self,
+        image: Volume,
+        on_probabilities: OnProbabilities | None = None,
+        frame: Frame | None = None,
+    ) -> LabelMap:
         """The labels on the image's grid, before stray components are removed."""
-        frame = self.frame(image)
+        frame = frame or self.frame(image)
 
         def attempt(placement: Placement) -> LabelMap:
             scores, holder = self.scores(image, frame, placement), self._holder(placement)
             return decode(scores, frame, self.plan, holder, placement.thickness, on_probabilities)
 
-        return self._persevering(attempt, frame.shape, math.prod(frame.box_shape[1:]))
+        return self._retrying(attempt, frame.shape, math.prod(frame.box_shape[1:]))
 
     def scores(self, image: Volume, frame: Frame, placement: Placement) -> Iterator[Tensor]:
         """The models' mean logits on the working grid, as slices of (row, column, class)."""
-        streams = [self._team_scores(team, image, frame, placement) for team in self.teams]
-        sizes = [len(team.models) for team in self.teams]
+        streams = [self._group_scores(group, image, frame, placement) for group in self.groups]
+        sizes = [len(group.models) for group in self.groups]
         for parts in zip(*streams, strict=True):
             shares = (part.mul_(n / sum(sizes)) for part, n in zip(parts, sizes, strict=True))
             yield parts[0] if len(parts) == 1 else reduce(Tensor.add_, shares)
 
-    def rehearse(self, shape: Sequence[int]) -> Placement:
+    def check_memory(self, shape: Sequence[int]) -> Placement:
         """Score one batch of windows beside the slabs of a scan of this shape, to see it fit.
 
         It runs in plain torch, which takes the most memory and is what a first batch also runs in.
         """
-        plan, network = self.teams[0].plan, self.teams[0].models[0].network
+        plan, network = self.groups[0].plan, self.groups[0].models[0].network
         pixels, handle = math.prod(shape[1:]), self.device.handle
 
         def attempt(placement: Placement) -> Placement:
@@ -118,14 +123,14 @@ class Segmenter:
                 network(images).float()
             return placement
 
-        return self._persevering(attempt, shape, math.prod(shape[1:]))
+        return self._retrying(attempt, shape, math.prod(shape[1:]))
 
     @torch.no_grad()
-    def _persevering(
+    def _retrying(
         self, attempt: Callable[[Placement], T], shape: Sequence[int], source_pixels: int
     ) -> T:
         """Try again in less memory, or in a safer precision. What worked is kept."""
-        plans = [team.plan for team in self.teams]
+        plans = [group.plan for group in self.groups]
         sizes = slab_bytes(plans, shape), slice_bytes(plans, math.prod(shape[1:]), source_pixels)
         options = placements(plans, *sizes, self.device, self.precision)
         while True:
@@ -139,14 +144,14 @@ class Segmenter:
                     raise
             self._step_down(options)
 
-    def _team_scores(
-        self, team: Team, image: Volume, frame: Frame, placement: Placement
+    def _group_scores(
+        self, group: EnsembleGroup, image: Volume, frame: Frame, placement: Placement
     ) -> Iterator[Tensor]:
-        plan, shape, window = team.plan, frame.shape, team.window_shape
+        plan, shape, window = group.plan, frame.shape, group.window_shape
         mirror = frame.axes if self.tta else ()
         done, total = 0, count_windows(shape, window, self.overlap)
-        # The teams move through the scan together, so one of them speaks for all.
-        is_shown = team is self.teams[0] and math.prod(shape) > LARGE_SCAN_VOXELS
+        # The groups move through the scan together, so one of them speaks for all.
+        is_shown = group is self.groups[0] and math.prod(shape) > LARGE_SCAN_VOXELS
         run = placement.run(plan, shape[0])
         batch_size = max(1, min(placement.window_batch, power_of_two_above(total)) // run)
 
@@ -155,7 +160,7 @@ class Segmenter:
             if not self.device.is_cpu:
                 # Each new shape has its kernels tuned anew, which takes longer than spare windows.
                 patches = patches + patches[-1:] * (batch_size - len(patches))
-            logits = team.logits(torch.cat(patches), self._forward, self.precision, mirror)
+            logits = group.logits(torch.cat(patches), self._forward, self.precision, mirror)
             done += sum(min(run, shape[0] - w.slices.in_scan.start) for w in batch)
             if is_shown:
                 self.on_event(Progress("Windows", done, total))

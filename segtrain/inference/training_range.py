@@ -13,9 +13,11 @@ GEOMETRY_RATIO = 1.5
 OWN_SCALE_RATIO = 10  # A channel that is normalised by scan can differ this much in scale.
 
 
-def differences(image: Volume, modalities: Sequence[Modality | None], plan: Plan) -> Iterator[str]:
-    frame, training_range = Frame.of(image, plan.preprocessing), plan.training_range
-    spacing_mm = frame.source_spacing_mm
+def differences(
+    image: Volume, modalities: Sequence[Modality | None], plan: Plan, frame: Frame | None = None
+) -> Iterator[str]:
+    frame = frame or Frame.of(image, plan.preprocessing)
+    training_range, spacing_mm = plan.training_range, frame.source_spacing_mm
     for name, own, (least, most) in (
         ("spacing", spacing_mm, training_range.spacing_mm),
         ("field of view", spacing_mm * frame.box_shape, training_range.extent_mm),

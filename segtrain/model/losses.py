@@ -8,11 +8,14 @@ Labels are (batch, 1, ...) class numbers for softmax, with 0 the background, and
 ...) zeros and ones for sigmoid. In both, -1 marks a voxel to ignore.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from segtrain.plan import Objective
+from segtrain.plan import LossType, Objective
 
 IGNORED = -1
 SMOOTH = 1e-5
@@ -22,25 +25,66 @@ TVERSKY_FALSE_POSITIVE, TVERSKY_FALSE_NEGATIVE = 0.3, 0.7
 LOG_VARIANCE_LIMIT = 3.0
 
 
-def term_count(loss_type: str) -> int:
-    return 2 if loss_type in ("dice_ce", "dice_focal") else 1
+def _dice(both: Tensor, predicted: Tensor, true: Tensor) -> Tensor:
+    return (2 * both + SMOOTH) / (predicted + true + SMOOTH)
+
+
+def _tversky(both: Tensor, predicted: Tensor, true: Tensor) -> Tensor:
+    errors = TVERSKY_FALSE_POSITIVE * (predicted - both) + TVERSKY_FALSE_NEGATIVE * (true - both)
+    return (both + SMOOTH) / (both + errors + SMOOTH)
+
+
+def _generalized_dice(both: Tensor, predicted: Tensor, true: Tensor) -> Tensor:
+    """Classes weigh their inverse square volume. An absent one weighs as the heaviest, or 1."""
+    weights = torch.where(true > 0, true.detach().clamp(min=1) ** -2, 0)
+    largest = weights.amax(-1, keepdim=True)
+    weights = torch.where(true > 0, weights, torch.where(largest > 0, largest, 1))
+    both, total = ((weights * v).sum(-1, keepdim=True) for v in (both, predicted + true))
+    return (2 * both + SMOOTH) / (total + SMOOTH)
+
+
+class Terms(NamedTuple):
+    # A score from 0 to 1, of the intersection and the predicted and true volumes: (..., class).
+    overlap: Callable[[Tensor, Tensor, Tensor], Tensor]
+    by_voxel: Callable[[Tensor], Tensor] | None = None  # a voxel's loss, from its cross-entropy
+
+
+LOSSES: dict[LossType, Terms] = {
+    "dice_ce": Terms(_dice, lambda entropy: entropy),
+    "dice_focal": Terms(_dice, lambda entropy: entropy * torch.expm1(-entropy) ** FOCAL_GAMMA),
+    "dice": Terms(_dice),
+    "generalized_dice": Terms(_generalized_dice),
+    "tversky": Terms(_tversky),
+}
+
+
+class Sums(NamedTuple):
+    """What adds across samples. As one vector, it is these parts end to end."""
+
+    voxels: Tensor  # those that are not ignored
+    samples: Tensor
+    by_voxel: Tensor
+    overlap: Tensor  # with batch Dice, each class's three volumes; else the samples' overlap terms
+
+    def vector(self) -> Tensor:
+        return torch.cat([part.flatten() for part in self])
+
+
+def term_count(loss_type: LossType) -> int:
+    return 2 if LOSSES[loss_type].by_voxel else 1
 
 
 class Loss(nn.Module):
-    """An overlap term, and for `dice_ce` and `dice_focal` a term by voxel.
-
-    The sums are: labelled voxels, samples, the voxel term, and then either each class's
-    intersection, predicted and true volume (batch Dice) or the sum of the samples' overlap terms.
-    """
+    """The weighted terms of one of `LOSSES`."""
 
     def __init__(self, spec: Objective, classes: int) -> None:
         super().__init__()
-        self.spec = spec
-        self.classes = classes
+        self.spec, self.classes, self._terms = spec, classes, LOSSES[spec.type]
         if spec.weights == "learned":
             self.log_variances = nn.Parameter(torch.zeros(term_count(spec.type)))
 
     def sums(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """These samples' `Sums`, as a vector."""
         # fp16 sums overflow above about 40^3 voxels; Dice then has zero gradient and nothing
         # turns NaN.
         logits = logits.flatten(2).to(torch.float32, memory_format=torch.contiguous_format)
@@ -59,18 +103,19 @@ class Loss(nn.Module):
         volumes = torch.stack(
             [(probabilities * truth).sum(2), (probabilities * labelled).sum(2), truth.sum(2)]
         )
-        if self.spec.batch_dice:
-            overlap = volumes.sum(1).flatten()
-        else:
-            overlap = self._overlap(volumes).sum(0, keepdim=True)
-        voxel_term = (self._by_voxel(cross_entropy) * labelled).sum() / cross_entropy.shape[1]
-        return torch.cat([self._counts(labels), voxel_term[None], overlap])
+        overlap = volumes.sum(1) if self.spec.batch_dice else self._overlap(volumes).sum(0)
+        sums = self._counts(labels)._replace(overlap=overlap)
+        if by_voxel := self._terms.by_voxel:
+            total = (by_voxel(cross_entropy) * labelled).sum()
+            sums = sums._replace(by_voxel=total / cross_entropy.shape[1])
+        return sums.vector()
 
     def label_sums(self, labels: Tensor) -> Tensor:
         """The sums that need no network. Without batch Dice, they fix the loss's slope."""
-        return functional.pad(self._counts(labels), (0, 2))
+        return self._counts(labels).vector()
 
     def forward(self, totals: Tensor) -> Tensor:
+        """The loss of a batch, from the total of its parts' `sums`."""
         terms = self.terms(totals)
         if self.spec.weights != "learned":
             return torch.stack([w * t for w, t in zip(self.spec.weights, terms, strict=True)]).sum()
@@ -78,12 +123,12 @@ class Loss(nn.Module):
         return (terms * torch.exp(-bounded) + bounded).sum()
 
     def terms(self, totals: Tensor) -> Tensor:
-        voxels, samples, by_voxel, overlap = totals[0], totals[1], totals[2], totals[3:]
+        sums = Sums(totals[0], totals[1], totals[2], totals[3:])
         if self.spec.batch_dice:
-            overlap_term = self._overlap(overlap.view(3, -1))
+            overlap_term = self._overlap(sums.overlap.view(3, -1))
         else:
-            overlap_term = overlap[0] / samples
-        terms = torch.stack([overlap_term, by_voxel / voxels.clamp(min=1)])
+            overlap_term = sums.overlap[0] / sums.samples
+        terms = torch.stack([overlap_term, sums.by_voxel / sums.voxels.clamp(min=1)])
         return terms[: term_count(self.spec.type)]
 
     def truth(self, labels: Tensor) -> Tensor:
@@ -93,38 +138,17 @@ class Loss(nn.Module):
         numbers = torch.arange(1, self.classes + 1, dtype=labels.dtype, device=labels.device)
         return labels == numbers[:, None]
 
-    def _counts(self, labels: Tensor) -> Tensor:
+    def _counts(self, labels: Tensor) -> Sums:
         voxels = (labels[:, 0] != IGNORED).sum().float()
-        return torch.stack([voxels, torch.full_like(voxels, len(labels))])
-
-    def _by_voxel(self, cross_entropy: Tensor) -> Tensor:
-        if self.spec.type == "dice_focal":
-            return cross_entropy * torch.expm1(-cross_entropy) ** FOCAL_GAMMA
-        return cross_entropy
+        zero = torch.zeros_like(voxels)
+        return Sums(voxels, torch.full_like(voxels, len(labels)), zero, zero)
 
     def _overlap(self, volumes: Tensor) -> Tensor:
         """The overlap term of volumes (3, ..., class)."""
         both, predicted, true = volumes
-        if self.spec.type == "tversky":
-            errors = TVERSKY_FALSE_POSITIVE * (predicted - both)
-            errors = errors + TVERSKY_FALSE_NEGATIVE * (true - both)
-            score = (both + SMOOTH) / (both + errors + SMOOTH)
-        elif self.spec.type == "generalized_dice":
-            weights = _inverse_square_volumes(true.detach())
-            both, total = ((weights * v).sum(-1, keepdim=True) for v in (both, predicted + true))
-            score = (2 * both + SMOOTH) / (total + SMOOTH)
-        else:
-            score = (2 * both + SMOOTH) / (predicted + true + SMOOTH)
-        loss: Tensor = 1 - score.mean(-1)
-        if term_count(self.spec.type) == 1:
+        loss: Tensor = 1 - self._terms.overlap(both, predicted, true).mean(-1)
+        if not self._terms.by_voxel:
             # With nothing to overlap, the score is near 0 whatever is predicted, and has no
             # slope. No voxel term is there to punish false positives, so their volume does.
-            loss = loss + (torch.log1p(predicted) * (true == 0)).mean(-1) / 100
+            loss = loss + torch.where(true == 0, torch.log1p(predicted), 0).mean(-1) / 100
         return loss
-
-
-def _inverse_square_volumes(true: Tensor) -> Tensor:
-    """Generalised Dice's weights. An absent class gets the largest; if all are absent, 1."""
-    weights = torch.where(true > 0, true.clamp(min=1) ** -2, 0)
-    largest = weights.amax(-1, keepdim=True)
-    return torch.where(true > 0, weights, torch.where(largest > 0, largest, 1))

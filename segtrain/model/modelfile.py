@@ -10,7 +10,7 @@ from isal.isal_zlib import crc32
 
 from segtrain.errors import InputError
 from segtrain.files import atomic_write
-from segtrain.model.unet import UNet
+from segtrain.model.building import build_network
 from segtrain.plan import Plan
 
 
@@ -49,7 +49,7 @@ def read_model(path: Path) -> Model:
         if _checksum(weights) != metadata["crc32"]:
             raise InputError(f"{path} is damaged: its weights fail their checksum. {remedy}")
         with torch.device("meta"):
-            network = UNet(plan.network)
+            network = build_network(plan.network)
         network.load_state_dict(weights, assign=True)
         return Model(plan, network.eval(), frozenset(metadata["trained_on"].split()))
     except (safetensors.SafetensorError, OSError, KeyError, RuntimeError) as error:

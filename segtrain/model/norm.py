@@ -16,12 +16,19 @@ class GroupNorm(nn.GroupNorm):
     """Group norm, which is instance norm when each channel is a group."""
 
     fused = False  # for instance norm alone
-    imitates_accelerator = False
+    _imitates_accelerator = False
+
+    def fuse(self, fused: bool) -> None:
+        self.fused = fused
+
+    def imitate_accelerator(self) -> None:
+        """The input's layout cannot decide this: some of a CPU's convolutions change it."""
+        self._imitates_accelerator = True
 
     def forward(self, input: Tensor, fused_slope: float = 1.0) -> Tensor:
         if self.fused:
             return fused_norm(input, self.weight, self.bias, self.eps, fused_slope)
-        is_cpu = input.device.type == "cpu" and not self.imitates_accelerator
+        is_cpu = input.device.type == "cpu" and not self._imitates_accelerator
         is_full = input.dtype == self.weight.dtype
         if is_cpu and is_full and not torch.compiler.is_compiling():
             return _ChannelsLastNorm.apply(input, self.weight, self.bias, self)  # type: ignore[no-any-return,no-untyped-call]

@@ -10,6 +10,7 @@ from monai.networks.layers.utils import get_norm_layer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from segtrain.model.network import SegmentationNetwork
 from segtrain.model.norm import GroupNorm, normalise_and_activate
 from segtrain.plan import Network, Stage
 
@@ -20,17 +21,11 @@ GROUPS = 8
 Norm.add_factory_callable("segtrain_group", lambda _dims: GroupNorm)
 
 
-class UNet(nn.Module):
-    """Takes (batch, channel, slice, row, column) and gives logits of that shape.
-
-    In 2.5D the slices become channels of a 2D network, and the logits are one slice deep: the
-    middle one.
-    """
+class UNet(SegmentationNetwork):
+    """In 2.5D, the slices become channels of a 2D network, which gives the middle one's logits."""
 
     def __init__(self, spec: Network) -> None:
-        super().__init__()
-        self.spec = spec
-        self.checkpoint_activations = False
+        super().__init__(spec)
         blocks = _Blocks(spec)
         widths = [spec.in_channels * (spec.slices or 1), *(s.features for s in spec.stages)]
         self.encoder = nn.ModuleList(map(blocks.encoder, widths, spec.stages))
@@ -55,31 +50,15 @@ class UNet(nn.Module):
 
     def _run(self, stage: nn.Module, *inputs: Tensor) -> Tensor:
         result: Tensor
-        if self.checkpoint_activations and torch.is_grad_enabled():
+        if self._checkpoints_stages and torch.is_grad_enabled():
             result = checkpoint(stage, *inputs, use_reentrant=False, preserve_rng_state=False)
         else:
             result = stage(*inputs)
         return result
 
-    def fuse_norms(self, fused: bool) -> None:
-        """Whether each instance norm and its activation run as one operator, in Triton."""
-        for module in self.modules():
-            if isinstance(module, GroupNorm):
-                module.fused = fused and self.spec.norm == "instance"
-
-    def imitate_accelerator(self) -> None:
-        """Run an accelerator's norms on CPU tensors, so that an estimate sees their memory.
-
-        The input's layout cannot decide this: some of a CPU's convolutions leave channels-last.
-        """
-        for module in self.modules():
-            if isinstance(module, GroupNorm):
-                module.imitates_accelerator = True
-
-    def hidden_filters(self) -> list[nn.Parameter]:
-        """The convolutions' weights, less the first, the transposed ones and the head."""
-        convolutions = [m for m in self.modules() if isinstance(m, (nn.Conv2d, nn.Conv3d))]
-        return [m.weight for m in convolutions[1:-1] if isinstance(m.weight, nn.Parameter)]
+    def stages(self) -> dict[str, nn.Module]:
+        halves = {"encoder": self.encoder, "decoder": self.decoder}
+        return {f"{half} {n}": stage for half in halves for n, stage in enumerate(halves[half])}
 
 
 class DecoderStage(nn.Module):
@@ -154,10 +133,3 @@ class _Blocks:
             return "batch", {}
         groups = features if self.spec.norm == "instance" else math.gcd(features, GROUPS)
         return "segtrain_group", {"num_groups": groups}
-
-
-def seeded_unet(spec: Network, seed: int) -> UNet:
-    """A network whose weights depend on the seed alone. The caller's random state is kept."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return UNet(spec)

@@ -1,13 +1,13 @@
-"""A U-Net's stages for a patch and a spacing, and what a step through them costs."""
+"""A U-Net's stages for a patch and a spacing."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from segtrain.plan import Network, Stage
+from segtrain.geometry import Array
+from segtrain.plan import Network, Norm, Stage
 
 SHORTEST_HALVED = 8  # An axis is halved only while it is this long.
 RESIDUAL_BLOCKS = (1, 3, 4, 6)
@@ -20,7 +20,7 @@ class Family:
     in_channels: int
     out_channels: int
     slices: int | None
-    norm: Literal["instance", "batch", "group"]
+    norm: Norm
     features: tuple[int, ...]  # by stage; a small patch uses the first few unless `all_stages`
     all_stages: bool
     slim: bool  # one convolution a block at full resolution, where they cost the most
@@ -42,9 +42,10 @@ class Family:
                     break
                 finest_mm = steps_mm[can_halve].min(initial=np.inf)
                 halved = can_halve & (steps_mm < 2 * finest_mm)
-            sizes, steps_mm = sizes / (1 + halved), steps_mm * (1 + halved)
+            strides = np.where(halved, 2, 1)
+            sizes, steps_mm = sizes / strides, steps_mm * strides
             has_kernel |= is_spatial & (steps_mm < 2 * steps_mm[is_spatial].min())
-            stages.append(self._stage(len(stages), features, has_kernel, halved))
+            stages.append(self._stage(len(stages), features, np.where(has_kernel, 3, 1), strides))
         return Network(
             in_channels=self.in_channels,
             out_channels=self.out_channels,
@@ -54,24 +55,24 @@ class Family:
             residual=self.residual,
         )
 
-    def _stage(
-        self,
-        level: int,
-        features: int,
-        has_kernel: np.typing.NDArray[np.bool_],
-        halved: np.typing.NDArray[np.bool_],
-    ) -> Stage:
+    def _stage(self, level: int, features: int, kernel: Array, stride: Array) -> Stage:
         encoder = decoder = 1 if self.slim and level == 0 else 2
         if self.residual:
             encoder = 1 if self.slim else RESIDUAL_BLOCKS[min(level, len(RESIDUAL_BLOCKS) - 1)]
             decoder = 1
         return Stage(
             features=features,
-            kernel=tuple((1 + 2 * has_kernel).tolist()),
-            stride=tuple((1 + halved).tolist()),
+            kernel=tuple(kernel.tolist()),
+            stride=tuple(stride.tolist()),
             encoder_depth=encoder,
             decoder_depth=decoder,
         )
+
+
+def in_array_order(patch: Sequence[int]) -> tuple[int, ...]:
+    """A config's patch as (slice, row, column). One of two sides is a slice deep."""
+    column, row, *slices = patch
+    return slices[0] if slices else 1, row, column
 
 
 def rounded_patch(network: Network, patch: Sequence[float], up: bool) -> tuple[int, ...]:
@@ -83,20 +84,3 @@ def rounded_patch(network: Network, patch: Sequence[float], up: bool) -> tuple[i
     if math.prod(network.output_shape(sizes)) == math.prod(network.divisors):
         sizes[2] *= 2  # A norm needs more than one voxel at the bottom.
     return (network.slices or sizes[0], *sizes[1:])
-
-
-def training_flops(network: Network, patch: Sequence[int]) -> float:
-    """Of one patch's forward and backward pass through the convolutions."""
-    voxels = math.prod(network.output_shape(patch))
-    products = voxels * network.stages[0].features * network.out_channels
-    width = network.in_channels * (network.slices or 1)
-    for level, stage in enumerate(network.stages):
-        voxels //= math.prod(stage.stride)
-        convolutions = stage.encoder_depth * (1 + network.residual) - 1
-        if level < len(network.stages) - 1:
-            convolutions += stage.decoder_depth + 1
-            products += voxels * stage.features * network.stages[level + 1].features
-        inputs = width + convolutions * stage.features
-        products += voxels * math.prod(stage.kernel) * stage.features * inputs
-        width = stage.features
-    return 6.0 * products

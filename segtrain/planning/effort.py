@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from segtrain.device import Device, Precision
 from segtrain.planning.speed import Speed, measure_speed
-from segtrain.training.schedule import Budget
+from segtrain.runs.budget import Budget
 
 # A budget of REFERENCE_FLOPS is best spent in REFERENCE_STEPS. Of a larger one, a third goes to
 # more steps and two thirds to larger ones, on a log scale. That leads from two minutes of a CPU to

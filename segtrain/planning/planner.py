@@ -8,19 +8,20 @@ from segtrain.config import Config
 from segtrain.dataset.cache import cached_bytes
 from segtrain.dataset.dataset_stats import DatasetStats
 from segtrain.device import Device
-from segtrain.events import Note, OnEvent, WarningEvent
+from segtrain.events import Event, Note, OnEvent, WarningEvent
+from segtrain.model.modelfile import Model
 from segtrain.plan import Plan, Preprocessing, format_axes
-from segtrain.planning.architecture import rounded_patch
+from segtrain.planning.architecture import in_array_order, rounded_patch
 from segtrain.planning.channels import plan_channels
 from segtrain.planning.effort import SMALLEST_STEP_FLOPS, Effort, plan_effort
 from segtrain.planning.fingerprint import Fingerprint
+from segtrain.planning.footprint import estimate_footprint
 from segtrain.planning.reasons import BY_HAND, Reasons
 from segtrain.planning.recipe import plan_activation, plan_loss, plan_recipe
 from segtrain.planning.sizing import BATCH_LIMITS, Size, choose_size
 from segtrain.planning.transfer import kept_preprocessing, refuse_misfit
-from segtrain.training.execution import ladder
-from segtrain.training.footprint import estimate_footprint
-from segtrain.training.schedule import Budget
+from segtrain.runs.budget import Budget
+from segtrain.step.execution import allowed_executions
 from segtrain.units import format_bytes
 
 USEFUL_STEPS = 150
@@ -32,11 +33,11 @@ def make_plan(
     dataset_stats: DatasetStats,
     device: Device,
     on_event: OnEvent,
-    source: Plan | None = None,
+    model: Model | None = None,
     ranks: int = 1,
 ) -> Plan:
-    """The plan. `source` is that of a model to fine-tune."""
-    precision = device.precision(config.engine.precision)
+    """The plan, for training afresh or for fine-tuning a `model`."""
+    source, precision = model.plan if model else None, device.precision(config.engine.precision)
     slices = None if config.model.type == "unet3d" else config.model.slices
     slices = source.network.slices if source else slices
     device.tune(precision, slices is None, on_event)
@@ -52,11 +53,11 @@ def make_plan(
 
     can_shrink = source is None and config.train.patch == config.model.features == "auto"
     while True:
-        events: list[WarningEvent | Note] = []
-        plan, size = planner.plan(effort, events.append)  # type: ignore[arg-type]
+        events: list[Event] = []
+        plan, size = planner.plan(effort, events.append)
         if not can_shrink or effort.step_flops <= SMALLEST_STEP_FLOPS:
             break
-        whole_batch = ladder(plan, config.engine, precision, False, ranks)[0]
+        whole_batch = allowed_executions(plan, config.engine, precision, False, ranks)[0]
         excess = estimate_footprint(plan, whole_batch, device).peak / max(1, device.room_bytes)
         if excess <= 1:
             break
@@ -88,7 +89,7 @@ class _Planner:
             Reasons() if self.source else reasons,
         )
         activation = plan_activation(config, labelling, reasons)
-        outputs = len(labelling.classes) + (activation == "softmax")
+        outputs = len(labelling.classes) + (1 if activation == "softmax" else 0)  # the background
         if self.source:
             refuse_misfit(config, channels, self.source)
             preprocessing = kept_preprocessing(self.source, self.dataset_stats.dataset.channels)
@@ -105,10 +106,11 @@ class _Planner:
 
         steps = effort.steps(size.step_flops)
         if steps < USEFUL_STEPS:
+            holds = f" holds about {steps} steps, which" if effort.budget.seconds else ""
             on_event(
                 WarningEvent(
-                    f"A budget of {effort.budget} is too small for a useful model: about {steps} "
-                    f"steps, where {USEFUL_STEPS} are the least. It is enough to try the set-up."
+                    f"A budget of {effort.budget}{holds} is too small for a useful model. Give it "
+                    f"{USEFUL_STEPS} steps or more, unless you are only trying the set-up."
                 )
             )
         plan = Plan(
@@ -136,14 +138,14 @@ class _Planner:
         train = self.config.train
         network, patch = source.network.replace(out_channels=outputs), source.patch
         if train.patch != "auto":
-            patch = rounded_patch(network, [*train.patch, 1][2::-1], up=True)
+            patch = rounded_patch(network, in_array_order(train.patch), up=True)
         own_mm = np.median(self.fingerprint.spacings_mm, axis=0)
         kept = zip(source.preprocessing.spacing_mm, own_mm, strict=True)
         spacing_mm = np.array([step or own for step, own in kept])
         shown = np.minimum(1, patch * spacing_mm / np.median(self.fingerprint.extents_mm, axis=0))
         batch = max(source.recipe.batch_size, self.ranks)
         batch = batch if train.batch_size == "auto" else train.batch_size
-        return Size(spacing_mm, network, patch, batch, float(shown[bool(network.slices) :].prod()))
+        return Size(spacing_mm, network, patch, batch, float(shown[network.spatial_axes].prod()))
 
     def _explain(
         self,
@@ -174,7 +176,7 @@ class _Planner:
         strides = [format_axes(stage.stride).replace(" ", "") for stage in network.stages[1:]]
         record("strides", "auto", strides, "the finest axes are halved first")
 
-        patch = size.patch[bool(network.slices) :]
+        patch = size.patch[network.spatial_axes]
         reason = f"{fits}; it shows {size.coverage:.0%} of the median scan"
         record("train.patch", config.train.patch, format_axes(patch), reason)
         if config.train.patch not in ("auto", patch[::-1]):

@@ -45,7 +45,7 @@ def plan_activation(config: Config, labelling: Labelling, reasons: Reasons) -> s
 
 
 def plan_loss(config: Config, activation: str, size: Size, reasons: Reasons) -> Objective:
-    is_partial = bool(size.network.slices) or size.coverage < 0.25
+    is_partial = size.network.slices is not None or size.coverage < 0.25
     reason = "a patch shows most of a scan"
     if is_partial:
         reason = "a sample shows little of a scan, and often lacks a class"

@@ -7,8 +7,9 @@ import numpy as np
 
 from segtrain.config import Config
 from segtrain.geometry import Array
+from segtrain.model.building import training_flops
 from segtrain.plan import Network
-from segtrain.planning.architecture import Family, rounded_patch, training_flops
+from segtrain.planning.architecture import Family, in_array_order, rounded_patch
 from segtrain.planning.fingerprint import Fingerprint
 
 # The top stage's features, and the step's cost from which each is the least.
@@ -142,11 +143,11 @@ def _size_at(
         network = family.network(wanted.tolist(), spacing_mm.tolist())
         patch = rounded_patch(network, wanted.tolist(), up)
         batch = int(step_flops / training_flops(network, patch)) // ranks * ranks
-        shown = float(np.minimum(1, patch / shape)[bool(family.slices) :].prod())
+        shown = float(np.minimum(1, patch / shape)[network.spatial_axes].prod())
         return Size(spacing_mm, network, patch, min(max(batch, least_batch), most_batch), shown)
 
     if config.train.patch != "auto":
-        return sized(np.array([*config.train.patch, 1][2::-1], float), up=True)
+        return sized(np.array(in_array_order(config.train.patch), float), up=True)
 
     def is_too_large(size: Size) -> bool:
         voxels = math.prod(size.network.output_shape(size.patch))

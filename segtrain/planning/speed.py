@@ -6,14 +6,14 @@ import torch
 
 from segtrain.device import Device, Precision
 from segtrain.events import OnEvent, ignore_event
-from segtrain.model.unet import seeded_unet
+from segtrain.model.building import seeded_network, training_flops
+from segtrain.patches.batches import Batch
 from segtrain.plan import Labelling, Objective, Plan, Preprocessing, Recipe, Target, TrainingRange
-from segtrain.planning.architecture import Family, training_flops
-from segtrain.training.batches import Batch
-from segtrain.training.engine import Engine
-from segtrain.training.execution import Execution
-from segtrain.training.ranks import Ranks
-from segtrain.training.tuning import Tuner
+from segtrain.planning.architecture import Family
+from segtrain.step.distributed import Ranks
+from segtrain.step.engine import Engine
+from segtrain.step.execution import Execution
+from segtrain.step.tuning import Tuner
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Job:
         labels = shown.clamp(0, 2).to(torch.int16)
         batch = Batch(device.upload(images), device.upload(labels), ("",) * self.batch_size)
         execution = Execution(precision=precision, micro_batch=self.batch_size)
-        engine = Engine(plan, seeded_unet(plan.network, 0), device, execution, Ranks())
+        engine = Engine(plan, seeded_network(plan.network, 0), device, execution, Ranks())
         return Tuner(engine, batch, on_event)
 
 

@@ -9,7 +9,7 @@ from segtrain.config import Config
 from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent
 from segtrain.model.modelfile import Model, read_model
-from segtrain.model.unet import UNet
+from segtrain.model.network import SegmentationNetwork
 from segtrain.plan import Channel, Plan, Preprocessing, format_axes
 from segtrain.runs.folder import find_run, model_files
 
@@ -69,7 +69,9 @@ def kept_preprocessing(source: Plan, names: Sequence[str]) -> Preprocessing:
     return spec.replace(channels=tuple(named))
 
 
-def reuse_weights(network: UNet, plan: Plan, source: Model, on_event: OnEvent) -> None:
+def reuse_weights(
+    network: SegmentationNetwork, plan: Plan, source: Model, on_event: OnEvent
+) -> None:
     """Copy all but the head, and of the head, the classes that have the same name."""
     weights = source.network.state_dict()
     head = {name: t.clone() for name, t in network.state_dict().items() if name.startswith("head.")}
@@ -95,4 +97,5 @@ def reuse_weights(network: UNet, plan: Plan, source: Model, on_event: OnEvent) -
 
 
 def _outputs(plan: Plan) -> list[str | None]:
-    return [*[None] * (plan.loss.activation == "softmax"), *plan.labelling.names]
+    background = [None] if plan.loss.activation == "softmax" else []
+    return [*background, *plan.labelling.names]

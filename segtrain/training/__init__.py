@@ -1,1 +1,1 @@
-"""Batches, the training step, its guard, the loop and checkpoints."""
+"""A run: its set-up, its loop, recovering from failures, checkpoints and folds."""

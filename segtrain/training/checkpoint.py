@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_map_only
 from segtrain.errors import InputError, SegtrainError
 from segtrain.files import atomic_write
 from segtrain.plan import FORMAT_VERSION, check_format
-from segtrain.training.execution import Execution
-from segtrain.training.history import Row
-from segtrain.training.schedule import State
+from segtrain.runs.budget import State
+from segtrain.runs.history import Row
+from segtrain.step.execution import Execution
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from segtrain.device import process_bytes
 from segtrain.errors import Interrupted
 from segtrain.events import OnEvent, Progress, WarningEvent
-from segtrain.training.engine import Engine, StepResult
-from segtrain.training.guard import Guard
-from segtrain.training.history import History, is_recorded
+from segtrain.patches.sampling import Sampler
+from segtrain.runs.budget import State
+from segtrain.runs.history import History, is_recorded
+from segtrain.step.engine import StepResult
 from segtrain.training.monitor import score_patches
-from segtrain.training.sampling import Sampler
-from segtrain.training.schedule import State
+from segtrain.training.recovery import Recovery
 from segtrain.training.signals import deferred_signals
 
 VALIDATIONS = 10
@@ -21,10 +21,9 @@ BACKGROUND_WARNING_FROM = 0.5  # of the budget; before that, finding nothing is 
 
 @dataclass
 class Loop:
-    engine: Engine
-    guard: Guard
+    recovery: Recovery
     sampler: Sampler
-    held_out: Sampler | None
+    held_out: Sampler  # which may have no cases
     history: History
     save: Callable[[State], None]
     save_every_seconds: float
@@ -32,19 +31,19 @@ class Loop:
     _dice: float | None = field(default=None, init=False)
     _has_said_background: bool = field(default=False, init=False)
 
-    def run(self, state: State) -> State:
+    def run(self, state: State) -> None:
         """Train until the budget is spent. On a signal, save and raise `Interrupted`."""
-        recipe = self.engine.plan.recipe
+        recipe = self.recovery.engine.plan.recipe
         started, saved_at = time.perf_counter() - state.seconds, state.seconds
         with deferred_signals() as own_signals:
             while not state.is_finished:
-                results = self.guard.step(state.step, state.lr(recipe))
+                results = self.recovery.step(state.step, state.lr(recipe))
                 seconds, signals = self._agree(time.perf_counter() - started, own_signals)
                 before, state = state, state.advanced(seconds)
                 validates = _tenth(state) > _tenth(before)
                 is_due = seconds - saved_at >= self.save_every_seconds
                 if validates or is_due or signals:
-                    results |= self.guard.finish()
+                    results |= self.recovery.finish()
                 state = self._record(state, results, validates)
                 if signals or state.is_finished or (is_due and results[before.step].applied):
                     self.save(state)
@@ -52,11 +51,10 @@ class Loop:
                 if signals:
                     message = f"Saved at step {state.step}. Run the same command to resume."
                     raise Interrupted(message, signals[0])
-        return state
 
     def _agree(self, seconds: float, signals: list[int]) -> tuple[float, list[int]]:
         """The leader's clock, and every rank's signals."""
-        reports = self.engine.ranks.gather((seconds, list(signals)))
+        reports = self.recovery.engine.ranks.gather((seconds, list(signals)))
         return reports[0][0], [number for _, numbers in reports for number in numbers]
 
     def _record(self, state: State, results: dict[int, StepResult], validates: bool) -> State:
@@ -76,7 +74,7 @@ class Loop:
                         "lr": result.lr,
                         "loss_scale": result.loss_scale,
                         "gradient_norm": result.gradient_norm if result.applied else None,
-                        "memory_bytes": self.engine.device.used_bytes(),
+                        "memory_bytes": self.recovery.engine.device.used_bytes(),
                         "host_memory_bytes": process_bytes(),
                         "validation_dice": self._dice if is_validated else None,
                     }
@@ -88,11 +86,13 @@ class Loop:
 
     def _validate(self, state: State) -> None:
         # With nothing held out, training patches still show a model that finds nothing.
-        sampler = (self.held_out or self.sampler).without_augmentation()
-        batches = self.engine.plan.recipe.validation_batches
-        self.engine.free_graph()  # Its memory serves no other work.
-        score = self.guard.retrying(lambda: score_patches(self.engine, sampler, batches))
-        self._dice = score.dice if self.held_out else None
+        sampler = (self.held_out if self.held_out.cases else self.sampler).without_augmentation()
+        batches = self.recovery.engine.plan.recipe.validation_batches
+        self.recovery.engine.free_graph()  # Its memory serves no other work.
+        score = self.recovery.retrying(
+            lambda: score_patches(self.recovery.engine, sampler, batches)
+        )
+        self._dice = score.dice if self.held_out.cases else None
         is_late = state.progress >= BACKGROUND_WARNING_FROM
         if score.only_background and is_late and not self._has_said_background:
             self._has_said_background = True
@@ -105,8 +105,8 @@ class Loop:
             )
 
     def _detail(self, state: State) -> str:
-        speed = state.step * self.engine.plan.recipe.batch_size / state.seconds
-        unit = "slices" if self.engine.plan.network.slices else "patches"
+        speed = state.step * self.recovery.engine.plan.recipe.batch_size / state.seconds
+        unit = "slices" if self.recovery.engine.plan.network.slices else "patches"
         parts = [f"step {state.step}"]
         if (loss := self.history.recent_loss()) is not None:
             parts.append(f"loss {loss:.3f}")

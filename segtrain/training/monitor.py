@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from segtrain.model.losses import IGNORED
-from segtrain.training.batches import Batch, Batches
-from segtrain.training.engine import Engine
-from segtrain.training.sampling import Sampler
+from segtrain.patches.batches import Batch, Batches
+from segtrain.patches.sampling import Sampler
+from segtrain.step.engine import Engine
 
 
 @dataclass(frozen=True)

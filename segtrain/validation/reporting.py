@@ -9,8 +9,8 @@ from segtrain.evaluation.report import Report, write_report
 from segtrain.evaluation.summary import Summary, summarise, write_results
 from segtrain.events import WarningEvent, WarningLog
 from segtrain.runs.folder import Run
+from segtrain.runs.history import read_history
 from segtrain.runs.status import Status
-from segtrain.training.history import read_history
 from segtrain.units import format_duration
 from segtrain.validation.scoring import CaseScorer, Predict, Scores
 

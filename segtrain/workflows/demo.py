@@ -7,8 +7,8 @@ from segtrain.dataset.phantoms import write_phantoms
 from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent
 from segtrain.files import read_text, write_text
+from segtrain.inference.pipeline import Prediction
 from segtrain.validation.reporting import Result
-from segtrain.workflows.batch import Prediction
 from segtrain.workflows.predict import predict
 from segtrain.workflows.train import train
 

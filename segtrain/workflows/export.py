@@ -4,7 +4,7 @@ from pathlib import Path
 
 from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent
-from segtrain.inference.export import export_onnx
+from segtrain.inference.onnx_export import export_onnx
 from segtrain.inference.predictor import load_models
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from segtrain.discovery.inputs import find_inputs
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, Progress, log_event
+from segtrain.inference.pipeline import Pipeline, Prediction
 from segtrain.inference.predictor import Runs, load_models, open_device
 from segtrain.inference.segmenter import DEFAULT_OVERLAP, Segmenter
 from segtrain.io import MaskFormat, mask_format
-from segtrain.workflows.batch import Batch, Prediction
 
 
 def predict(
@@ -41,12 +41,12 @@ def predict(
     _check_folder(folder)
     hardware = open_device(device, precision, memory, on_event)
     segmenter = Segmenter(models, *hardware, on_event, tta=tta, overlap=overlap, scratch=folder)
-    batch = Batch(segmenter, format, probabilities, preview)
+    pipeline = Pipeline(segmenter, format, probabilities, preview)
     names = [channel.name for channel in models[0].plan.preprocessing.channels]
     texts = [str(inputs)] if isinstance(inputs, (str, Path)) else list(map(str, inputs))
-    scans = find_inputs(texts, channels or {}, names, folder, suffix, batch.companions)
+    scans = find_inputs(texts, channels or {}, names, folder, suffix, pipeline.companions)
     if skip_existing:
-        count, scans = len(scans), [scan for scan in scans if not batch.is_written(scan)]
+        count, scans = len(scans), [scan for scan in scans if not pipeline.is_written(scan)]
         on_event(Note(f"Skipping {count - len(scans)} of {count} scans, whose masks exist."))
 
     predictions: list[Prediction] = []
@@ -56,7 +56,7 @@ def predict(
         failures[name] = error
         on_event(Progress("Predicting", len(predictions) + len(failures), len(scans)))
 
-    for prediction in batch.predictions(scans, fail):
+    for prediction in pipeline.predictions(scans, fail):
         predictions.append(prediction)
         if on_prediction:
             on_prediction(prediction)

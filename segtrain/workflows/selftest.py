@@ -15,27 +15,26 @@ from segtrain.config import Config, load_config
 from segtrain.dataset.cache import fill_cache
 from segtrain.dataset.dataset_stats import cache_folder, measure_dataset
 from segtrain.dataset.phantoms import write_phantoms
-from segtrain.device import WORKSPACE_FACTOR, Device, Precision, first_line
+from segtrain.device import WORKSPACE_FACTOR, Device, first_line
 from segtrain.discovery.finder import find_cases
 from segtrain.errors import SegtrainError
 from segtrain.events import Event, OnEvent, Progress, WarningEvent, WarningLog, ignore_event
 from segtrain.memory import count_peak, measure_peak
-from segtrain.model.unet import seeded_unet
+from segtrain.model.building import seeded_network
+from segtrain.patches.batches import Batch, Batches
+from segtrain.patches.sampling import Sampler
+from segtrain.planning.footprint import estimate_footprint
 from segtrain.planning.planner import make_plan
 from segtrain.planning.speed import GPU_JOBS, SCALED_DOWN_JOBS
+from segtrain.runs.budget import Budget, State
 from segtrain.runs.folder import Run
 from segtrain.runs.status import Status
-from segtrain.training.batches import Batch, Batches
+from segtrain.step.distributed import Ranks
+from segtrain.step.engine import Engine
+from segtrain.step.execution import PLAIN, Execution, StepPath, allowed_executions
+from segtrain.step.tuning import Tuner
 from segtrain.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from segtrain.training.engine import Engine
-from segtrain.training.execution import Execution, ladder
-from segtrain.training.footprint import estimate_footprint
-from segtrain.training.guard import Guard
-from segtrain.training.paths import PLAIN, StepPath
-from segtrain.training.ranks import Ranks
-from segtrain.training.sampling import Sampler
-from segtrain.training.schedule import Budget, State
-from segtrain.training.tuning import Tuner
+from segtrain.training.recovery import Recovery
 from segtrain.units import format_bytes
 from segtrain.workflows.train import train
 
@@ -128,8 +127,11 @@ class Bench:
         """For fp32. A GPU's convolutions round their inputs to TF32."""
         return 1e-2 if self.device.kind == "cuda" else 1e-4
 
-    def rungs(self, precision: Precision = "fp32") -> list[Execution]:
-        return ladder(self.sampler.plan, self.config.engine, precision, not self.device.is_cpu)
+    def executions(self, precision: str = "fp32") -> list[Execution]:
+        plan, device = self.sampler.plan, self.device
+        return allowed_executions(
+            plan, self.config.engine, device.precision(precision), not device.is_cpu
+        )
 
     @property
     def fastest_path(self) -> StepPath:
@@ -139,7 +141,14 @@ class Bench:
 
     def engine(self, execution: Execution, path: StepPath = PLAIN) -> Engine:
         plan = self.sampler.plan
-        return Engine(plan, seeded_unet(plan.network, 0), self.device, execution, Ranks(), path)
+        return Engine(plan, seeded_network(plan.network, 0), self.device, execution, Ranks(), path)
+
+    def recovering_steps(self, engine: Engine, fallbacks: list[Execution], log: OnEvent) -> bool:
+        """Whether two steps are applied, with whatever recovery that takes."""
+        with self.batches() as batches:
+            recovery = Recovery(engine, batches, fallbacks, log)
+            results = recovery.step(0, 1e-3) | recovery.step(1, 1e-3) | recovery.finish()
+        return all(result.applied for result in results.values())
 
     def batches(self) -> closing[Batches]:
         return closing(Batches(self.sampler, self.device))
@@ -172,22 +181,16 @@ def _error(found: Tensor, expected: Tensor) -> float:
 
 
 def mixed_precision_agrees(bench: Bench) -> Outcome:
-    expected = bench.gradient(bench.engine(bench.rungs()[0]))
-    precisions: list[Precision] = ["fp16", "bf16"] if bench.device.has_bf16 else ["fp16"]
-    cosines = {
-        name: float(
-            torch.cosine_similarity(bench.gradient(bench.engine(bench.rungs(name)[0])), expected, 0)
-        )
-        for name in precisions
-    }
-    found = ", ".join(f"{name} {cosine:.4f}" for name, cosine in cosines.items())
-    passed = all(cosine > 0.95 for cosine in cosines.values())
-    return passed, f"cosine with fp32's gradient: {found}"
+    names = ["fp32", "fp16", "bf16"] if bench.device.has_bf16 else ["fp32", "fp16"]
+    expected, *others = (bench.gradient(bench.engine(bench.executions(n)[0])) for n in names)
+    cosines = [float(torch.cosine_similarity(other, expected, 0)) for other in others]
+    found = ", ".join(f"{n} {cosine:.4f}" for n, cosine in zip(names[1:], cosines, strict=True))
+    return all(cosine > 0.95 for cosine in cosines), f"cosine with fp32's gradient: {found}"
 
 
-def rungs_give_one_gradient(bench: Bench) -> Outcome:
-    def gradient(rung: Execution) -> Tensor:
-        engine = bench.engine(rung)
+def fallbacks_give_one_gradient(bench: Bench) -> Outcome:
+    def gradient(fallback: Execution) -> Tensor:
+        engine = bench.engine(fallback)
         # Kernels round differently at each batch size. If that tips one value over the bend of
         # an activation, the gradient moves by more than a real fault might. So take the bend out.
         for module in engine.network.modules():
@@ -195,37 +198,34 @@ def rungs_give_one_gradient(bench: Bench) -> Outcome:
                 module.negative_slope = 1.0
         return bench.gradient(engine)
 
-    whole, *others = map(gradient, bench.rungs())
+    whole, *others = map(gradient, bench.executions())
     worst = max(_error(gradient, whole) for gradient in others)
-    return worst < bench.tolerance, f"{len(others) + 1} rungs, largest relative error {worst:.1e}"
+    return worst < bench.tolerance, f"{len(others)} fallbacks, largest relative error {worst:.1e}"
 
 
-def rungs_work_under_a_cap(bench: Bench) -> Outcome:
-    """Each rung takes less than the one above. Under a cap that suits it, a step goes down."""
-    device, rungs = bench.device, bench.rungs()
+def fallbacks_work_under_a_cap(bench: Bench) -> Outcome:
+    """Each fallback takes less than the one above. Under a cap that suits it, a step goes down."""
+    device, (whole, *fallbacks) = bench.device, bench.executions()
     # A CPU's kernels unfold a small lone sample into more scratch than its tensors take.
     measure = count_peak if device.is_cpu else partial(measure_peak, device=device)
-    peaks = [measure(bench.two_steps(rung)) for rung in rungs]
+    peaks = [measure(bench.two_steps(fallback)) for fallback in (whole, *fallbacks)]
     found = "peaks of " + ", ".join(map(format_bytes, peaks))
     passed = peaks == sorted(set(peaks), reverse=True)
     for peak_bytes in peaks[1:]:
         if not device.cap(device.used_bytes() + int(WORKSPACE_FACTOR * peak_bytes)):
             return passed, f"{found}; this device takes no cap"
         try:
-            engine = bench.engine(rungs[0])
-            with bench.batches() as batches:
-                guard = Guard(engine, batches, rungs[1:], ignore_event)
-                results = guard.step(0, 1e-3) | guard.step(1, 1e-3) | guard.finish()
-            passed &= all(result.applied for result in results.values())
-            passed &= engine.execution != rungs[0]
-            del engine, guard
+            engine = bench.engine(whole)
+            passed &= bench.recovering_steps(engine, fallbacks, ignore_event)
+            passed &= engine.execution != whole
+            del engine
         finally:
             device.cap(device.memory_bytes)
-    return passed, f"{found}; stepped down under {len(rungs) - 1} caps"
+    return passed, f"{found}; stepped down under {len(fallbacks)} caps"
 
 
 def estimate_matches(bench: Bench) -> Outcome:
-    whole = bench.rungs(bench.device.precision("auto"))[0]
+    whole = bench.executions("auto")[0]
     most = WORKSPACE_FACTOR if bench.device.kind == "cuda" else 1.1
     passed, found = True, []
     for path in dict.fromkeys([PLAIN, bench.fastest_path]):
@@ -241,7 +241,7 @@ def fast_paths_agree(bench: Bench) -> Outcome:
     path = bench.fastest_path
     if path == PLAIN:
         return True, "this device has only the plain path"
-    engine = bench.engine(bench.rungs(bench.device.precision("auto"))[0])
+    engine = bench.engine(bench.executions("auto")[0])
     notes: list[Event] = []
     trials = Tuner(engine, bench.batch(0), notes.append).tune(tuple(path.parts)).trials
     said = " ".join(event.message for event in notes if not isinstance(event, Progress))
@@ -261,18 +261,16 @@ def resident_cache_agrees(bench: Bench) -> Outcome:
 
 
 def overflow_is_survived(bench: Bench) -> Outcome:
-    engine, log = bench.engine(bench.rungs("fp16")[0], bench.fastest_path), WarningLog(ignore_event)
+    engine = bench.engine(bench.executions("fp16")[0], bench.fastest_path)
     with torch.no_grad():
         next(engine.network.parameters()).mul_(1e6)
-    with bench.batches() as batches:
-        guard = Guard(engine, batches, [], log)
-        result = (guard.step(0, 1e-3) | guard.finish())[0]
+    survives = bench.recovering_steps(engine, [], log := WarningLog(ignore_event))
     is_named = any("encoder.0" in warning for warning in log.warnings)
-    return result.applied and is_named, f"went on in {engine.execution.precision}"
+    return survives and is_named, f"went on in {engine.execution.precision}"
 
 
 def resuming_continues(bench: Bench) -> Outcome:
-    execution, path = bench.rungs()[0], bench.folder / "checkpoint.pt"
+    execution, path = bench.executions()[0], bench.folder / "checkpoint.pt"
     first, second = bench.engine(execution), bench.engine(execution)
     first.step(bench.batch(0), 1e-3)
     state = State(budget=Budget.of(bench.config.train))
@@ -300,8 +298,8 @@ def training_learns(bench: Bench) -> Outcome:
 
 CHECKS: dict[str, Callable[[Bench], Outcome]] = {
     "mixed precision agrees with fp32": mixed_precision_agrees,
-    "every rung gives the same gradient": rungs_give_one_gradient,
-    "every rung saves memory": rungs_work_under_a_cap,
+    "every fallback gives the same gradient": fallbacks_give_one_gradient,
+    "every fallback saves memory": fallbacks_work_under_a_cap,
     "the fast paths give the same gradient": fast_paths_agree,
     "the device cuts the same patches": resident_cache_agrees,
     "the memory estimate holds": estimate_matches,

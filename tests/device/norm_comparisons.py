@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from segtrain.device import Device
 from segtrain.device.fused_norm import fused_norm
-from segtrain.model.unet import seeded_unet
+from segtrain.model.building import seeded_network
 from segtrain.planning.architecture import Family
 
 TOLERANCE = 1e-4
@@ -71,7 +71,7 @@ def compare_network(device, residual=False, slices=None, slope=0.01):
     torch.manual_seed(0)
     patch = (slices or 4, 8, 8)
     spec = Family(1, 3, slices, "instance", (4, 8), True, False, residual).network(patch, (1, 1, 1))
-    plain = seeded_unet(spec, 0)
+    plain = seeded_network(spec, 0)
     for module in plain.modules():
         if isinstance(module, torch.nn.GroupNorm):
             module.weight.data.normal_(1, 0.3), module.bias.data.normal_(0, 0.3)

@@ -12,7 +12,7 @@ from segtrain.events import ignore_event
 from segtrain.geometry import Grid, Volume
 from segtrain.inference.segmenter import Segmenter
 from segtrain.model.modelfile import Model, write_model
-from segtrain.model.unet import LEAK, seeded_unet
+from segtrain.model.unet import LEAK, seeded_network
 
 CT = plans.Scaling(low=-1000, high=1000, mean=0, deviation=100)
 CPU = Device(torch.device("cpu"), 2**30)
@@ -86,7 +86,7 @@ def make_plan(
 def untrained(seed=0, **options):
     """A real U-Net with random weights. It is symmetric under no flip or permutation."""
     plan = make_plan(**options)
-    network = seeded_unet(plan.network, seed).eval()
+    network = seeded_network(plan.network, seed).eval()
     # Centred, so that every class wins somewhere.
     size = (1, plan.network.in_channels, plan.patch[0], 8, 8)
     noise = torch.randn(size, generator=torch.Generator().manual_seed(seed))
@@ -104,7 +104,7 @@ def thresholding(lines=((0, 0), (1, -0.5), (2, -2)), **options):
         features=2, kernel=(1, 1, 1), stride=(1, 1, 1), encoder_depth=1, decoder_depth=1
     )
     plan = plan.replace(network=plan.network.replace(stages=(stage,), norm="batch"))
-    network = seeded_unet(plan.network, 0).eval()
+    network = seeded_network(plan.network, 0).eval()
     first, head = next(network.parameters()).data.flatten(1), network.head.conv
     signs = torch.tensor([1.0, -1.0])
     first.zero_()[:, -1 - (plan.network.slices or 1) // 2] = signs

@@ -1,12 +1,13 @@
 import math
+from typing import get_args
 
 import pytest
 import torch
 from monai import losses as monai
 from torch.nn import functional
 
-from segtrain.model.losses import IGNORED, Loss
-from segtrain.plan import Objective
+from segtrain.model.losses import IGNORED, LOSSES, Loss
+from segtrain.plan import LossType, Objective
 
 TYPES = ["dice", "dice_ce", "generalized_dice", "dice_focal", "tversky"]
 CLASSES = 3
@@ -116,3 +117,7 @@ def test_a_learned_weight_is_bounded():
     assert value(loss, logits, labels).item() == pytest.approx(terms)
     loss.log_variances.data.fill_(-1e4)
     assert value(loss, logits, labels).item() == pytest.approx(math.exp(3) * terms - 6)
+
+
+def test_every_loss_that_a_config_can_name_is_in_the_table():
+    assert set(LOSSES) == set(get_args(LossType))

@@ -6,8 +6,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tests.simulated_kernels  # noqa: F401
 from segtrain.memory import estimating
-from segtrain.model.unet import UNet, seeded_unet
-from segtrain.planning.architecture import Family, training_flops
+from segtrain.model.building import seeded_network, training_flops
+from segtrain.model.unet import UNet
+from segtrain.planning.architecture import Family
 
 PATCH = (8, 16, 16)
 
@@ -18,7 +19,7 @@ def spec(slices=None, spacing_mm=(1, 1, 1), slim=False, residual=False, norm="in
 
 def test_a_plain_network_computes_what_monais_dynunet_does():
     """With equal kernels. Where they differ by stage, our decoder follows nnU-Net's instead."""
-    ours = seeded_unet(spec(), 0)
+    ours = seeded_network(spec(), 0)
     kernels, strides = zip(*((s.kernel, s.stride) for s in ours.spec.stages), strict=True)
     theirs = DynUNet(3, 2, 3, kernels, strides, strides[1:], filters=[4, 8, 16])
 
@@ -36,7 +37,7 @@ def test_a_plain_network_computes_what_monais_dynunet_does():
 
 def test_a_thin_network_gives_one_slice_that_depends_on_all_its_inputs():
     images = torch.randn(1, 2, 5, 16, 16, requires_grad=True)
-    logits = seeded_unet(spec(slices=5), 0)(images)
+    logits = seeded_network(spec(slices=5), 0)(images)
     assert logits.shape == (1, 3, 1, 16, 16)
     assert torch.autograd.grad(logits.square().sum(), images)[0].abs().sum((3, 4)).all()
 
@@ -45,7 +46,7 @@ def test_a_thin_network_gives_one_slice_that_depends_on_all_its_inputs():
     "options", [{}, {"slim": True}, {"residual": True}, {"slices": 3}, {"spacing_mm": (4, 1, 1)}]
 )
 def test_the_planners_cost_is_what_torch_counts(options):
-    network = seeded_unet(spec(**options), 0)
+    network = seeded_network(spec(**options), 0)
     patch = (options.get("slices", PATCH[0]), *PATCH[1:])
     with FlopCounterMode(display=False) as counter:
         network(torch.zeros(1, 2, *patch))
@@ -55,14 +56,14 @@ def test_the_planners_cost_is_what_torch_counts(options):
 
 def test_weights_depend_on_the_seed_alone_and_leave_the_callers_random_state():
     before = torch.get_rng_state()
-    first, again, other = (next(seeded_unet(spec(), seed).parameters()) for seed in (1, 1, 2))
+    first, again, other = (next(seeded_network(spec(), seed).parameters()) for seed in (1, 1, 2))
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert torch.equal(before, torch.get_rng_state())
 
 
 def test_a_residual_block_computes_what_monais_does():
-    first, second = seeded_unet(spec(residual=True), 0).encoder[1][:2]
+    first, second = seeded_network(spec(residual=True), 0).encoder[1][:2]
     for block, channels in ((first, 4), (second, 8)):
         features = torch.randn(2, channels, 4, 4, 4)
         assert torch.equal(block(features), UnetResBlock.forward(block, features))
@@ -77,7 +78,7 @@ def fused_calls(network):
 @pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize("norm", ["instance", "group", "batch"])
 def test_every_instance_norm_and_no_other_is_fused_until_it_is_undone(norm, residual):
-    network = seeded_unet(spec(norm=norm, residual=residual), 0)
+    network = seeded_network(spec(norm=norm, residual=residual), 0)
     norms = sum(isinstance(module, torch.nn.GroupNorm) for module in network.modules())
     network.fuse_norms(True)
     assert fused_calls(network) == (norms if norm == "instance" else 0)
@@ -87,7 +88,7 @@ def test_every_instance_norm_and_no_other_is_fused_until_it_is_undone(norm, resi
 
 @pytest.mark.parametrize("way", ["checkpointed", "compiled"])
 def test_a_fused_network_gives_one_gradient_however_it_is_run(way):
-    network = seeded_unet(spec(residual=True), 0)
+    network = seeded_network(spec(residual=True), 0)
     network.fuse_norms(True)
     images = torch.randn(2, 2, *PATCH, generator=torch.Generator().manual_seed(0))
 
@@ -95,7 +96,7 @@ def test_a_fused_network_gives_one_gradient_however_it_is_run(way):
         return torch.autograd.grad(forward(images).square().mean(), list(network.parameters()))
 
     expected = gradients(network)
-    network.checkpoint_activations = way == "checkpointed"
+    network.use_checkpointing(way == "checkpointed")
     compiled = torch.compile(
         network, fullgraph=True, backend="aot_eager", disable=way != "compiled"
     )

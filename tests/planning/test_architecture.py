@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from segtrain.model.building import training_flops
 from segtrain.model.unet import UNet
 from segtrain.planning.architecture import Family, rounded_patch
 
@@ -39,3 +40,12 @@ def test_any_patch_is_rounded_to_one_that_the_network_takes(patch, spacing_mm, s
     with torch.device("meta"):
         logits = UNet(spec)(torch.zeros(1, 1, *rounded))
     assert logits.shape[2:] == spec.output_shape(rounded)
+
+
+@pytest.mark.parametrize(("slices", "taps", "upsampled"), [(None, 27, 8), (3, 9, 4)])
+def test_a_steps_work_is_three_times_the_convolutions(slices, taps, upsampled):
+    patch = (slices or 8, 8, 8)
+    spec = Family(1, 2, slices, "instance", (4, 8), True, False, False).network(patch, (1, 1, 1))
+    top = taps * 4 * ((slices or 1) + 4 + 8 + 4) + 8 * 4 + 4 * 2  # convolutions, upsampling, head
+    below = taps * 8 * (4 + 8) / upsampled
+    assert training_flops(spec, patch) == 3 * 2 * (top + below) * (64 if slices else 512)

@@ -7,11 +7,11 @@ import pytest
 from segtrain.dataset.phantoms import phantom
 from segtrain.errors import InputError
 from segtrain.events import Note, WarningEvent
+from segtrain.model.building import training_flops
 from segtrain.plan import Plan
 from segtrain.planning import effort
-from segtrain.planning.architecture import training_flops
 from segtrain.planning.speed import Speed, line_through
-from segtrain.training.schedule import Budget
+from segtrain.runs.budget import Budget
 from tests.plans import ball, planned, write_cases
 from tests.training.builders import CPU
 

@@ -17,10 +17,10 @@ from segtrain.errors import InputError, Interrupted, SegtrainError
 from segtrain.io import write_image
 from segtrain.model.modelfile import read_model
 from segtrain.runs.folder import Run
+from segtrain.runs.history import read_history
 from segtrain.runs.resuming import stored_config
+from segtrain.step.optimizer import Optimizer
 from segtrain.training.checkpoint import read_checkpoint
-from segtrain.training.history import read_history
-from segtrain.training.optimizer import Optimizer
 from tests.training.builders import (
     Events,
     config_of,

@@ -12,20 +12,19 @@ from segtrain import predict, train, validate
 from segtrain.config import EngineConfig, load_config
 from segtrain.device import FastPathError
 from segtrain.errors import Interrupted
-from segtrain.training.batches import Batches
+from segtrain.patches.batches import Batches
+from segtrain.runs.budget import Budget, State
+from segtrain.step.execution import StepPath, allowed_executions
 from segtrain.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from segtrain.training.execution import ladder
-from segtrain.training.guard import Guard
-from segtrain.training.paths import StepPath
-from segtrain.training.schedule import Budget, State
+from segtrain.training.recovery import Recovery
 from tests.plans import ball, sampler_for, write_cases
 from tests.simulated_device import card, simulated
 from tests.training.builders import (
     Events,
     config_of,
     engine_for,
-    guarded_step,
     random_batch,
+    recovering_step,
     relative_error,
     saved_weights,
     tiny_plan,
@@ -103,12 +102,12 @@ class Troubled(Batches):
 
 
 def take_steps(engine, batches, steps, events, reads_late, before_step=lambda step: None):
-    guard, results = Guard(engine, batches, [], events), {}
+    recovery, results = Recovery(engine, batches, [], events), {}
     for step in steps:
         before_step(step)
-        results |= guard.step(step, 0.02 * (1 - step / 50))
-        results |= {} if reads_late else guard.finish()
-    return results | guard.finish()
+        results |= recovery.step(step, 0.02 * (1 - step / 50))
+        results |= {} if reads_late else recovery.finish()
+    return results | recovery.finish()
 
 
 @pytest.mark.parametrize(
@@ -160,14 +159,17 @@ def test_50_captured_steps_equal_50_plain_ones_to_the_bit(data, tmp_path, fused,
     torch.testing.assert_close(resumed.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
-def test_running_out_in_a_capture_gives_up_the_graph_and_then_a_rung():
+def test_running_out_in_a_capture_gives_up_the_graph_and_then_a_fallback():
     plan, events = tiny_plan(side=16, optimizer="sgd"), Events()
-    batch, lower = random_batch(plan, device=DEVICE), ladder(plan, EngineConfig(), "fp32", True)[1:]
+    batch, lower = (
+        random_batch(plan, device=DEVICE),
+        allowed_executions(plan, EngineConfig(), "fp32", True)[1:],
+    )
     roomy, tight = (engine_for(plan, device=DEVICE, path=CAPTURED) for _ in range(2))
     start, before = weights_of(roomy), card.used_bytes
     roomy.step(batch, 1.0)
     DEVICE.cap(card.used_bytes + int(0.7 * (card.used_bytes - before)))
-    assert guarded_step(tight, batch, 1.0, lower, events).applied
+    assert recovering_step(tight, batch, 1.0, lower, events).applied
     said = [warning.partition("going on: ")[2] for warning in events.warnings.splitlines()]
     assert said == ["no graph.", "fp32, 2 at a time."]
     assert relative_error(weights_of(tight) - start, weights_of(roomy) - start) < 1e-4
@@ -177,7 +179,7 @@ def test_a_step_that_cannot_be_captured_goes_on_without():
     plan, events = tiny_plan(), Events()
     engine = engine_for(plan, device=DEVICE, path=CAPTURED)
     engine.network.head.register_forward_hook(lambda _, __, out: None if out.sum().item() else out)
-    assert guarded_step(engine, random_batch(plan, device=DEVICE), on_event=events).applied
+    assert recovering_step(engine, random_batch(plan, device=DEVICE), on_event=events).applied
     assert "A captured step failed: operation not permitted" in events.notes
     assert engine.path == StepPath(fused=True)
 

@@ -8,16 +8,15 @@ import torch
 from segtrain.config import EngineConfig
 from segtrain.errors import SegtrainError
 from segtrain.memory import measure_peak
-from segtrain.training.execution import ladder
-from segtrain.training.footprint import estimate_footprint
-from segtrain.training.paths import PLAIN, StepPath
+from segtrain.planning.footprint import estimate_footprint
+from segtrain.step.execution import PLAIN, StepPath, allowed_executions
 from tests.simulated_device import card, simulated
 from tests.training.builders import (
     Events,
     engine_for,
     gradient_of,
-    guarded_step,
     random_batch,
+    recovering_step,
     relative_error,
     tiny_plan,
     weights_of,
@@ -57,26 +56,29 @@ def test_the_simulation_is_as_strict_as_a_card():
 @pytest.mark.parametrize(
     ("norm", "fused"), [("instance", False), ("instance", True), ("group", False)]
 )
-def test_every_rung_gives_the_gradient_that_the_host_does(norm, fused):
+def test_every_fallback_gives_the_gradient_that_the_host_does(norm, fused):
     plan = tiny_plan(learned=True, norm=norm, batch_size=2)
-    host, rungs = engine_for(plan), ladder(plan, EngineConfig(), "fp32", can_offload=True)
+    host, fallbacks = (
+        engine_for(plan),
+        allowed_executions(plan, EngineConfig(), "fp32", can_offload=True),
+    )
     host.compute_gradients(random_batch(plan))
-    assert rungs[-1].offload_activations
-    for rung in rungs:
-        engine = on_device(plan, rung, StepPath(fused=fused))
+    assert fallbacks[-1].offload_activations
+    for fallback in fallbacks:
+        engine = on_device(plan, fallback, StepPath(fused=fused))
         engine.compute_gradients(random_batch(plan, device=DEVICE))
-        assert relative_error(gradient_of(engine), gradient_of(host)) < 1e-4, rung
+        assert relative_error(gradient_of(engine), gradient_of(host)) < 1e-4, fallback
 
 
 @pytest.mark.parametrize(
     ("precision", "options"),
     [("fp16", {"side": 24}), ("bf16", {"side": 96, "slices": 3, "norm": "batch"})],
 )
-def test_the_lowest_rungs_take_what_was_estimated(precision, options):
+def test_the_lowest_fallbacks_take_what_was_estimated(precision, options):
     plan = tiny_plan(features=(8, 16), batch_size=2, optimizer="adam", **options)
-    for rung in ladder(plan, EngineConfig(), precision, can_offload=True)[-2:]:
-        estimate = estimate_footprint(plan, rung, DEVICE).peak
-        assert estimate == pytest.approx(peak_of(plan, rung), rel=0.1), rung
+    for fallback in allowed_executions(plan, EngineConfig(), precision, can_offload=True)[-2:]:
+        estimate = estimate_footprint(plan, fallback, DEVICE).peak
+        assert estimate == pytest.approx(peak_of(plan, fallback), rel=0.1), fallback
 
 
 @pytest.mark.parametrize("options", [{"side": 24}, {"side": 96, "slices": 3}])
@@ -85,7 +87,7 @@ def test_a_fused_and_captured_step_takes_what_was_estimated(options):
         tiny_plan(features=(8, 16), batch_size=2, **options),
         StepPath(fused=True, captured=True),
     )
-    whole = ladder(plan, EngineConfig(), "bf16", can_offload=True)[0]
+    whole = allowed_executions(plan, EngineConfig(), "bf16", can_offload=True)[0]
     footprint = estimate_footprint(plan, whole, DEVICE, path)
     assert footprint.peak == pytest.approx(peak_of(plan, whole, path), rel=0.05)
 
@@ -93,7 +95,7 @@ def test_a_fused_and_captured_step_takes_what_was_estimated(options):
 def test_failure_4_a_backward_pass_that_does_not_fit_is_redone_lower_down():
     plan = tiny_plan(side=24, features=(8, 16), batch_size=2, optimizer="sgd")
     batch = random_batch(plan, device=DEVICE)
-    whole, *lower = ladder(plan, EngineConfig(), "fp32", True)
+    whole, *lower = allowed_executions(plan, EngineConfig(), "fp32", True)
     roomy = on_device(plan, whole)
     start = weights_of(roomy)
     roomy.step(batch, 1.0)
@@ -108,14 +110,14 @@ def test_failure_4_a_backward_pass_that_does_not_fit_is_redone_lower_down():
     DEVICE.cap(DEVICE.memory_bytes)
     smallest_bytes = peak_of(plan, lower[-1])
     DEVICE.cap(card.used_bytes + smallest_bytes)
-    assert guarded_step(engine, batch, 1.0, lower, events).applied
+    assert recovering_step(engine, batch, 1.0, lower, events).applied
     assert engine.execution.offload_activations
     assert events.warnings.count("Out of memory. Redoing the step") == len(lower)
     assert relative_error(weights_of(engine) - start, weights_of(roomy) - start) < 1e-4
 
     DEVICE.cap(card.used_bytes + smallest_bytes // 3)
     with pytest.raises(SegtrainError, match=r"(?s)checkpoint is intact.*train\.patch=\["):
-        guarded_step(engine, batch, 1.0)
+        recovering_step(engine, batch, 1.0)
 
 
 def test_failure_5_learned_weights_keep_no_graph():

@@ -218,7 +218,7 @@ def test_running_out_of_memory_thins_the_slabs_and_then_moves_them_to_the_host()
 def test_a_rehearsal_steps_down_and_leaves_the_network_plain(monkeypatch):
     model, calls = untrained(), replace_fused_norm(monkeypatch)
     fail_above(model, 8)
-    assert segmenter(model, device=DEVICE).rehearse((40, 16, 16)) == Placement(8, "device", 4)
+    assert segmenter(model, device=DEVICE).check_memory((40, 16, 16)) == Placement(8, "device", 4)
     assert calls == []
 
 

@@ -8,10 +8,10 @@ import torch
 from segtrain.device import FastPathError
 from segtrain.model import norm
 from segtrain.planning.speed import Job
-from segtrain.training import tuning
-from segtrain.training.paths import PLAIN, StepPath
-from segtrain.training.schedule import Budget, State
-from segtrain.training.tuning import Tuner
+from segtrain.runs.budget import Budget, State
+from segtrain.step import tuning
+from segtrain.step.execution import PLAIN, StepPath
+from segtrain.step.tuning import Tuner
 from tests.simulated_device import Simulated, card, simulated
 from tests.training.builders import Events, engine_for, random_batch, tiny_plan
 

@@ -12,10 +12,10 @@ from segtrain.dataset.phantoms import phantom
 from segtrain.io import write_image
 from segtrain.model.modelfile import read_model
 from segtrain.runs.folder import Run
-from segtrain.training import tuning
+from segtrain.runs.history import read_history
+from segtrain.step import tuning
+from segtrain.step.execution import StepPath
 from segtrain.training.checkpoint import read_checkpoint
-from segtrain.training.history import read_history
-from segtrain.training.paths import StepPath
 from segtrain.workflows import selftest
 from tests.simulated_device import card, simulated
 from tests.training.builders import (
@@ -119,7 +119,7 @@ def test_a_run_that_loses_memory_steps_down_and_resumes_there(job, tmp_path, mon
 
     events = Events(take_memory)
     tight = train_only(config_of(job, tmp_path, *settings), events)
-    assert "Rehearsed the validation" in events.notes
+    assert "enough memory to validate" in events.notes
     assert "Out of memory. Redoing the step" in events.warnings
     assert relative_error(saved_weights(tight), saved_weights(roomy)) < 1e-4
 

@@ -5,8 +5,7 @@ import sys
 import pytest
 
 from segtrain.device import find_device
-from segtrain.training import tuning
-from tests.training.builders import write_tiny_job
+from segtrain.step import tuning
 
 
 @pytest.fixture(autouse=True)
@@ -15,11 +14,6 @@ def _no_cap():
 
     yield
     card.cap_bytes = float("inf")
-
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return write_tiny_job(tmp_path_factory.mktemp("job"))
 
 
 @pytest.fixture(scope="module")

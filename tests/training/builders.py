@@ -9,8 +9,9 @@ from segtrain.config import load_config
 from segtrain.dataset.phantoms import write_phantoms
 from segtrain.device import Device
 from segtrain.events import Note, Progress, WarningEvent
+from segtrain.model.building import seeded_network
 from segtrain.model.losses import IGNORED, term_count
-from segtrain.model.unet import seeded_unet
+from segtrain.patches.batches import Batch
 from segtrain.plan import (
     Channel,
     Labelling,
@@ -24,14 +25,12 @@ from segtrain.plan import (
     TrainingRange,
 )
 from segtrain.runs.folder import Run
-from segtrain.training.batches import Batch
+from segtrain.step.distributed import Ranks
+from segtrain.step.engine import Engine
+from segtrain.step.execution import PLAIN, Execution
+from segtrain.training import run as training_run
 from segtrain.training.checkpoint import read_checkpoint
-from segtrain.training.engine import Engine
-from segtrain.training.execution import Execution
-from segtrain.training.guard import Guard
-from segtrain.training.paths import PLAIN
-from segtrain.training.ranks import Ranks
-from segtrain.workflows import fitting
+from segtrain.training.recovery import Recovery
 from segtrain.workflows.train import train
 
 CPU = Device(torch.device("cpu"), 2**33)
@@ -133,17 +132,17 @@ class GivenBatches:
         return False
 
 
-def guarded_step(engine, batch, lr=0.01, lower_rungs=(), on_event=None, step=0):
+def recovering_step(engine, batch, lr=0.01, fallbacks=(), on_event=None, step=0):
     events = Events() if on_event is None else on_event
-    guard = Guard(engine, GivenBatches(lambda _: batch), lower_rungs, events)
-    return (guard.step(step, lr) | guard.finish())[step]
+    recovery = Recovery(engine, GivenBatches(lambda _: batch), fallbacks, events)
+    return (recovery.step(step, lr) | recovery.finish())[step]
 
 
 def engine_for(plan, precision="fp32", device=CPU, ranks=None, path=PLAIN, **execution):
     execution = Execution(
         precision=precision, **{"micro_batch": plan.recipe.batch_size} | execution
     )
-    return Engine(plan, seeded_unet(plan.network, 0), device, execution, ranks or Ranks(), path)
+    return Engine(plan, seeded_network(plan.network, 0), device, execution, ranks or Ranks(), path)
 
 
 def flat(tensors):
@@ -204,7 +203,7 @@ def config_of(job, output, *overrides):
 
 def train_only(config, on_event=None, **options):
     """`train`, less the final validation and its report, which take longer than these runs."""
-    with mock.patch.object(fitting, "validate_run"):
+    with mock.patch.object(training_run, "validate_run"):
         train(config, on_event=Events() if on_event is None else on_event, **options)
     return Run(config.output / config.name)
 

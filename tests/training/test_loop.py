@@ -2,12 +2,13 @@ import pytest
 import torch
 
 from segtrain.errors import SegtrainError
-from segtrain.model.unet import seeded_unet
+from segtrain.model.building import seeded_network
 from segtrain.planning.speed import Speed
+from segtrain.runs import Run
+from segtrain.runs.history import read_history
 from segtrain.runs.status import Status
+from segtrain.training import preparation
 from segtrain.training.checkpoint import read_checkpoint
-from segtrain.training.history import read_history
-from segtrain.workflows import fitting
 from tests.training.builders import Events, config_of, saved_weights, train_only
 
 
@@ -17,10 +18,10 @@ def network(monkeypatch):
     made = []
 
     def make(*args):
-        made.append(seeded_unet(*args))
+        made.append(seeded_network(*args))
         return made[-1]
 
-    monkeypatch.setattr(fitting, "seeded_unet", make)
+    monkeypatch.setattr(preparation, "seeded_network", make)
     return lambda: made[-1]
 
 
@@ -41,7 +42,7 @@ def test_a_run_that_cannot_recover_stops_with_its_last_good_checkpoint(job, tmp_
     config = config_of(job, tmp_path, "engine.save_every=0.000001s")
     with pytest.raises(SegtrainError, match="no longer finite at step 3"):
         train_only(config, Events(spoil))
-    run = fitting.Run(tmp_path / "tiny")
+    run = Run(tmp_path / "tiny")
     assert read_checkpoint(run.checkpoint).state.step == 2
     assert saved_weights(run).isfinite().all()
 

@@ -7,8 +7,9 @@ import pytest
 
 from segtrain import load_config, predict, train, validate
 from segtrain.errors import InputError
-from segtrain.events import ignore_event
+from segtrain.events import Progress, ignore_event
 from segtrain.model.modelfile import read_model, write_model
+from tests.training.builders import Events, config_of
 from tests.workflows import sites
 from tests.workflows.sites import Heard, blocks, contents, dice, load, read_json, trained
 
@@ -133,3 +134,10 @@ def test_restarting_a_plain_run_as_one_fold_moves_all_of_it_aside(project):
     [old] = (project / "runs").glob("site.old-*")
     assert contents(old) == before
     assert heard.notes("waits for fold_1")
+
+
+def test_a_first_cross_validation_measures_the_data_once_a_fold(job, tmp_path):
+    events = Events()
+    train(config_of(job, tmp_path, "train.steps=1", FOLDS), cv=True, on_event=events)
+    readings = [e for e in events if isinstance(e, Progress) and e.task == "Reading"]
+    assert sum(event.done == event.total for event in readings) == 2

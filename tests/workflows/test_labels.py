@@ -7,7 +7,7 @@ import pytest
 from segtrain import Predictor, validate
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
-from segtrain.workflows.plan import plan
+from segtrain.workflows.show_plan import plan
 from tests.workflows import sites
 from tests.workflows.sites import AFFINE, SHAPE, Heard, blocks, dice, load, shaded, trained
 

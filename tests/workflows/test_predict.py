@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import nibabel
 import numpy as np
@@ -10,6 +11,7 @@ from scipy.special import expit, softmax
 
 import segtrain
 from segtrain.cli.main import run
+from segtrain.dataset.preprocessing import Frame
 from segtrain.errors import InputError
 from segtrain.io import read_mask, read_scan
 from tests.inference.builders import blobs, saved, thresholding, untrained
@@ -236,7 +238,7 @@ def test_a_scan_that_exhausts_the_memory_spares_the_rest(predict, monkeypatch):
             raise MemoryError
         return ()
 
-    monkeypatch.setattr("segtrain.workflows.batch.range_warnings", range_warnings)
+    monkeypatch.setattr("segtrain.inference.pipeline.range_warnings", range_warnings)
     save_nifti("small.nii", HU[:5])
     assert "1 of 2 scans failed" in predict("scan.nii.gz", "small.nii", status=1)
     assert np.array_equal(voxels("predictions/small.nii.gz"), mask_of(HU[:5]))
@@ -340,3 +342,9 @@ def test_a_scan_of_another_modality_gets_a_warning(predict, tmp_path):
 def test_the_python_function_raises_what_the_command_prints(predict):
     with pytest.raises(InputError, match="the format 'png' is unknown"):
         segtrain.predict("scan.nii.gz", "model.safetensors", format="png")
+
+
+def test_a_scans_working_grid_is_worked_out_once(project):
+    with mock.patch.object(Frame, "of", wraps=Frame.of) as of:
+        [prediction] = segtrain.predict("site/images/c3.nii.gz", probabilities=True, preview=True)
+    assert (of.call_count, len(prediction.masks)) == (1, 1)

@@ -2,28 +2,31 @@
 
 import json
 
+import torch
+
 from segtrain.cli.main import run
-from segtrain.training.engine import Engine
-from segtrain.training.tuning import Tuner
+from segtrain.model.losses import Loss
+from segtrain.step.tuning import Tuner
 from segtrain.workflows import selftest
 
-RUNGS, RESUMING = "every rung gives the same gradient", "resuming continues exactly"
+FALLBACKS, RESUMING = "every fallback gives the same gradient", "resuming continues exactly"
 
 
 def test_a_broken_engine_fails_its_check_and_the_others_still_run(monkeypatch, capsys):
     def crash(bench):
         raise RuntimeError("CUDA error: an illegal memory access\nCompile with ...")
 
-    checks = {"crash": crash} | {name: selftest.CHECKS[name] for name in (RUNGS, RESUMING)}
+    checks = {"crash": crash} | {name: selftest.CHECKS[name] for name in (FALLBACKS, RESUMING)}
     monkeypatch.setattr(selftest, "CHECKS", checks)
     # Batch Dice from the first micro-batch alone.
-    monkeypatch.setattr(Engine, "_preview", lambda engine, part: 0 * engine._sums(part))
+    sums = Loss.sums
+    monkeypatch.setattr(Loss, "sums", lambda *args: sums(*args) * torch.is_grad_enabled())
     assert run(["selftest", "--device", "cpu", "--json"]) == 1
     output = capsys.readouterr()
     verdicts = {verdict["check"]: verdict for verdict in json.loads(output.out)["checks"]}
     assert [verdicts[name]["passed"] for name in checks] == [False, False, True]
     assert verdicts["crash"]["detail"] == "CUDA error: an illegal memory access."
-    assert f"the self-test failed: crash, {RUNGS}." in output.err
+    assert f"the self-test failed: crash, {FALLBACKS}." in output.err
 
 
 def test_speed_lists_each_job_with_its_chosen_path(monkeypatch, capsys):

@@ -1,0 +1,141 @@
+"""Many scans through one model, with reading and writing overlapping the network."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from segtrain.dataset.images import read_image
+from segtrain.dataset.preprocessing import Frame
+from segtrain.discovery.inputs import PredictionInput
+from segtrain.errors import SegtrainError
+from segtrain.evaluation.figures import cut_views, write_preview
+from segtrain.events import WarningEvent
+from segtrain.inference.components import keep_largest
+from segtrain.inference.predictor import range_warnings
+from segtrain.inference.probabilities import gathering
+from segtrain.inference.segmenter import Segmenter
+from segtrain.io import (
+    SUFFIXES,
+    MaskFormat,
+    Scan,
+    ScanSource,
+    VolumeFormat,
+    check_writable,
+    class_paths,
+    mask_format,
+    save_labels,
+)
+from segtrain.labels import LabelMap
+from segtrain.threads import submit_ahead
+
+OnFailure = Callable[[str, SegtrainError], None]  # with the scan's name
+PROBABILITIES, PREVIEW = ".probabilities.nii.gz", ".png"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What `predict` returns for a scan."""
+
+    name: str
+    masks: list[Path]  # one file, or one a class if classes overlap
+    volumes_ml: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """While one scan is in the network, the next is read and the last is written."""
+
+    segmenter: Segmenter
+    format: MaskFormat = "nifti"
+    probabilities: bool = False
+    preview: bool = False
+
+    @property
+    def companions(self) -> list[str]:
+        """The suffixes of the files that are written beside each mask."""
+        wanted = {PROBABILITIES: self.probabilities, PREVIEW: self.preview}
+        return [suffix for suffix, is_wanted in wanted.items() if is_wanted]
+
+    def predictions(
+        self, scans: Sequence[PredictionInput], on_failure: OnFailure
+    ) -> Iterator[Prediction]:
+        """The scans that succeed, in order. Each of the others goes to `on_failure`."""
+        writing: deque[tuple[str, Future[Prediction]]] = deque()
+
+        def finished(leaving: int) -> Iterator[Prediction]:
+            while len(writing) > leaving:
+                name, write = writing.popleft()
+                with _sparing_the_rest(name, on_failure):
+                    yield write.result()
+
+        with closing(submit_ahead(self._read, scans, 1)) as reads, ThreadPoolExecutor(1) as writer:
+            for scan in scans:
+                with _sparing_the_rest(scan.name, on_failure):
+                    write = self._segment(scan, *next(reads).result())
+                    writing.append((scan.name, writer.submit(write)))
+                yield from finished(leaving=1)
+            yield from finished(leaving=0)
+
+    def is_written(self, scan: PredictionInput) -> bool:
+        labelling = self.segmenter.plan.labelling
+        paths = [scan.output]
+        if labelling.arrangement == "overlapping" and isinstance(
+            mask_format(self.format), VolumeFormat
+        ):
+            paths = class_paths(scan.output, labelling.names)
+        paths += [self._beside(scan, suffix) for suffix in self.companions]
+        return all(path.exists() for path in paths)
+
+    def _read(self, scan: PredictionInput) -> tuple[Scan, Frame, tuple[str, ...]]:
+        image, modalities = read_image(scan.images)
+        check_writable(image.source, self.format)
+        frame = self.segmenter.frame(image.volume)
+        unlike = range_warnings(image.volume, frame, modalities, self.segmenter.plan)
+        return image, frame, image.warnings + unlike
+
+    def _segment(
+        self, scan: PredictionInput, image: Scan, frame: Frame, warnings: Sequence[str]
+    ) -> Callable[[], Prediction]:
+        """Run the network. The result writes the mask, and holds the image no longer."""
+        segmenter, labelling = self.segmenter, self.segmenter.plan.labelling
+        for warning in warnings:
+            segmenter.on_event(WarningEvent(f"{scan.name}: {warning}"))
+        with ExitStack() as stack:
+            scores = None
+            if self.probabilities:
+                classes = len(labelling.classes)
+                scores = stack.enter_context(gathering(frame, classes, scan.output.parent))
+            labels = segmenter.segment(image.volume, scores.add if scores else None, frame)
+            if scores:
+                scores.write(self._beside(scan, PROBABILITIES), image.source)
+        labels = keep_largest(labels, segmenter.largest_component_only)
+        if self.preview:
+            views = cut_views(image.volume, None, labels)
+            write_preview(self._beside(scan, PREVIEW), views, scan.name, labelling.names)
+        return partial(self._write, scan, labels, image.source)
+
+    def _write(self, scan: PredictionInput, labels: LabelMap, source: ScanSource) -> Prediction:
+        labelling = self.segmenter.plan.labelling
+        masks = save_labels(scan.output, labels, labelling, source, self.format)
+        volumes_ml = (labels.class_voxels * labels.grid.voxel_ml).tolist()
+        return Prediction(scan.name, masks, dict(zip(labelling.names, volumes_ml, strict=True)))
+
+    def _beside(self, scan: PredictionInput, suffix: str) -> Path:
+        return scan.output.with_name(scan.output.name.removesuffix(SUFFIXES[self.format]) + suffix)
+
+
+@contextmanager
+def _sparing_the_rest(name: str, on_failure: OnFailure) -> Iterator[None]:
+    try:
+        yield
+    except SegtrainError as error:
+        # A fresh one, since the traceback would keep the scan's voxels alive.
+        on_failure(name, type(error)(str(error)))
+    except MemoryError:
+        on_failure(
+            name, SegtrainError("this machine ran out of memory. Free some, or crop the scan.")
+        )

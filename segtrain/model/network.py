@@ -1,0 +1,47 @@
+"""All that the rest of segtrain knows of a network."""
+
+from abc import ABC, abstractmethod
+
+from torch import nn
+
+from segtrain.model.norm import GroupNorm
+from segtrain.plan import Network
+
+
+class SegmentationNetwork(nn.Module, ABC):
+    """Takes (batch, channel, slice, row, column), and gives logits of `spec.output_shape`.
+
+    A patch's sides are multiples of `spec.divisors`.
+    """
+
+    head: nn.Module  # the last layer, whose weights have a row for each output
+
+    def __init__(self, spec: Network) -> None:
+        super().__init__()
+        self.spec = spec
+        self._checkpoints_stages = False
+
+    @abstractmethod
+    def stages(self) -> dict[str, nn.Module]:
+        """The parts whose memory `segtrain plan` lists, by name."""
+
+    def hidden_filters(self) -> list[nn.Parameter]:
+        """For Muon: the convolutions' weights, less the first, the transposed ones and the head."""
+        convolutions = [m for m in self.modules() if isinstance(m, (nn.Conv2d, nn.Conv3d))]
+        return [m.weight for m in convolutions[1:-1] if isinstance(m.weight, nn.Parameter)]
+
+    def use_checkpointing(self, is_on: bool) -> None:
+        """Whether each stage's activations are computed again in the backward pass."""
+        self._checkpoints_stages = is_on
+
+    def fuse_norms(self, fused: bool) -> None:
+        """Whether each instance norm and its activation run as one operator, in Triton."""
+        for module in self.modules():
+            if isinstance(module, GroupNorm):
+                module.fuse(fused and self.spec.norm == "instance")
+
+    def imitate_accelerator(self) -> None:
+        """Run an accelerator's norms on CPU tensors, so that an estimate sees their memory."""
+        for module in self.modules():
+            if isinstance(module, GroupNorm):
+                module.imitate_accelerator()

@@ -1,0 +1,153 @@
+"""Cuts the crops that the sampler chose, from the cache on disk or from a copy on the device.
+
+Both give the same bits: fp16 images and label codes, as (sample, channel, slice, row, column),
+mirrored as drawn, with zeros beyond the scan. In 2.5D, the codes are the middle slice's.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segtrain.dataset.cache import CacheHeader
+from segtrain.device import Device
+from segtrain.events import OnEvent, Progress
+from segtrain.geometry import Array
+from segtrain.labels import look_up
+from segtrain.model.losses import IGNORED
+from segtrain.patches.sampling import Sampler, Samples
+from segtrain.plan import Plan
+
+Crops = tuple[Tensor, Tensor]
+MARGIN = 2**16  # Zeros before and after the scans on the device, wider than any crop.
+OUTSIDE = -(2**60)  # Added to any address, this still leads to the margin.
+UPLOAD_VOXELS = 2**24
+
+
+class LabelCodes:
+    """One numbering for all cases of the sets of classes that a voxel is in. 0 is none."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        numbers = {(0,) * sampler.plan.label_layers: 0}
+        by_case = [
+            [numbers.setdefault(row, len(numbers)) for row in _labels(case.header, sampler.plan)]
+            for case in sampler.cases
+        ]
+        self.dtype = np.dtype(np.uint8 if len(numbers) <= 256 else np.int32)
+        self.by_case = [np.array(own, self.dtype) for own in by_case]  # from a case's own codes
+        self.labels = np.array(list(numbers), np.int16).T  # (layer, code), as the loss takes them
+
+
+def _labels(header: CacheHeader, plan: Plan) -> list[tuple[int, ...]]:
+    rows: list[tuple[int, ...]] = []
+    for code, classes in enumerate(header.members):
+        if code == header.ignored:
+            rows.append((IGNORED,) * plan.label_layers)
+        elif plan.loss.activation == "softmax":
+            rows.append((classes[0] + 1 if classes else 0,))
+        else:
+            rows.append(tuple(int(number in classes) for number in range(plan.label_layers)))
+    return rows
+
+
+def _labelled_slices(samples: Samples, plan: Plan) -> slice:
+    depth = samples.crop_shape[0]
+    return slice(depth // 2, depth // 2 + 1) if plan.network.slices else slice(0, depth)
+
+
+def read_crops(sampler: Sampler, codes: LabelCodes, samples: Samples) -> Crops:
+    """The crops on the host, from the cache's memory maps."""
+    plan, count, shape = sampler.plan, len(samples.cases), samples.crop_shape
+    label_shape = plan.network.output_shape(shape)
+    to_labels = (_labelled_slices(samples, plan).start, 0, 0)
+    images = np.zeros((count, plan.network.in_channels, *shape), np.float16)
+    labels = np.zeros((count, 1, *label_shape), codes.dtype)
+    for row, case in enumerate(samples.cases):
+        image, own_codes = sampler.cases[case].open()
+        flipped = tuple(axis + 1 for axis in range(3) if samples.flips[row, axis])
+        source, target = _overlap(samples.corners[row], shape, own_codes.shape)
+        np.flip(images[row], flipped)[:, *target] = image[:, *source]
+        source, target = _overlap(samples.corners[row] + to_labels, label_shape, own_codes.shape)
+        np.flip(labels[row], flipped)[0, *target] = codes.by_case[case].take(own_codes[source])
+    return torch.from_numpy(images), torch.from_numpy(labels)
+
+
+def _overlap(
+    corner: Array, crop: Sequence[int], scan: Sequence[int]
+) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """Where a crop meets its scan: in the scan, and in the crop."""
+    source, target = [], []
+    for first, size, limit in zip(corner.tolist(), crop, scan, strict=True):
+        low, high = max(first, 0), min(first + size, limit)
+        source.append(slice(low, high))
+        target.append(slice(low - first, high - first))
+    return tuple(source), tuple(target)
+
+
+def resident_bytes(sampler: Sampler, codes: LabelCodes) -> int:
+    voxel_bytes = 2 * sampler.plan.network.in_channels + codes.dtype.itemsize
+    return (int(sampler.shapes.prod(1).sum()) + 2 * MARGIN) * voxel_bytes
+
+
+class ResidentCache:
+    """Every case on the device, end to end in one line of voxels for each channel."""
+
+    def __init__(
+        self, sampler: Sampler, codes: LabelCodes, device: Device, on_event: OnEvent
+    ) -> None:
+        self._plan, self._shapes, self._device = sampler.plan, sampler.shapes, device
+        self._starts = MARGIN + np.cumsum([0, *self._shapes.prod(1)])
+        length, channels = int(self._starts[-1]) + MARGIN, self._plan.network.in_channels
+        code_type = getattr(torch, codes.dtype.name)
+        self._images = torch.zeros(channels, length, dtype=torch.float16, device=device.handle)
+        self._codes = torch.zeros(1, length, dtype=code_type, device=device.handle)
+        for number, case in enumerate(sampler.cases):
+            image, own_codes = case.open()
+            for line, channel in zip(self._images, image, strict=True):
+                self._fill(line[self._starts[number] :], channel)
+            common_codes = look_up(codes.by_case[number], own_codes)
+            self._fill(self._codes[0, self._starts[number] :], common_codes)
+            on_event(Progress("Loading", number + 1, len(sampler.cases)))
+
+    def _fill(self, line: Tensor, voxels: Array) -> None:
+        for start in range(0, voxels.size, UPLOAD_VOXELS):
+            part = torch.tensor(voxels.ravel()[start : start + UPLOAD_VOXELS])
+            line[start : start + len(part)] = self._device.upload(part)
+
+    def cut(self, samples: Samples) -> Crops:
+        """Fetch whole rows by their addresses, so that no index is as large as the crops."""
+        depths, heights, widths = self._shapes[samples.cases].T[..., None]
+        slices, rows, columns = (_along(axis, samples) for axis in range(3))
+        first_column = samples.corners[:, 2:]
+        by_slice = self._starts[samples.cases, None] + first_column + slices * heights * widths
+        tables = self._device.upload_together(
+            [
+                np.where(_within(slices, depths), by_slice, OUTSIDE)[:, :, None],
+                np.where(_within(rows, heights), rows * widths, OUTSIDE)[:, None, :],
+                (columns - first_column)[:, None, None, :],
+                ~_within(columns, widths)[:, None, None, :],
+            ]
+        )
+        slice_addresses, row_offsets, order, is_outside = tables
+        addresses = (slice_addresses + row_offsets).clamp_(min=0)
+
+        def fetch(lines: Tensor, addresses: Tensor) -> Tensor:
+            fetched = lines.unfold(1, samples.crop_shape[2], 1)[:, addresses]
+            ordered = fetched.gather(-1, order.expand_as(fetched))
+            return ordered.masked_fill_(is_outside, 0).transpose(0, 1)
+
+        labelled = addresses[:, _labelled_slices(samples, self._plan)]
+        return fetch(self._images, addresses), fetch(self._codes, labelled)
+
+
+def _along(axis: int, samples: Samples) -> Array:
+    """Where each crop's voxels lie in its scan along one axis, in the crop's order."""
+    steps = np.arange(samples.crop_shape[axis])
+    return np.asarray(
+        samples.corners[:, axis, None] + np.where(samples.flips[:, axis, None], steps[::-1], steps)
+    )
+
+
+def _within(places: Array, sizes: Array) -> Array:
+    return (places >= 0) & (places < sizes)

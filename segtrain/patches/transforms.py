@@ -1,0 +1,165 @@
+"""Applies a batch's augmentation on the device, with one upload and a few dozen operations.
+
+Each change runs once, on all the samples that drew it. The host works out its small tables, such
+as weights and positions along each axis, and the tables of all changes travel together.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from segtrain.dataset.preprocessing import centres
+from segtrain.device import Device
+from segtrain.geometry import Array
+from segtrain.patches.augment import STRENGTHS, AugmentParams
+from segtrain.plan import Plan
+
+BLUR_RADIUS = 2
+VOXEL_AXES = (2, 3, 4)
+# A function of some samples' images and of its tables, and the tables.
+Transform = tuple[Callable[..., Tensor], list[Array]]
+
+
+class Augmenter:
+    """Turns crops, (sample, channel, slice, row, column), into patches."""
+
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self._device = device
+        self._patch, self._output = plan.patch, plan.network.output_shape(plan.patch)
+        self._values = plan.network.in_channels * math.prod(plan.patch)
+        if "noise" in STRENGTHS[plan.recipe.augment]:
+            # Read from a drawn offset, so that no device's generator has to be reproducible.
+            noise = np.random.default_rng(plan.seed).standard_normal(2 * self._values, np.float32)
+            self._noise = device.upload(torch.from_numpy(noise))
+
+    def __call__(
+        self, image_crops: Tensor, code_crops: Tensor, params: AugmentParams
+    ) -> tuple[Tensor, Tensor]:
+        """The fp32 images, and the int32 label codes."""
+        transforms, tables = {}, {}
+        for name, drawn in params.drawn.items():
+            if len(rows := np.flatnonzero(drawn)):
+                transforms[name], own = self._transform(name, params[rows], image_crops.shape[2:])
+                tables[name] = [rows, *(_single_precision(table) for table in own)]
+        uploaded = iter(self._device.upload_together([*itertools.chain(*tables.values())]))
+        there = {name: [next(uploaded) for _ in own] for name, own in tables.items()}
+
+        images = _centre(image_crops, self._patch).to(torch.float32, copy=True)
+        codes = _centre(code_crops, self._output).to(torch.int32, copy=True)
+        if "warp" in there:
+            index, *offsets = there.pop("warp")
+            grid = transforms["warp"](*offsets)
+            _warp_into(images, image_crops, index, grid, "bilinear")
+            _warp_into(codes, code_crops, index, grid, "nearest")
+        for name, (index, *arguments) in there.items():
+            images.index_copy_(0, index, transforms[name](images[index], *arguments))
+        return images, codes
+
+    def _transform(self, name: str, params: AugmentParams, crop: Sequence[int]) -> Transform:
+        values = params.values[name]
+        by_channel = values[..., None, None, None]
+        axes = VOXEL_AXES[1:] if params.in_plane else VOXEL_AXES
+        sizes = self._patch[-len(axes) :]
+        match name:
+            case "warp":
+                return _grid, _offsets(values, sizes, crop[-len(axes) :])
+            case "noise":
+                return self._add_noise, [by_channel, params.noise_offsets % self._values]
+            case "blur":
+                return partial(_blur, axes), [_gaussians(by_channel)]
+            case "brightness":
+                return torch.add, [by_channel]
+            case "contrast":
+                return torch.mul, [by_channel]
+            case "resolution":
+                neighbours = (_coarse_neighbours(values[:, 0], size) for size in sizes)
+                return partial(_lower_resolution, axes), [*itertools.chain(*neighbours)]
+            case "gamma":
+                signs = np.where(params.inverts_gamma, -1.0, 1.0)
+                return _gamma, [by_channel, signs.reshape(-1, 1, 1, 1, 1)]
+        raise ValueError(f"no transform is called {name}")
+
+    def _add_noise(self, images: Tensor, deviations: Tensor, offsets: Tensor) -> Tensor:
+        noise = self._noise.unfold(0, self._values, 1)[offsets]
+        return images.addcmul_(deviations, noise.view(images.shape))
+
+
+def _single_precision(table: Array) -> Array:
+    return table.astype(np.float32) if table.dtype == np.float64 else table
+
+
+def _centre(crops: Tensor, shape: Sequence[int]) -> Tensor:
+    for axis, size in zip(VOXEL_AXES, shape, strict=True):
+        crops = crops.narrow(axis, (crops.shape[axis] - size) // 2, size)
+    return crops
+
+
+def _offsets(warps: Array, sizes: Sequence[int], crop: Sequence[int]) -> list[Array]:
+    """What each axis of the patch adds to a sampling position, in `grid_sample`'s units."""
+    dims = len(sizes)
+    steps = (warps[:, -dims:, -dims:] * (2 / np.array(crop))[:, None])[:, ::-1]
+    offsets = []
+    for axis, size in enumerate(sizes):
+        along = (np.arange(size) - (size - 1) / 2)[:, None] * steps[:, None, :, axis]
+        offsets.append(np.expand_dims(along, [n + 1 for n in range(dims) if n != axis]))
+    return offsets
+
+
+def _grid(first: Tensor, *others: Tensor) -> Tensor:
+    """Sampling positions, as a sum: `affine_grid` would multiply in TF32."""
+    return sum(others, first)
+
+
+def _warp_into(patches: Tensor, crops: Tensor, index: Tensor, grid: Tensor, mode: str) -> None:
+    if grid.shape[-1] == 2:  # In plane, slices are warped as if they were channels.
+        source = _centre(crops, [patches.shape[2], *crops.shape[3:]])[index].flatten(1, 2)
+    else:
+        source = crops[index]
+    warped = functional.grid_sample(source.float(), grid, mode, align_corners=False)
+    patches.index_copy_(0, index, warped.view(-1, *patches.shape[1:]).to(patches.dtype))
+
+
+def _gaussians(sigmas: Array) -> Array:
+    weights = np.exp(-0.5 * (np.arange(-BLUR_RADIUS, BLUR_RADIUS + 1) / sigmas[..., None]) ** 2)
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+def _blur(axes: Sequence[int], images: Tensor, weights: Tensor) -> Tensor:
+    padding = [BLUR_RADIUS if axis in axes else 0 for axis in (4, 4, 3, 3, 2, 2)]
+    images = functional.pad(images, padding, "replicate")
+    for axis in axes:
+        images = (images.unfold(axis, weights.shape[-1], 1) * weights).sum(-1)
+    return images
+
+
+def _coarse_neighbours(shares: Array, size: int) -> list[Array]:
+    """With only a share of an axis's voxels kept: each voxel's two neighbours, and its place."""
+    counts = np.maximum(1, np.round(size * shares)).astype(int)[:, None]
+    places = np.clip([centres(size, count) for count in counts[:, 0]], 0, counts - 1)
+    sides = (np.floor(places), np.ceil(places))
+    return [*(((side + 0.5) * size / counts).astype(np.int64) for side in sides), places % 1]
+
+
+def _lower_resolution(axes: Sequence[int], images: Tensor, *neighbours: Tensor) -> Tensor:
+    for number, axis in enumerate(axes):
+        shape = [size if n in (0, axis) else 1 for n, size in enumerate(images.shape)]
+        lower, upper, place = (t.view(shape) for t in neighbours[3 * number : 3 * number + 3])
+        below, above = (images.gather(axis, side.expand_as(images)) for side in (lower, upper))
+        images = below.lerp_(above, place)
+    return images
+
+
+def _gamma(images: Tensor, powers: Tensor, signs: Tensor) -> Tensor:
+    """Bend the intensities, from the top if the sign is -1. Their mean and deviation stay."""
+    deviation, mean = torch.std_mean(images, VOXEL_AXES, keepdim=True)
+    bent = images.mul_(signs)
+    bent -= bent.amin(VOXEL_AXES, keepdim=True)
+    bent.div_(bent.amax(VOXEL_AXES, keepdim=True) + 1e-7).pow_(powers)
+    bent_deviation, bent_mean = torch.std_mean(bent, VOXEL_AXES, keepdim=True)
+    return mean.addcmul(bent.sub_(bent_mean), signs * deviation / (bent_deviation + 1e-7))

@@ -1,0 +1,77 @@
+"""How much memory a step takes, found by running the real engine on fake tensors."""
+
+from dataclasses import dataclass
+
+import torch
+
+from segtrain.device import Device
+from segtrain.memory import estimating
+from segtrain.model.building import build_network
+from segtrain.patches.batches import Batch
+from segtrain.plan import Plan
+from segtrain.step.distributed import Ranks
+from segtrain.step.engine import Engine
+from segtrain.step.execution import PLAIN, Execution, StepPath
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes of tensors. The parts do not all live at once, so they do not add up to the peak."""
+
+    peak: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: dict[str, int]  # what each stage keeps for the backward pass
+
+
+class _FakeAccelerator(Device):
+    """Fake CUDA tensors cannot run a module, so fake CPU tensors stand in for them.
+
+    The network and the loss choose their own types, so autocast gives the same sizes.
+    """
+
+    @property
+    def is_cpu(self) -> bool:
+        return False
+
+    @property
+    def host(self) -> torch.device:
+        return torch.device("meta")  # which is not tallied
+
+
+def blank_batch(plan: Plan) -> Batch:
+    size, output = plan.recipe.batch_size, plan.network.output_shape(plan.patch)
+    images = torch.zeros(size, plan.network.in_channels, *plan.patch)
+    labels = torch.zeros(size, plan.label_layers, *output, dtype=torch.int16)
+    return Batch(images, labels, ("",) * size)
+
+
+def estimate_footprint(
+    plan: Plan, execution: Execution, device: Device, path: StepPath = PLAIN
+) -> Footprint:
+    """Compiling changes the tensors in ways that cannot be seen here, and is left out."""
+    stand_in = (Device if device.is_cpu else _FakeAccelerator)(torch.device("cpu"), 0)
+    with estimating() as tally:
+        network = build_network(plan.network)
+        if not device.is_cpu:
+            network.imitate_accelerator()
+        engine = Engine(plan, network, stand_in, execution, Ranks(), StepPath(fused=path.fused))
+        weights = sum(weight.nbytes for weight in network.parameters())
+        optimizer = tally.live_bytes - 2 * weights
+        batches = [blank_batch(plan) for _ in range(2 if path.captured else 1)]
+        marks = [("inputs", tally.live_bytes)]
+        activations: dict[str, int] = {}
+
+        def mark(name: str) -> None:
+            if torch.is_grad_enabled():
+                activations.setdefault(name, max(0, tally.live_bytes - marks[-1][1]))
+                marks.append((name, tally.live_bytes))
+
+        network.register_forward_pre_hook(lambda *_: mark("inputs"))
+        for name, stage in network.stages().items():
+            stage.register_forward_hook(lambda *_, name=name: mark(name))
+        engine.loss.register_forward_pre_hook(lambda *_: mark("head and loss"))
+        # A third micro-batch takes no more than the second.
+        engine.take_step(batches[0][: 2 * execution.micro_batch])
+        return Footprint(tally.peak_bytes, weights, weights, optimizer, activations)

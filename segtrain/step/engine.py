@@ -1,0 +1,256 @@
+"""One training step: the whole batch's gradient, by any execution and path, and the update.
+
+A step has fixed shapes and never waits for the host, so it can be captured in a graph. Whether it
+is applied is decided on the device, and the host can read its numbers after launching the next.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from segtrain.device import Device
+from segtrain.model.losses import Loss
+from segtrain.model.network import SegmentationNetwork
+from segtrain.patches.batches import Batch
+from segtrain.plan import Plan
+from segtrain.step.distributed import Ranks
+from segtrain.step.execution import PLAIN, Execution, StepPath
+from segtrain.step.loss_scale import FLOOR, LossScale
+from segtrain.step.optimizer import Optimizer
+
+VANISHED_NORM = 1e-12
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """Plain numbers: no tensor, and so no autograd graph, outlives its step."""
+
+    loss: float
+    lr: float
+    gradient_norm: float
+    loss_scale: float
+    vanished: tuple[str, ...]  # the layers that got no gradient
+
+    @property
+    def applied(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.gradient_norm)
+
+    @property
+    def is_sound(self) -> bool:
+        """Applied, or only skipped while the loss scale finds its level."""
+        return self.applied or (math.isfinite(self.loss) and self.loss_scale > FLOOR)
+
+
+class Engine:
+    def __init__(
+        self,
+        plan: Plan,
+        network: SegmentationNetwork,
+        device: Device,
+        execution: Execution,
+        ranks: Ranks,
+        path: StepPath = PLAIN,
+    ) -> None:
+        self.plan, self.network, self.device, self.ranks = plan, network, device, ranks
+        self.execution, self.path = execution, path
+        self.loss = Loss(plan.loss, len(plan.labelling.classes))
+        device.place(self.loss)
+        self.loss_scale = LossScale(device.handle, execution.precision == "fp16")
+        self._lay_out(path)
+        self._buffers = list(network.train().buffers())
+        self._lr = torch.zeros((), device=device.handle)
+        self._is_halted = torch.zeros((), dtype=torch.bool, device=device.handle)
+        self.use(execution, path)
+
+    def use(self, execution: Execution, path: StepPath) -> None:
+        """Take the next steps in another way. What has been learned stays."""
+        self.free_graph()
+        self._is_warm = False
+        if execution.precision != self.execution.precision:
+            self.loss_scale = LossScale(self.device.handle, execution.precision == "fp16")
+        if path.fused != self.path.fused:
+            moments = self.optimizer.state_dict()
+            self.network.zero_grad()
+            del self.optimizer
+            self._lay_out(path)
+            self.optimizer.load_state_dict(moments)
+        self.execution, self.path = execution, path
+        self.network.use_checkpointing(execution.checkpoint_activations)
+        self._forward: Callable[[Tensor], Tensor] = self.network
+        self._loss_sums: Callable[[Tensor, Tensor], Tensor] = self.loss.sums
+        if path.compiled:
+            self._forward = torch.compile(self.network, dynamic=False)
+            self._loss_sums = torch.compile(self.loss.sums, dynamic=False)
+
+    def _lay_out(self, path: StepPath) -> None:
+        self.device.place(self.network, channels_last=path.fused)
+        self.network.fuse_norms(path.fused)
+        self.weights = dict([*self.network.named_parameters(), *self.loss.named_parameters()])
+        hidden = self.network.hidden_filters()
+        self.optimizer = Optimizer(self.plan.recipe, list(self.weights.values()), hidden)
+
+    def launch(self, batch: Batch, lr: float) -> Callable[[], StepResult]:
+        """Queue a step. The function waits for it, and gives its result.
+
+        A step that is not sound changes nothing, and nor does any after it until `carry_on`.
+        """
+        self._lr.fill_(lr)
+        numbers = self._replay(batch) if self.path.captured else self.take_step(batch)
+        download = self.device.download_later(numbers)
+
+        def read() -> StepResult:
+            loss, norm, scale, *norms = download().tolist()
+            vanished = tuple(
+                name.removesuffix(".weight")
+                for (name, weight), own in zip(self.weights.items(), norms, strict=True)
+                if own < VANISHED_NORM and weight.ndim > 1
+            )
+            return StepResult(loss, lr, norm, scale, vanished)
+
+        return read
+
+    def carry_on(self) -> None:
+        self._is_halted.fill_(False)
+
+    def step(self, batch: Batch, lr: float) -> StepResult:
+        """One step on its own, waited for."""
+        self.carry_on()
+        return self.launch(batch, lr)()
+
+    @contextmanager
+    def dry_run(self) -> Iterator[None]:
+        """Inside, steps do all their work and leave their gradient, but change nothing."""
+        was_halted = self._is_halted.clone()
+        self._is_halted.fill_(True)
+        try:
+            yield
+        finally:
+            self._is_halted.copy_(was_halted)
+
+    def free_graph(self) -> None:
+        """Give up the memory that a captured step holds. The next step is captured again."""
+        self._graph: tuple[Batch, Callable[[], Tensor]] | None = None
+
+    def _replay(self, batch: Batch) -> Tensor:
+        if self._graph is None:
+            fixed = Batch(batch.images.clone(), batch.labels.clone(), batch.cases)
+            if not self._is_warm:
+                with self.dry_run():
+                    self.device.warm_up(lambda: self.take_step(fixed))
+                self._is_warm = True
+            self._graph = fixed, self.device.capture(lambda: self.take_step(fixed))
+        fixed, replay = self._graph
+        fixed.images.copy_(batch.images)
+        fixed.labels.copy_(batch.labels)
+        return replay()
+
+    def take_step(self, batch: Batch) -> Tensor:
+        """A step's work. Gives the loss, the gradient's norm, the scale, and each weight's norm."""
+        with self.restoring_statistics() as keep_statistics_if:
+            loss, scale = self.compute_gradients(batch), self.loss_scale.value
+            gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+            norms = torch.stack(torch._foreach_norm(gradients)) / scale
+            norm = torch.linalg.vector_norm(norms)
+            numbers = torch.cat([torch.stack([loss, norm, scale]), norms])
+
+            is_live = loss.isfinite() & ~self._is_halted
+            is_applied = is_live & norm.isfinite()
+            has_overflowed = is_live & ~is_applied & (scale > FLOOR)
+            clipping = (self.plan.recipe.clip_norm / (norm + 1e-6)).clamp(max=1)
+            self.optimizer.step(self._lr, clipping / scale, is_applied)
+            self.loss_scale.update(is_applied, has_overflowed)
+            self._is_halted.copy_(~(is_applied | has_overflowed))
+            keep_statistics_if(is_applied)
+        return numbers
+
+    def compute_gradients(self, batch: Batch) -> Tensor:
+        """Leave the whole batch's gradient, times the loss scale, in `grad`, and return the loss.
+
+        The loss is a function of sums over samples. Its slope at their totals is found first,
+        and then sent back through each part of the batch.
+        """
+        self.optimizer.gradient.zero_()
+        first, *rest = batch.split(self.execution.micro_batch)
+
+        def look_ahead() -> tuple[Tensor, Tensor]:
+            with torch.no_grad(), self.restoring_statistics() if rest else nullcontext():
+                previews = [self._preview(part) for part in rest]
+            sums = self._sums(first)
+            return sums, sum(previews, sums.detach())
+
+        def send_back() -> Tensor:
+            seen = self._backward(first_sums, slope)
+            return sum((self._backward(self._sums(part), slope) for part in rest), seen)
+
+        first_sums, expected = self.ranks.together(look_ahead)
+        totals = self.ranks.sum(expected.clone()).requires_grad_()
+        (slope,) = torch.autograd.grad(self.loss(totals) * self.loss_scale.value, totals)
+        loss: Tensor = self.loss(self.ranks.sum(self.ranks.together(send_back)))
+        self.ranks.sum(self.optimizer.gradient)
+        if loss.requires_grad:  # The loss's own weights are learned.
+            (loss * self.loss_scale.value).backward()
+        return loss.detach()
+
+    def gradient(self) -> dict[str, Tensor]:
+        """The last step's gradient on the host, by weight, without the loss scale."""
+        scale = float(self.loss_scale.value)
+        return {n: w.grad.cpu() / scale for n, w in self.weights.items() if w.grad is not None}
+
+    @contextmanager
+    def restoring_statistics(self) -> Iterator[Callable[[Tensor], None]]:
+        """Put BatchNorm's statistics back at the end, unless the yielded function keeps them."""
+        saved = [(buffer, buffer.clone()) for buffer in self._buffers]
+
+        def keep_if(condition: Tensor) -> None:
+            saved[:] = [(buffer, buffer.where(condition, before)) for buffer, before in saved]
+
+        try:
+            yield keep_if
+        finally:
+            for buffer, value in saved:
+                buffer.copy_(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "network": self.network.state_dict(),
+            "loss": self.loss.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.loss_scale.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self.loss.load_state_dict(state["loss"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.loss_scale.load_state_dict(state["scaler"])
+
+    def _sums(self, part: Batch) -> Tensor:
+        with self._offloading():
+            with self.device.autocast(self.execution.precision):
+                logits = self._forward(part.images)
+            return self._loss_sums(logits, part.labels)
+
+    def _preview(self, part: Batch) -> Tensor:
+        return self._sums(part) if self.plan.loss.batch_dice else self.loss.label_sums(part.labels)
+
+    def _backward(self, sums: Tensor, slope: Tensor) -> Tensor:
+        # Checkpointing runs each stage again, and BatchNorm would count its batch twice.
+        with (
+            self.restoring_statistics() if self.execution.checkpoint_activations else nullcontext()
+        ):
+            sums.backward(slope)
+        return sums.detach()
+
+    def _offloading(self) -> AbstractContextManager[None]:
+        if not self.execution.offload_activations:
+            return nullcontext()
+        host = self.device.host
+        return torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: tensor.detach().to(host if tensor.ndim > 1 else tensor.device),
+            lambda tensor: tensor.to(self.device.handle),
+        )

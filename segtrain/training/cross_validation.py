@@ -1,0 +1,100 @@
+"""The folds of a cross-validation: their one plan, and their pooled result.
+
+Folds may be separate jobs that run at once, so planning and pooling hold the parent run's lock.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+
+from segtrain.config import Config, apply_overrides, dump_config, load_config
+from segtrain.dataset.dataset_stats import DatasetStats, measure_dataset
+from segtrain.dataset.splits import fold_count, without_fixed_validation
+from segtrain.discovery.cases import Dataset
+from segtrain.errors import InputError, refuse_errors
+from segtrain.events import Note, WarningLog, announce
+from segtrain.files import write_text
+from segtrain.plan import Plan
+from segtrain.planning.planner import make_plan
+from segtrain.planning.transfer import read_source
+from segtrain.runs.folder import Run
+from segtrain.runs.resuming import changed_keys, refuse_other_config, refuse_other_data
+from segtrain.runs.status import Status
+from segtrain.training.run import Trainer
+from segtrain.validation.held_out import pool_folds
+from segtrain.validation.reporting import Result
+
+
+def cross_validate(
+    trainer: Trainer, run: Run, config: Config, dataset: Dataset, restart: bool
+) -> Result:
+    if config.data.fold == "all":
+        raise InputError("--cv holds each fold out in turn, and data.fold is `all`. Drop one.")
+    dataset, ranks, log = without_fixed_validation(dataset), trainer.ranks, trainer.log
+    count = fold_count(dataset, config.data.folds)
+    measure = cache(lambda number: measure_dataset(_for_fold(config, number), dataset, log))
+
+    def shared_plan() -> Plan:
+        """That of the folds trained so far, or a new one. With one plan, they predict together."""
+        with run.locked(wait=True):
+            if restart and (not config.is_one_fold or run.checkpoint.exists()):
+                for fold in run.folds():
+                    with fold.locked():  # Refuses if a fold is being trained.
+                        pass
+                run.set_aside(log)
+            for number in range(max(count, len(run.folds()))):
+                if run.fold(number).checkpoint.exists() and not (
+                    restart and number == config.data.fold
+                ):
+                    refuse_other_config(run, config, ignoring=frozenset(["data.fold"]))
+                    return _earlier_plan(run, config, number, measure(number))
+            return _new_plan(trainer, run, config, count, measure(config.data.fold))
+
+    plan = ranks.from_leader(shared_plan)
+    for number in [config.data.fold] if config.is_one_fold else range(count):
+        log(Note(f"Fold {number}, of 0 to {count - 1}."))
+        own = replace(trainer, log=WarningLog(log), shared_plan=plan)
+        fold, restarts = run.fold(number), restart and config.is_one_fold
+        result = own.train(fold, _for_fold(config, number), partial(measure, number), restarts)
+    return ranks.from_leader(lambda: _pool(run, count, log)) or result
+
+
+def _for_fold(config: Config, number: object) -> Config:
+    return apply_overrides(config, [f"data.fold={number}"])
+
+
+def _earlier_plan(run: Run, config: Config, trained_fold: int, stats: DatasetStats) -> Plan:
+    # Other cases would make other folds, and the pooled result would mix the two.
+    refuse_errors(stats.findings)
+    refuse_other_data(run.fold(trained_fold), _for_fold(config, trained_fold), stats.cohort)
+    write_text(run.config, dump_config(config))
+    return run.read_plan()
+
+
+def _new_plan(trainer: Trainer, run: Run, config: Config, folds: int, stats: DatasetStats) -> Plan:
+    log = trainer.log
+    announce(stats.findings, log)
+    if run.plan.exists():  # Another job has just made it.
+        before, plan = load_config(run.config), run.read_plan()
+        is_same = before.train == config.train and plan.labelling == stats.labelling
+        if is_same and set(changed_keys(before, config)) <= {"data.fold"}:
+            return plan
+    source = read_source(config, log)
+    plan = make_plan(config, stats, trainer.device, log, source, trainer.ranks.count)
+    write_text(run.config, dump_config(config))
+    Status(warnings=tuple(log.warnings)).write(run)  # for the reports, which any job may write
+    run.write_plan(plan.replace(split=None))
+    for fold in run.folds()[folds:]:  # Planned for, under another data.folds, but never begun.
+        with suppress(OSError):
+            fold.folder.rmdir()
+    for number in range(folds):
+        run.fold(number).folder.mkdir(exist_ok=True)
+    return plan
+
+
+def _pool(run: Run, folds: int, log: WarningLog) -> Result | None:
+    with run.locked(wait=True):
+        if left := [f"fold_{n}" for n in range(folds) if not run.fold(n).metrics.exists()]:
+            log(Note(f"The pooled result waits for {', '.join(left)}."))
+            return None
+        return pool_folds(run, log)

@@ -1,0 +1,135 @@
+"""What a run starts from: its data, plan and memory, and its checkpoint if it has one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from segtrain.config import Config, dump_config
+from segtrain.dataset.cache import CachedCase, fill_cache
+from segtrain.dataset.dataset_stats import DatasetStats, cache_folder
+from segtrain.device import Device
+from segtrain.errors import InputError
+from segtrain.events import Note, OnEvent, announce
+from segtrain.files import write_text
+from segtrain.model.building import seeded_network
+from segtrain.model.modelfile import Model
+from segtrain.model.network import SegmentationNetwork
+from segtrain.plan import Plan, format_axes
+from segtrain.planning.memory_fit import MemoryFit, fit_to_memory, memory_setting
+from segtrain.planning.planner import make_plan
+from segtrain.planning.transfer import read_source, reuse_weights
+from segtrain.runs.budget import Budget, State
+from segtrain.runs.folder import Run
+from segtrain.runs.resuming import refuse_other_config, refuse_other_data
+from segtrain.training.checkpoint import Checkpoint, read_checkpoint
+from segtrain.units import format_duration
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the leader works out, and every rank starts from."""
+
+    run: Run
+    config: Config
+    dataset_stats: DatasetStats
+    plan: Plan
+    state: State
+    fit: MemoryFit
+    saved: Checkpoint | None
+    source: Model | None  # to fine-tune
+
+    def network(self, on_event: OnEvent) -> SegmentationNetwork:
+        """With the weights that training goes on from."""
+        network = seeded_network(self.plan.network, self.plan.seed)
+        if self.saved:
+            try:
+                network.load_state_dict(self.saved.engine["network"])
+            except RuntimeError as error:
+                raise InputError(
+                    f"{self.run.checkpoint} holds another network than {self.run.plan} describes. "
+                    "Restore this run's own, or start again with --restart."
+                ) from error
+        elif self.source:
+            reuse_weights(network, self.plan, self.source, on_event)
+        return network
+
+    def fill_cache(self, on_event: OnEvent) -> dict[str, CachedCase]:
+        stats, folder, align = self.dataset_stats, cache_folder(self.config), self.config.data.align
+        cases = stats.cases((*stats.split.train, *stats.split.val))
+        return fill_cache(folder, cases, stats.case_stats, self.plan, align, on_event)
+
+
+def prepare(
+    run: Run,
+    config: Config,
+    measure_data: Callable[[], DatasetStats],
+    device: Device,
+    ranks: int,
+    on_event: OnEvent,
+    restart: bool,
+    shared_plan: Plan | None = None,
+) -> Start:
+    """Refuse all that can be refused, and only then write to the run's folder."""
+    saved = None if restart else _saved_checkpoint(run, config)
+    state = State(budget=Budget.of(config.train))
+    state = saved.state.with_budget(state.budget) if saved else state
+    stats = measure_data()
+    announce(stats.findings, on_event)
+    source = None if saved else read_source(config, on_event)
+    if saved:
+        refuse_other_data(run, config, stats.cohort)
+        plan = run.read_plan()
+    elif shared_plan:
+        plan = shared_plan.replace(split=stats.cohort)
+    else:
+        plan = make_plan(config, stats, device, on_event, source, ranks)
+    earlier = None
+    if saved and saved.setting == memory_setting(config.engine, device, ranks):
+        earlier = saved.execution
+    fit = fit_to_memory(plan, config.engine, device, ranks, earlier)
+    start = Start(run, config, stats, plan, state, fit, saved, source)
+    on_event(Note(_describe(plan, state, saved)))
+    if not state.is_finished:
+        start.fill_cache(on_event)
+
+    if restart:
+        run.set_aside(on_event)
+    write_text(run.config, dump_config(config))
+    if not saved:
+        run.write_plan(plan)
+    if not state.is_finished:
+        # Left from a smaller budget, these would pass for the result of this one.
+        run.metrics.unlink(missing_ok=True)
+    return start
+
+
+def _saved_checkpoint(run: Run, config: Config) -> Checkpoint | None:
+    if run.checkpoint.exists():
+        run.read_plan()  # A newer format is refused before anything else is read.
+        refuse_other_config(run, config)
+        return read_checkpoint(run.checkpoint)
+    if run.model.exists():
+        raise InputError(
+            f"{run.folder} has a model but no checkpoint to go on from. Use --restart, which "
+            "moves it aside, or give this run another name with name=NAME."
+        )
+    return None
+
+
+def _describe(plan: Plan, state: State, saved: Checkpoint | None) -> str:
+    if saved and state.is_finished:
+        return f"This run has spent its budget of {state.budget}. Give a larger one to go on."
+    if saved and state.budget != saved.state.budget:
+        return (
+            f"The budget has grown to {state.budget}. Resuming at step {state.step}, with the "
+            "learning rate warmed up again."
+        )
+    if saved:
+        return f"Resuming at step {state.step}, after {format_duration(round(state.seconds))}."
+    network, split = plan.network, plan.split
+    assert split is not None
+    return (
+        f"{len(split.train)} cases to train on and {len(split.val)} held out. "
+        f"{'2.5D' if network.slices else '3D'} U-Net of {network.stages[0].features} to "
+        f"{network.stages[-1].features} features, {plan.recipe.batch_size} patches of "
+        f"{format_axes(plan.patch)} a step, for {state.budget}."
+    )

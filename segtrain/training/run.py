@@ -1,0 +1,164 @@
+"""One run, from its start to a model file and its validation."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from segtrain.config import Config
+from segtrain.dataset.dataset_stats import DatasetStats, cache_folder
+from segtrain.device import Device
+from segtrain.errors import join_truncated
+from segtrain.events import Note, WarningEvent, WarningLog
+from segtrain.files import read_text
+from segtrain.inference.segmenter import Segmenter
+from segtrain.model.modelfile import Model, write_model
+from segtrain.model.network import SegmentationNetwork
+from segtrain.patches.batches import Batches
+from segtrain.patches.sampling import Sampler
+from segtrain.plan import Plan
+from segtrain.planning.footprint import estimate_footprint
+from segtrain.planning.memory_fit import memory_setting
+from segtrain.runs.budget import State
+from segtrain.runs.folder import Run
+from segtrain.runs.history import History, open_tensorboard
+from segtrain.runs.status import Status
+from segtrain.step.distributed import Ranks
+from segtrain.step.engine import Engine
+from segtrain.step.execution import PLAIN
+from segtrain.step.tuning import Choice, Tuner
+from segtrain.training.checkpoint import Checkpoint, write_checkpoint
+from segtrain.training.loop import Loop
+from segtrain.training.preparation import Start, prepare
+from segtrain.training.recovery import Recovery
+from segtrain.units import format_bytes
+from segtrain.validation.held_out import validate_run
+from segtrain.validation.reporting import Result
+
+
+@dataclass(frozen=True)
+class Trainer:
+    device: Device
+    ranks: Ranks
+    log: WarningLog
+    shared_plan: Plan | None = None  # of a cross-validation, whose folds differ only in the split
+
+    def train(
+        self, run: Run, config: Config, measure_data: Callable[[], DatasetStats], restart: bool
+    ) -> Result:
+        """Do whatever the run still lacks: its plan, its steps, its model and its validation."""
+        ranks, where = self.ranks, (self.device, self.ranks.count, self.log)
+        with ExitStack() as stack:
+            ranks.from_leader(lambda: stack.enter_context(run.locked()))
+            start = ranks.from_leader(
+                lambda: prepare(run, config, measure_data, *where, restart, self.shared_plan)
+            )
+            start = replace(start, config=config)  # Another machine has paths of its own.
+            network = start.network(self.log)
+            if not start.state.is_finished:
+                self._take_steps(start, network)
+            return ranks.from_leader(lambda: self._finish(start, network.cpu()))
+
+    def _take_steps(self, start: Start, network: SegmentationNetwork) -> None:
+        device, settings = self.device, start.config.engine
+        training, held_out = self._samplers(start)
+        self.ranks.from_leader(lambda: self._check_validation(start, network, held_out))
+        device.tune(start.fit.execution.precision, not start.plan.network.slices, self.log)
+        engine = Engine(start.plan, network, device, start.fit.execution, self.ranks)
+        if start.saved:
+            engine.load_state_dict(start.saved.engine)
+        board = None
+        if settings.tensorboard and self.ranks.leads:
+            board = open_tensorboard(start.run.folder / "tensorboard", start.state.step)
+        history = History(list(start.saved.history) if start.saved else [], self.log, board)
+
+        def save(state: State) -> None:
+            self.ranks.from_leader(lambda: self._save(start, state, engine, history))
+
+        with closing(history), closing(Batches(training, device)) as batches:
+            recovery = Recovery(engine, batches, start.fit.fallbacks, self.log)
+            peak_bytes = self._choose_path(start, recovery)
+            if not device.is_cpu:
+                batches.move_to_device(device.room_bytes - peak_bytes, self.log)
+            loop = Loop(recovery, training, held_out, history, save, settings.save_every, self.log)
+            loop.run(start.state)
+
+    def _samplers(self, start: Start) -> tuple[Sampler, Sampler]:
+        plan, split = start.plan, start.dataset_stats.split
+        cached = start.fill_cache(self.log)  # Another machine fills its own.
+        for number, name in enumerate(plan.labelling.names):
+            if lost := [case.id for case in cached.values() if number in case.header.lost]:
+                found = f"{name} is too small for the working grid, or lies in the empty border"
+                remedy = "If it is small, set a finer data.spacing."
+                self.log(WarningEvent(f"{join_truncated(lost)}: {found}. {remedy}"))
+        sampler = partial(Sampler, plan=plan, rank=self.ranks.rank, ranks=self.ranks.count)
+        return sampler([cached[c] for c in split.train]), sampler([cached[c] for c in split.val])
+
+    def _check_validation(
+        self, start: Start, network: SegmentationNetwork, held_out: Sampler
+    ) -> None:
+        """A validation that cannot fit must fail now, and not after a day of training."""
+        if held_out.cases:
+            segmenter = self._segmenter(start, [Model(held_out.plan, network)])
+            segmenter.check_memory(held_out.shapes.max(0).tolist())
+            self.log(Note("There is enough memory to validate the largest held-out scan."))
+
+    def _choose_path(self, start: Start, recovery: Recovery) -> int:
+        """Tune, and confirm the memory's estimate with real tensors. Gives a step's peak bytes."""
+        engine, state, fit = recovery.engine, start.state, start.fit
+
+        def dry_run() -> int:
+            self.device.reset_peak()
+            with engine.dry_run():
+                engine.launch(recovery.batch(state.step), lr=0.0)()
+            return self.device.peak_bytes() or 0
+
+        def tune() -> Choice | None:
+            tuner = Tuner(engine, recovery.batch(state.step), self.log, start.config.engine.compile)
+            return tuner.tune_for_run(state, cache_folder(start.config) / "paths")
+
+        footprint, peak_bytes = fit.footprint, recovery.retrying(dry_run)
+        if choice := recovery.retrying(tune):
+            self.log(Note(str(choice)))
+            peak_bytes = recovery.retrying(dry_run)
+        if (engine.execution, engine.path) != (fit.execution, PLAIN):
+            footprint = estimate_footprint(start.plan, engine.execution, self.device, engine.path)
+        memory = f"an estimated {format_bytes(footprint.peak)}"
+        if peak_bytes:
+            memory = f"{format_bytes(peak_bytes)} ({memory})"
+        self.log(Note(f"Training on {self.device.name}: {engine.execution}, in {memory}."))
+        engine.execution.warn_if_split(start.plan, self.ranks.count, self.log)
+        return footprint.peak
+
+    def _save(self, start: Start, state: State, engine: Engine, history: History) -> None:
+        run, count = start.run, self.ranks.count
+        earlier_warnings = Status.read(run).warnings if start.saved else ()
+        history.write(run.history)
+        Status(
+            steps=state.step,
+            skipped_steps=state.skipped_steps,
+            seconds=state.seconds,
+            device=f"{count} x {self.device.name}" if count > 1 else self.device.name,
+            execution=str(engine.execution),
+            warnings=tuple(dict.fromkeys([*earlier_warnings, *self.log.warnings])),
+        ).write(run)
+        setting = memory_setting(start.config.engine, self.device, count)
+        checkpoint = Checkpoint(state, engine.execution, setting, engine.state_dict(), history.rows)
+        # Last, because nothing is written again once a checkpoint says that the run has ended.
+        write_checkpoint(run.checkpoint, checkpoint)
+
+    def _finish(self, start: Start, network: SegmentationNetwork) -> Result:
+        run, stats = start.run, start.dataset_stats
+        if start.state.is_finished and run.model.exists() and run.metrics.exists():
+            return Result(run.folder, run.validation, json.loads(read_text(run.metrics)))
+        trained_on = {stats.case_stats[case].image_digest for case in stats.split.train}
+        trained_on |= start.source.trained_on if start.source else set()
+        write_model(run.model, Model(start.plan, network, frozenset(trained_on)))
+        self.device.release_memory()
+        segmenter, choose = partial(self._segmenter, start), self.shared_plan is None
+        return validate_run(run, run.validation, segmenter, self.log, choose_filter=choose)
+
+    def _segmenter(self, start: Start, models: Sequence[Model]) -> Segmenter:
+        precision = self.device.precision(start.config.engine.precision)
+        return Segmenter(models, self.device, precision, self.log, scratch=start.run.folder)

@@ -1,0 +1,50 @@
+"""`segtrain plan`: what `train` would do, why, and where the memory goes."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from segtrain.config import Config
+from segtrain.dataset.dataset_stats import measure_dataset
+from segtrain.device import Device, find_device
+from segtrain.discovery.finder import find_cases
+from segtrain.events import OnEvent, announce
+from segtrain.inference.placement import window_bytes
+from segtrain.plan import Plan
+from segtrain.planning.memory_fit import MemoryFit, fit_to_memory
+from segtrain.planning.planner import make_plan
+from segtrain.planning.transfer import read_source
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    plan: Plan
+    device: Device
+    fit: MemoryFit
+
+    @property
+    def validation_window_bytes(self) -> int:
+        return window_bytes(self.plan, self.fit.execution.precision)
+
+    def to_json(self) -> dict[str, Any]:
+        device = self.device
+        return self.plan.model_dump(mode="json") | {
+            "device": {
+                "name": device.name,
+                "present": device.present,
+                "bytes": device.memory_bytes,
+            },
+            "execution": self.fit.execution.model_dump(),
+            "estimated_bytes": asdict(self.fit.footprint)
+            | {"room": device.room_bytes, "validation_window": self.validation_window_bytes},
+        }
+
+
+def plan(config: Config, on_event: OnEvent) -> PlanReport:
+    device = find_device(config.engine.device, config.engine.memory, on_event, may_be_absent=True)
+    dataset_stats = measure_dataset(config, find_cases(config.data), on_event)
+    announce(dataset_stats.findings, on_event)
+    source = read_source(config, on_event)
+    planned = make_plan(config, dataset_stats, device, on_event, source)
+    fit = fit_to_memory(planned, config.engine, device, ranks=1)
+    fit.execution.warn_if_split(planned, 1, on_event)
+    return PlanReport(planned, device, fit)
