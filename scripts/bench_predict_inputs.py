@@ -9,8 +9,9 @@ import torch
 from segtrain import plan as plans
 from segtrain.geometry import Grid, Volume
 from segtrain.io import write_image
+from segtrain.model.building import seeded_network
 from segtrain.model.modelfile import Model, write_model
-from segtrain.model.unet import LEAK, seeded_network
+from segtrain.model.unet import LEAK
 
 SPACING_MM, TARGET_MM = (0.8, 0.8, 1.0), 1.5
 AIR_HU, HU_A_CLASS, NOISE_HU = -1000, 40, 8

@@ -11,8 +11,9 @@ from segtrain.device import Device
 from segtrain.events import ignore_event
 from segtrain.geometry import Grid, Volume
 from segtrain.inference.segmenter import Segmenter
+from segtrain.model.building import seeded_network
 from segtrain.model.modelfile import Model, write_model
-from segtrain.model.unet import LEAK, seeded_network
+from segtrain.model.unet import LEAK
 
 CT = plans.Scaling(low=-1000, high=1000, mean=0, deviation=100)
 CPU = Device(torch.device("cpu"), 2**30)

@@ -83,7 +83,8 @@ def train_until_killed(job, output, name, count):
         return replace(partial, path)
 
     def updating(*args):
-        if name == "update" and args[-1]:  # A dry run applies nothing.
+        # Neither the memory estimate's fake step nor a dry run applies anything.
+        if name == "update" and type(args[-1]) is torch.Tensor and args[-1]:
             count_down()
         return update(*args)
 

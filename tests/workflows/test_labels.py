@@ -45,7 +45,7 @@ def test_nested_regions_give_back_their_own_values_from_a_2_5d_model(root):
     for seed in range(3):
         sites.write_case(root, f"c{seed}", shaded(layers(seed), seed, levels), values[layers(seed)])
     classes = "data.classes={whole: [1, 2, 4], core: [1, 4], enhancing: 4}"
-    thin = "model.type=unet2.5d", "train.patch=16,16", "train.batch_size=8", "train.steps=100"
+    thin = "model.type=unet2.5d", "train.patch=16,16", "train.batch_size=8", "train.steps=160"
     result = trained(root, classes, *thin)
     [case] = result.metrics["cases"]
     mask = load(result.folder / "masks" / f"{case['case']}.nii.gz")
@@ -83,7 +83,7 @@ def test_unlabelled_voxels_are_neither_learned_as_background_nor_scored(root):
         sites.write_case(root, f"c{seed}", shaded(np.minimum(mask, 1), seed), labels)
     with pytest.raises(InputError, match=r"set data\.ignore: -1"):
         trained(root)
-    result = trained(root, "data.ignore=-1")
+    result = trained(root, "data.ignore=-1", "train.steps=110")
     [case] = result.metrics["cases"]
     mask = load(result.folder / "masks" / f"{case['case']}.nii.gz")
     truth = load(root / "masks" / f"{case['case']}.nii.gz")
