@@ -1,5 +1,5 @@
-# A 2.5D U-Net on whole CT series of up to 1,000 slices: the job that trains, and then runs out of
-# memory in validation. Point data.root at a Decathlon or nnU-Net folder, or add patterns:
+# A 2.5D U-Net on whole CT series of up to 1,000 slices, which validation streams a slab at a time.
+# Point data.root at a Decathlon or nnU-Net folder, or add patterns:
 #   data.images="{patient}/CT/image" data.labels="{patient}/CT_mask.nii.gz" data.table=cases.csv
 data:
   root: abdomen_ct

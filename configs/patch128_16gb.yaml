@@ -1,5 +1,5 @@
-# 128^3 patches on a 16 GB card: the job that runs out of memory in the backward pass. The engine
-# takes the fastest execution that fits engine.memory, and the gradient is the same in each.
+# 128^3 patches on a 16 GB card. If the whole batch does not fit engine.memory, training takes a
+# fallback that gives the same gradient.
 data:
   root: scans
 model:
