@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from itertools import combinations
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
@@ -150,9 +150,9 @@ class LossConfig(Section):
     """A number for each term of the loss, or `learned`."""
 
     def _conflicts(self) -> Conflicts:
-        weights, terms = self.weights, 2 if self.type in ("dice_ce", "dice_focal") else 1
+        weights, terms = self.weights, 2 if self.type in get_args(plan.TwoTermLoss) else 1
         if weights == "learned" and terms == 1:
-            remedy = "Use dice_ce or dice_focal, or leave the weights out."
+            remedy = f"Use {' or '.join(get_args(plan.TwoTermLoss))}, or leave the weights out."
             yield "weights", f"`learned` balances two terms, and {self.type} has one. {remedy}"
         if isinstance(weights, tuple) and (len(weights) != terms or not any(weights)):
             remedy = f"Give a number for each term of {self.type}, which has {terms}"

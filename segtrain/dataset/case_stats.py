@@ -142,7 +142,7 @@ def _stats_path(case: Case, reading: MaskReading, cache: Path) -> Path:
         [case.images, case.labels],
         [wanted, reading.ignore, reading.align, reading.names_first],
     )
-    return cache / "surveys" / f"{short_hash([STATS_VERSION, files, stats, *how])}.json"
+    return cache / "statistics" / f"{short_hash([STATS_VERSION, files, stats, *how])}.json"
 
 
 def _digest(array: Array, dtype: np.typing.DTypeLike) -> str:

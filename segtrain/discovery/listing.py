@@ -9,11 +9,11 @@ from pathlib import Path
 
 from segtrain.errors import InputError
 from segtrain.io import find_scans, is_junk, is_mask, is_scan, scan_files, split_selector
-from segtrain.io.names import ITK_SUFFIXES, NIFTI_SUFFIXES
+from segtrain.io.names import VOLUME_SUFFIXES
 
 # Below this many entries, trying every name is cheaper than an index.
 SMALL_FOLDER = 64
-_SUFFIXES = (*NIFTI_SUFFIXES, *ITK_SUFFIXES, ".dcm", ".dicom", ".ima")
+_SUFFIXES = (*VOLUME_SUFFIXES, ".dcm", ".dicom", ".ima")
 
 
 class Listings:

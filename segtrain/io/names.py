@@ -9,6 +9,7 @@ from segtrain.files import safe_name
 
 NIFTI_SUFFIXES = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img")
 ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
+VOLUME_SUFFIXES = NIFTI_SUFFIXES + ITK_SUFFIXES
 DICOM_SUFFIXES = (".seg.dcm", ".rtstruct.dcm", ".dcm", ".dicom", ".ima")
 
 JUNK_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
@@ -20,7 +21,7 @@ def suffix_among(path: Path, suffixes: Iterable[str]) -> str:
 
 
 def volume_suffix(path: Path) -> str:
-    return suffix_among(path, NIFTI_SUFFIXES + ITK_SUFFIXES)
+    return suffix_among(path, VOLUME_SUFFIXES)
 
 
 def is_junk(name: str) -> bool:
@@ -45,7 +46,7 @@ def scan_stem(path: Path) -> str:
     """A scan's name without its suffix, and with its selector."""
     base, selector = split_selector(path)
     name = base.resolve().name if base.name in ("", "..") else base.name
-    suffix = suffix_among(base, NIFTI_SUFFIXES + ITK_SUFFIXES + DICOM_SUFFIXES)
+    suffix = suffix_among(base, VOLUME_SUFFIXES + DICOM_SUFFIXES)
     stem = name[: len(name) - len(suffix)]
     return safe_name(f"{stem}_{selector}") if selector else stem
 

@@ -1,8 +1,12 @@
 """All that the rest of segtrain knows of a network."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from segtrain.model.norm import GroupNorm
 from segtrain.plan import Network
@@ -27,12 +31,20 @@ class SegmentationNetwork(nn.Module, ABC):
 
     def hidden_filters(self) -> list[nn.Parameter]:
         """For Muon: the convolutions' weights, less the first, the transposed ones and the head."""
-        convolutions = [m for m in self.modules() if isinstance(m, (nn.Conv2d, nn.Conv3d))]
-        return [m.weight for m in convolutions[1:-1] if isinstance(m.weight, nn.Parameter)]
+        body = [module for module in self.modules() if module not in set(self.head.modules())]
+        convolutions = [m for m in body if isinstance(m, (nn.Conv2d, nn.Conv3d))]
+        return [m.weight for m in convolutions[1:] if isinstance(m.weight, nn.Parameter)]
 
     def use_checkpointing(self, is_on: bool) -> None:
         """Whether each stage's activations are computed again in the backward pass."""
         self._checkpoints_stages = is_on
+
+    def run_stage(self, stage: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`forward` calls each stage through this, so that it can be checkpointed."""
+        if self._checkpoints_stages and torch.is_grad_enabled():
+            stage = partial(checkpoint, stage, use_reentrant=False, preserve_rng_state=False)
+        result: Tensor = stage(*inputs)
+        return result
 
     def fuse_norms(self, fused: bool) -> None:
         """Whether each instance norm and its activation run as one operator, in Triton."""

@@ -8,7 +8,6 @@ from monai.networks.blocks.dynunet_block import UnetResBlock, get_conv_layer
 from monai.networks.layers.factories import Norm
 from monai.networks.layers.utils import get_norm_layer
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from segtrain.model.network import SegmentationNetwork
 from segtrain.model.norm import GroupNorm, normalise_and_activate
@@ -40,21 +39,13 @@ class UNet(SegmentationNetwork):
         features = images.flatten(1, 2) if self.spec.slices else images
         skips = []
         for stage in self.encoder:
-            features = self._run(stage, features)
+            features = self.run_stage(stage, features)
             skips.append(features)
         skips.pop()
         for stage in reversed(self.decoder):
-            features = self._run(stage, features, skips.pop())
+            features = self.run_stage(stage, features, skips.pop())
         logits: Tensor = self.head(features)
         return logits.unsqueeze(2) if self.spec.slices else logits
-
-    def _run(self, stage: nn.Module, *inputs: Tensor) -> Tensor:
-        result: Tensor
-        if self._checkpoints_stages and torch.is_grad_enabled():
-            result = checkpoint(stage, *inputs, use_reentrant=False, preserve_rng_state=False)
-        else:
-            result = stage(*inputs)
-        return result
 
     def stages(self) -> dict[str, nn.Module]:
         halves = {"encoder": self.encoder, "decoder": self.decoder}

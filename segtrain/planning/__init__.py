@@ -1,1 +1,1 @@
-"""From a config and a statistics of the data to a plan with no `auto` left."""
+"""From a config and the data's statistics to a plan with no `auto` left."""

@@ -7,14 +7,14 @@ from monai import losses as monai
 from torch.nn import functional
 
 from segtrain.model.losses import IGNORED, LOSSES, Loss
-from segtrain.plan import LossType, Objective
+from segtrain.plan import LossType, Objective, TwoTermLoss
 
-TYPES = ["dice", "dice_ce", "generalized_dice", "dice_focal", "tversky"]
+TYPES = get_args(LossType)
 CLASSES = 3
 
 
 def make_loss(kind, activation, batch_dice=False, weights=None):
-    weights = weights or (1.0,) * (2 if kind in ("dice_ce", "dice_focal") else 1)
+    weights = weights or (1.0,) * (2 if kind in get_args(TwoTermLoss) else 1)
     spec = Objective(type=kind, activation=activation, batch_dice=batch_dice, weights=weights)
     return Loss(spec, CLASSES)
 
@@ -120,4 +120,5 @@ def test_a_learned_weight_is_bounded():
 
 
 def test_every_loss_that_a_config_can_name_is_in_the_table():
-    assert set(LOSSES) == set(get_args(LossType))
+    assert set(LOSSES) == set(TYPES)
+    assert {name for name in LOSSES if LOSSES[name].by_voxel} == set(get_args(TwoTermLoss))

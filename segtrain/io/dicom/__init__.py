@@ -1,1 +1,1 @@
-"""DICOM series, SEG and RTSTRUCT. `files` and `source` import without pydicom."""
+"""DICOM series, SEG and RTSTRUCT. `sniffing` and `source` import without pydicom."""
