@@ -38,7 +38,7 @@ def output_of(*arguments: object) -> subprocess.CompletedProcess[str]:
 
 def cuda_tests(folder: Path, small: bool) -> Iterator[str]:
     # The self-test is the next part.
-    done = output_of("-m", "pytest", "-q", "-m", "cuda", "-rf", "-k", "not test_on_a_real_card")
+    done = output_of("-m", "pytest", "-q", "-m", "cuda", "-rf", "tests/device")
     *lines, summary = done.stdout.splitlines() or done.stderr.splitlines()
     yield from (line for line in lines if line.startswith("FAILED"))
     yield summary if done.returncode == 0 else f"FAILED: {summary}"

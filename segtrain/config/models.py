@@ -141,7 +141,7 @@ class LossConfig(Section):
     """What training minimises."""
 
     type: plan.LossType = "dice_ce"
-    """The loss. dice_ce and dice_focal have two terms, the rest one."""
+    """The loss. Those that add a term by voxel to the overlap, such as dice_ce, have two."""
     activation: Literal[Auto, plan.Activation] = "auto"
     """Softmax, or sigmoid for one class and for classes that overlap."""
     batch_dice: Auto | bool = "auto"

@@ -99,6 +99,8 @@ class Cuda(Device):
 
         def replay() -> Tensor:
             graph.replay()
+            # The allocator waits only for this stream before it unmaps a dropped graph's memory.
+            self._capture_stream.wait_stream(torch.cuda.current_stream(self.handle))
             return result
 
         return replay
@@ -158,7 +160,6 @@ class Cuda(Device):
 
     def release_memory(self) -> None:
         gc.collect()  # A failed pass can leave tensors in cycles of frames.
-        torch.cuda.synchronize(self.handle)  # A graph that was dropped may still be running.
         torch.cuda.empty_cache()
 
 

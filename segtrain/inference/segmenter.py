@@ -38,6 +38,8 @@ LARGE_SCAN_VOXELS = 2**21  # Smaller scans are done before a progress bar could 
 
 
 class Segmenter:
+    """One or more models on a device. `segment` gives a scan's labels."""
+
     def __init__(
         self,
         models: Sequence[Model],

@@ -111,7 +111,7 @@ class Loss(nn.Module):
         return sums.vector()
 
     def label_sums(self, labels: Tensor) -> Tensor:
-        """The sums that need no network. Without batch Dice, they fix the loss's slope."""
+        """The sums that need no network. Without batch Dice, they fix the loss's derivative."""
         return self._counts(labels).vector()
 
     def forward(self, totals: Tensor) -> Tensor:
@@ -149,6 +149,6 @@ class Loss(nn.Module):
         loss: Tensor = 1 - self._terms.overlap(both, predicted, true).mean(-1)
         if not self._terms.by_voxel:
             # With nothing to overlap, the score is near 0 whatever is predicted, and has no
-            # slope. No voxel term is there to punish false positives, so their volume does.
+            # gradient. No voxel term is there to punish false positives, so their volume does.
             loss = loss + torch.where(true == 0, torch.log1p(predicted), 0).mean(-1) / 100
         return loss

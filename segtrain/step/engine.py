@@ -47,6 +47,8 @@ class StepResult:
 
 
 class Engine:
+    """A network with its loss and optimiser. `launch` takes a step."""
+
     def __init__(
         self,
         plan: Plan,
@@ -70,7 +72,6 @@ class Engine:
     def use(self, execution: Execution, path: StepPath) -> None:
         """Take the next steps in another way. What has been learned stays."""
         self.free_graph()
-        self._is_warm = False
         if execution.precision != self.execution.precision:
             self.loss_scale = LossScale(self.device.handle, execution.precision == "fp16")
         if path.fused != self.path.fused:
@@ -139,10 +140,9 @@ class Engine:
     def _replay(self, batch: Batch) -> Tensor:
         if self._graph is None:
             fixed = Batch(batch.images.clone(), batch.labels.clone(), batch.cases)
-            if not self._is_warm:
-                with self.dry_run():
-                    self.device.warm_up(lambda: self.take_step(fixed))
-                self._is_warm = True
+            # Each time: running out of memory is safer here than in the capture itself.
+            with self.dry_run():
+                self.device.warm_up(lambda: self.take_step(fixed))
             self._graph = fixed, self.device.capture(lambda: self.take_step(fixed))
         fixed, replay = self._graph
         fixed.images.copy_(batch.images)
@@ -158,6 +158,7 @@ class Engine:
             norm = torch.linalg.vector_norm(norms)
             numbers = torch.cat([torch.stack([loss, norm, scale]), norms])
 
+            # The device is halted in a dry run, and from a bad step until `carry_on`.
             is_live = loss.isfinite() & ~self._is_halted
             is_applied = is_live & norm.isfinite()
             has_overflowed = is_live & ~is_applied & (scale > FLOOR)
@@ -171,26 +172,26 @@ class Engine:
     def compute_gradients(self, batch: Batch) -> Tensor:
         """Leave the whole batch's gradient, times the loss scale, in `grad`, and return the loss.
 
-        The loss is a function of sums over samples. Its slope at their totals is found first,
-        and then sent back through each part of the batch.
+        The loss is a function of sums over samples. Its derivative at their totals is found
+        first, and then sent back through each part of the batch.
         """
         self.optimizer.gradient.zero_()
         first, *rest = batch.split(self.execution.micro_batch)
 
-        def look_ahead() -> tuple[Tensor, Tensor]:
+        def forward_pass() -> tuple[Tensor, Tensor]:
             with torch.no_grad(), self.restoring_statistics() if rest else nullcontext():
                 previews = [self._preview(part) for part in rest]
             sums = self._sums(first)
             return sums, sum(previews, sums.detach())
 
-        def send_back() -> Tensor:
-            seen = self._backward(first_sums, slope)
-            return sum((self._backward(self._sums(part), slope) for part in rest), seen)
+        def backward_pass() -> Tensor:
+            seen = self._backward(first_sums, derivative)
+            return sum((self._backward(self._sums(part), derivative) for part in rest), seen)
 
-        first_sums, expected = self.ranks.together(look_ahead)
+        first_sums, expected = self.ranks.together(forward_pass)
         totals = self.ranks.sum(expected.clone()).requires_grad_()
-        (slope,) = torch.autograd.grad(self.loss(totals) * self.loss_scale.value, totals)
-        loss: Tensor = self.loss(self.ranks.sum(self.ranks.together(send_back)))
+        (derivative,) = torch.autograd.grad(self.loss(totals) * self.loss_scale.value, totals)
+        loss: Tensor = self.loss(self.ranks.sum(self.ranks.together(backward_pass)))
         self.ranks.sum(self.optimizer.gradient)
         if loss.requires_grad:  # The loss's own weights are learned.
             (loss * self.loss_scale.value).backward()
@@ -238,12 +239,12 @@ class Engine:
     def _preview(self, part: Batch) -> Tensor:
         return self._sums(part) if self.plan.loss.batch_dice else self.loss.label_sums(part.labels)
 
-    def _backward(self, sums: Tensor, slope: Tensor) -> Tensor:
+    def _backward(self, sums: Tensor, derivative: Tensor) -> Tensor:
         # Checkpointing runs each stage again, and BatchNorm would count its batch twice.
         with (
             self.restoring_statistics() if self.execution.checkpoint_activations else nullcontext()
         ):
-            sums.backward(slope)
+            sums.backward(derivative)
         return sums.detach()
 
     def _offloading(self) -> AbstractContextManager[None]:

@@ -36,6 +36,8 @@ class _Pending:
 
 
 class Recovery:
+    """Launches steps, and redoes those that run out of memory or are not finite."""
+
     def __init__(
         self, engine: Engine, batches: Batches, fallbacks: list[Execution], on_event: OnEvent
     ) -> None:

@@ -39,6 +39,8 @@ from segtrain.validation.reporting import Result
 
 @dataclass(frozen=True)
 class Trainer:
+    """Trains runs on one device, together with any other ranks."""
+
     device: Device
     ranks: Ranks
     log: WarningLog
@@ -105,7 +107,7 @@ class Trainer:
             self.log(Note("There is enough memory to validate the largest held-out scan."))
 
     def _choose_path(self, start: Start, recovery: Recovery) -> int:
-        """Tune, and confirm the memory's estimate with real tensors. Gives a step's peak bytes."""
+        """Tune, and confirm the memory's estimate with real tensors. Gives the estimate."""
         engine, state, fit = recovery.engine, start.state, start.fit
 
         def dry_run() -> int:

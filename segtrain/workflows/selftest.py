@@ -271,7 +271,9 @@ def overflow_is_survived(bench: Bench) -> Outcome:
 
 def resuming_continues(bench: Bench) -> Outcome:
     execution, path = bench.executions()[0], bench.folder / "checkpoint.pt"
-    first, second = bench.engine(execution), bench.engine(execution)
+    first = bench.engine(execution, bench.fastest_path.replace(captured=False))
+    second = bench.engine(execution, bench.fastest_path)  # So a graph's update is compared too.
+    second.step(bench.batch(2), 0.0)
     first.step(bench.batch(0), 1e-3)
     state = State(budget=Budget.of(bench.config.train))
     write_checkpoint(path, Checkpoint(state, execution, "", first.state_dict(), []))

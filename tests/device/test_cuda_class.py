@@ -93,7 +93,8 @@ def test_a_capture_is_warmed_up_on_its_own_stream_with_waits_refused(card, calls
     assert calls == ["side waits for work", ("side", 0), ("side", "error"), "work waits for side"]
     calls.clear()
     assert card.capture(work)() == "result"
-    assert calls[1:] == ["capture on side", ("side", 0), "work waits for side", "replay"]
+    assert calls[1:4] == ["capture on side", ("side", 0), "work waits for side"]
+    assert calls[4:] == ["replay", "side waits for work"]
 
 
 @pytest.mark.parametrize("cause", ["CUDA out of memory", "operation not permitted"])

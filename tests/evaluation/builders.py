@@ -29,6 +29,9 @@ def case_score(case, *dice, group=None):
     def score(d):
         if d is None:
             return ClassScore("absent")
-        return ClassScore("found" if d else "missed", d, d / (2 - d), d, d, 9 - d, d, 4, 3, 1)
+        overlap = {"dice": d, "iou": d / (2 - d), "precision": d, "recall": d}
+        volumes = {"truth_ml": 4, "predicted_ml": 3, "volume_error_ml": 1}
+        outcome = "found" if d else "missed"
+        return ClassScore(outcome, hd95_mm=9 - d, surface_dice=d, **overlap, **volumes)
 
     return CaseScore(case, group or case, tuple(map(score, dice)))
