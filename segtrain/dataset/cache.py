@@ -2,85 +2,42 @@
 
 A case is two files, named by a hash of its content and its preprocessing, so runs and folds share
 them and an edited scan gets new ones. The `.bin` holds the fp16 image, the label codes and a
-sample of each class's voxel positions. The `.json` describes it, and is written last.
+sample of each class's voxel positions. The `.json` describes it and holds its checksum, and is
+written last.
 """
 
 import math
-import mmap
+import re
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from isal.isal_zlib import crc32
 from pydantic import ValidationError
 from scipy import ndimage
 
+from segtrain.dataset.cached_case import POSITIONS_A_CLASS, CachedCase, CacheHeader
 from segtrain.dataset.case_stats import CaseStats, short_hash
 from segtrain.dataset.images import read_image
 from segtrain.dataset.preprocessing import Frame, scaled_shape, working_slices
 from segtrain.dataset.regions import MaskReading, read_regions
 from segtrain.discovery.cases import Case
 from segtrain.errors import InputError
-from segtrain.events import OnEvent, Progress
-from segtrain.files import atomic_write, write_text
+from segtrain.events import Note, OnEvent, Progress, WarningEvent
+from segtrain.files import PARTIAL_PREFIX, atomic_write, write_text
 from segtrain.geometry import AXES, Array, Axis, working_axes
 from segtrain.labels import enclosing, look_up
-from segtrain.plan import Align, Frozen, Plan, Preprocessing, format_axes
+from segtrain.plan import Align, Plan, Preprocessing, format_axes
 from segtrain.threads import map_ahead
 from segtrain.units import format_bytes
 
-CACHE_VERSION = 1
-POSITIONS_A_CLASS = 1000
-POSITION_BYTES = 12  # three int32
-
-
-class CacheHeader(Frozen):
-    shape: tuple[int, ...]  # (channel, slice, row, column)
-    axes: tuple[Axis, ...]
-    spacing_mm: tuple[float, ...]
-    code_type: str
-    members: tuple[tuple[int, ...], ...]  # each code's classes
-    ignored: int | None
-    present: tuple[int, ...]  # the classes that have positions
-    lost: tuple[int, ...]  # the classes that the working grid is too coarse to hold
-    size_bytes: int
-
-
-@dataclass(frozen=True)
-class CachedCase:
-    """A preprocessed case on disk."""
-
-    id: str
-    path: Path
-    header: CacheHeader
-
-    def open(self) -> tuple[Array, Array]:
-        """The image and the codes.
-
-        The map closes with its last view, so a large data set holds no files open.
-        """
-        with self.path.open("rb", buffering=0) as file:
-            raw = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        shape, (codes_start, codes_end) = self.header.shape, self._codes_span
-        return (
-            raw[:codes_start].view(np.float16).reshape(shape),
-            raw[codes_start:codes_end].view(self.header.code_type).reshape(shape[1:]),
-        )
-
-    def position(self, class_number: int, sample: int) -> Array:
-        """One of the `POSITIONS_A_CLASS` voxels that were sampled from a class that is present."""
-        row = self.header.present.index(class_number) * POSITIONS_A_CLASS + sample
-        with self.path.open("rb", buffering=0) as file:
-            file.seek(self._codes_span[1] + row * POSITION_BYTES)
-            return np.frombuffer(file.read(POSITION_BYTES), np.int32)
-
-    @property
-    def _codes_span(self) -> tuple[int, int]:
-        channels, voxels = self.header.shape[0], math.prod(self.header.shape[1:])
-        start = 2 * channels * voxels
-        return start, start + np.dtype(self.header.code_type).itemsize * voxels
+CACHE_VERSION = 2
+# Past this size, the cache loses the cases that no run has used for this long.
+PRUNED_ABOVE_BYTES, PRUNED_AFTER_DAYS = 20 * 2**30, 30
 
 
 def working_geometry(stats: CaseStats, slice_axis: Axis) -> tuple[list[int], list[float]]:
@@ -102,27 +59,63 @@ def fill_cache(
     align: Align,
     on_event: OnEvent,
 ) -> dict[str, CachedCase]:
-    """Preprocess the cases that are not there yet. Several processes may do so at once."""
+    """Preprocess the cases that are missing or damaged. Several processes may do so at once."""
     recipe = [CACHE_VERSION, plan.preprocessing.model_dump(), plan.labelling.model_dump()]
     paths = {c.id: folder / f"{short_hash([case_stats[c.id].digest, recipe])}.bin" for c in cases}
-    headers = {case: _read_header(path) for case, path in paths.items()}
-    missing = [case for case in cases if headers[case.id] is None]
+
+    def rewrite(case: Case) -> CacheHeader:
+        on_event(WarningEvent(f"Files in {folder} were deleted or damaged, and are made again."))
+        return _write(paths[case.id], case, plan, align)
+
+    def verified(case: Case) -> CachedCase | None:
+        with suppress(OSError, ValidationError):
+            header_path = paths[case.id].with_suffix(".json")
+            header = CacheHeader.model_validate_json(header_path.read_bytes())
+            cached = CachedCase(case.id, paths[case.id], header, partial(rewrite, case))
+            with suppress(OSError):  # A cache may be read-only.
+                header_path.touch()  # for `prune`
+            return cached if cached.verify() else None
+        return None
+
+    found = {}
+    for done, cached in enumerate(map_ahead(verified, cases), start=1):
+        if cached:
+            found[cached.id] = cached
+        on_event(Progress("Checking the cache", done, len(cases)))
+    missing = [case for case in cases if case.id not in found]
     needed_bytes = sum(cached_bytes(case_stats[case.id], plan.preprocessing) for case in missing)
+    prune(folder, PRUNED_ABOVE_BYTES - needed_bytes, on_event)
     _require_room(folder, needed_bytes, [case_stats[case.id] for case in cases], plan.preprocessing)
 
     written = map_ahead(lambda case: _write(paths[case.id], case, plan, align), missing)
     for done, (case, header) in enumerate(zip(missing, written, strict=True), start=1):
-        headers[case.id] = header
+        found[case.id] = CachedCase(case.id, paths[case.id], header, partial(rewrite, case))
+        found[case.id].repair()
         on_event(Progress("Preprocessing", done, len(missing)))
-    return {case: CachedCase(case, paths[case], h) for case, h in headers.items() if h is not None}
+    return {case.id: found[case.id] for case in cases}
 
 
-def _read_header(path: Path) -> CacheHeader | None:
-    with suppress(OSError, ValidationError):
-        header = CacheHeader.model_validate_json(path.with_suffix(".json").read_bytes())
-        if path.stat().st_size == header.size_bytes:
-            return header
-    return None
+def prune(folder: Path, most_bytes: int, on_event: OnEvent) -> None:
+    """Remove long unused cases, the oldest first, until the cache is no larger than this.
+
+    Only files that are named as the cache names them are touched: the folder may hold others.
+    """
+    entries = []
+    for path in folder.glob("*.bin"):
+        if re.fullmatch(rf"({re.escape(PARTIAL_PREFIX)}\w{{8}}-)?[0-9a-f]{{24}}", path.stem):
+            with suppress(OSError):  # Another job may be pruning too.
+                files = [file for file in (path.with_suffix(".json"), path) if file.exists()]
+                entries.append((max(f.stat().st_mtime for f in files), path.stat().st_size, files))
+    excess_bytes, freed_bytes = sum(size for _, size, _ in entries) - most_bytes, 0
+    for used, size_bytes, files in sorted(entries):
+        if freed_bytes < excess_bytes and time.time() - used > PRUNED_AFTER_DAYS * 24 * 3600:
+            with suppress(OSError):
+                for file in files:
+                    file.unlink()
+                freed_bytes += size_bytes
+    if freed_bytes:
+        freed = format_bytes(freed_bytes)
+        on_event(Note(f"Removed {freed} from {folder}, unused for over {PRUNED_AFTER_DAYS} days."))
 
 
 def _require_room(
@@ -166,10 +159,11 @@ def _write(path: Path, case: Case, plan: Plan, align: Align) -> CacheHeader:
     codes = np.ascontiguousarray(frame.working_codes(labels.codes))
     positions = _sample_positions(codes, labels.members)
 
-    with atomic_write(path) as partial, partial.open("wb") as file:
+    checksum = 0
+    with atomic_write(path) as unfinished, unfinished.open("wb") as file:
         for array in (image, codes, *positions.values()):
             file.write(array.data)
-        size_bytes = file.tell()
+            checksum = crc32(array.data, checksum)
     header = CacheHeader(
         shape=image.shape,
         axes=frame.axes,
@@ -179,7 +173,7 @@ def _write(path: Path, case: Case, plan: Plan, align: Align) -> CacheHeader:
         ignored=labels.ignored,
         present=tuple(positions),
         lost=tuple(n for n in np.flatnonzero(labels.class_voxels).tolist() if n not in positions),
-        size_bytes=size_bytes,
+        crc32=checksum,
     )
     write_text(path.with_suffix(".json"), header.model_dump_json())
     return header

@@ -2,6 +2,8 @@
 
 import ctypes
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -15,13 +17,30 @@ def process_bytes() -> int:
 
 
 def free_host_bytes() -> int:
-    """Memory that this process can still take, within its container's limit if it has one."""
-    free = int(psutil.virtual_memory().available)
-    try:
-        with open("/sys/fs/cgroup/memory.max") as file:  # noqa: PTH123
-            return min(free, int(file.read()) - process_bytes())
-    except (OSError, ValueError):
-        return free
+    """Memory that this process can still take, within its container's or its job's limit."""
+    limits = [limit - process_bytes() for limit in cgroup_limits_bytes(Path("/"))]
+    return max(0, min([int(psutil.virtual_memory().available), *limits]))
+
+
+def cgroup_limits_bytes(root: Path) -> list[int]:
+    """The memory limits of this process's control group and of those above it, in v1 and v2.
+
+    Slurm limits a job, and runs the process some levels below. A container sees only its own.
+    """
+    limits = []
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            for level in (own, *own.parents):
+                with suppress(OSError, ValueError):  # "max" is no limit.
+                    limits.append(
+                        int((root / "sys/fs/cgroup" / controllers / level / name).read_text())
+                    )
+    return limits
 
 
 def keep_freed_memory() -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from segtrain.dataset.cached_case import repairing
 from segtrain.device import Device, is_out_of_memory
 from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.patches.crops import Crops, LabelCodes, ResidentCache, read_crops, resident_bytes
@@ -44,10 +45,10 @@ class Batches:
     def at(self, step: int, micro_batch: int) -> Batch:
         """The step's batch. It is augmented `micro_batch` samples at a time, to bound memory."""
         if self._resident:
-            samples = self.sampler.at(step)
+            samples = repairing(lambda: self.sampler.at(step))
             crops = self._resident.cut(samples)
         else:
-            samples, crops = self._read_ahead(step)
+            samples, crops = repairing(lambda: self._read_ahead(step))
         parts = []
         for start in range(0, len(samples.cases), micro_batch):
             rows = slice(start, start + micro_batch)
@@ -65,7 +66,7 @@ class Batches:
         if size_bytes > room_bytes:
             on_event(Note(stays))
             return
-        samples, expected = self._read(0)
+        samples, expected = repairing(lambda: self._read(0))
         try:
             resident = ResidentCache(self.sampler, self._codes, self._device, on_event)
             found = [crop.cpu() for crop in resident.cut(samples)]

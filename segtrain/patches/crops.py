@@ -5,12 +5,13 @@ mirrored as drawn, with zeros beyond the scan. In 2.5D, the codes are the middle
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from segtrain.dataset.cache import CacheHeader
+from segtrain.dataset.cached_case import CachedCase, CacheHeader, repairing
 from segtrain.device import Device
 from segtrain.events import OnEvent, Progress
 from segtrain.geometry import Array
@@ -64,12 +65,13 @@ def read_crops(sampler: Sampler, codes: LabelCodes, samples: Samples) -> Crops:
     images = np.zeros((count, plan.network.in_channels, *shape), np.float16)
     labels = np.zeros((count, 1, *label_shape), codes.dtype)
     for row, case in enumerate(samples.cases):
-        image, own_codes = sampler.cases[case].open()
         flipped = tuple(axis + 1 for axis in range(3) if samples.flips[row, axis])
-        source, target = _overlap(samples.corners[row], shape, own_codes.shape)
-        np.flip(images[row], flipped)[:, *target] = image[:, *source]
-        source, target = _overlap(samples.corners[row] + to_labels, label_shape, own_codes.shape)
-        np.flip(labels[row], flipped)[0, *target] = codes.by_case[case].take(own_codes[source])
+        corner = samples.corners[row]
+        with sampler.cases[case].opened() as (image, own_codes):
+            source, target = _overlap(corner, shape, own_codes.shape)
+            np.flip(images[row], flipped)[:, *target] = image[:, *source]
+            source, target = _overlap(corner + to_labels, label_shape, own_codes.shape)
+            np.flip(labels[row], flipped)[0, *target] = codes.by_case[case].take(own_codes[source])
     return torch.from_numpy(images), torch.from_numpy(labels)
 
 
@@ -103,12 +105,14 @@ class ResidentCache:
         self._images = torch.zeros(channels, length, dtype=torch.float16, device=device.handle)
         self._codes = torch.zeros(1, length, dtype=code_type, device=device.handle)
         for number, case in enumerate(sampler.cases):
-            image, own_codes = case.open()
-            for line, channel in zip(self._images, image, strict=True):
-                self._fill(line[self._starts[number] :], channel)
-            common_codes = look_up(codes.by_case[number], own_codes)
-            self._fill(self._codes[0, self._starts[number] :], common_codes)
+            repairing(partial(self._load, case, self._starts[number], codes.by_case[number]))
             on_event(Progress("Loading", number + 1, len(sampler.cases)))
+
+    def _load(self, case: CachedCase, start: int, common_codes: Array) -> None:
+        with case.opened() as (image, own_codes):
+            for line, channel in zip(self._images, image, strict=True):
+                self._fill(line[start:], channel)
+            self._fill(self._codes[0, start:], look_up(common_codes, own_codes))
 
     def _fill(self, line: Tensor, voxels: Array) -> None:
         for start in range(0, voxels.size, UPLOAD_VOXELS):

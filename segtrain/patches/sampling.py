@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from segtrain.dataset.cache import POSITIONS_A_CLASS, CachedCase
+from segtrain.dataset.cached_case import POSITIONS_A_CLASS, CachedCase
 from segtrain.geometry import Array
 from segtrain.patches.augment import AugmentParams, draw_augmentation, keeps_to_planes
 from segtrain.plan import Plan

@@ -1,21 +1,25 @@
 """The run folder: where things are in it, who may write to it, and how to find one."""
 
+import errno
+import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from segtrain.errors import InputError, SegtrainError
-from segtrain.events import Note, OnEvent, WarningEvent
+from segtrain.events import Note, OnEvent, WarningEvent, log_event
 from segtrain.files import PARTIAL_PREFIX, read_text, write_text
 from segtrain.plan import Plan
 
 DEFAULT_OUTPUT = Path("runs")
 SET_ASIDE = ".old-"
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 @dataclass(unsafe_hash=True)
@@ -47,11 +51,36 @@ class Run:
     def write_plan(self, plan: Plan) -> None:
         write_text(self.plan, plan.model_dump_json(indent=2) + "\n")
 
+    def read_metrics(self) -> dict[str, Any] | None:
+        """None if they are missing or damaged."""
+        with suppress(OSError, ValueError):
+            metrics = json.loads(self.metrics.read_bytes())
+            if isinstance(metrics, dict) and {"mean_dice", "classes", "cases"} <= metrics.keys():
+                return metrics
+        return None
+
+    def keeper(self, on_event: OnEvent) -> Callable[[], None]:
+        """A function that puts the config and the plan back as they are now, if they have gone.
+
+        Without them, a folder that was renamed or deleted in mid-run could not be resumed.
+        """
+        texts = {path: read_text(path) for path in (self.config, self.plan)}
+
+        def restore() -> None:
+            for path, text in texts.items():
+                if not (path.exists() and path.stat().st_size):
+                    write_text(path, text)
+                    found = f"{self.folder} was moved or emptied while it was in use"
+                    on_event(WarningEvent(f"{found}. The run goes on there, and is whole again."))
+
+        return restore
+
     @contextmanager
-    def locked(self, wait: bool = False) -> Iterator[None]:
+    def locked(self, on_event: OnEvent = log_event, wait: bool = False) -> Iterator[None]:
         """Hold the run against other processes. The lock ends with its process, even on a kill."""
         # Beside the folder and not in it, so that the folder can be moved while it is held.
-        lock = FileLock(self.folder.with_name(f".{self.folder.name}.lock"))
+        # A marker file in its place would outlive a kill, and block the requeued job.
+        lock = FileLock(self.folder.with_name(f".{self.folder.name}.lock"), fallback_to_soft=False)
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=wait)
@@ -61,9 +90,12 @@ class Run:
                 "this run another name with name=NAME."
             ) from None
         except OSError as error:
-            raise SegtrainError(
-                f"cannot write to {self.folder.parent}: {error.strerror}. Set output=FOLDER."
-            ) from error
+            if error.errno not in NO_LOCKS:
+                raise SegtrainError(
+                    f"cannot write to {self.folder.parent}: {error.strerror}. Set output=FOLDER."
+                ) from error
+            found = f"The file system of {self.folder.parent} has no locks"
+            on_event(WarningEvent(f"{found}, so take care not to train one run twice at once."))
         try:
             pattern = f"{PARTIAL_PREFIX}*"
             for leftover in (*self.folder.glob(pattern), *self.validation.rglob(pattern)):
@@ -119,4 +151,7 @@ def model_files(path: Path, on_event: OnEvent) -> list[Path]:
         )
     if unfinished:
         on_event(WarningEvent(f"Not finished, and so left out: {', '.join(unfinished)}."))
+    whole = run if run.folds() else Run(path.parent)
+    if parts[0] in whole.folds() and not whole.metrics.exists():
+        on_event(Note("Folds choose together whether to remove strays, so masks may yet change."))
     return [part.model for part in parts if part.model.exists()]

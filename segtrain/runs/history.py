@@ -46,21 +46,23 @@ def steady_growth_bytes(memory_bytes: Sequence[float]) -> float | None:
 class History:
     """A row holds the mean loss of the steps since the row before."""
 
-    def __init__(self, rows: list[Row], on_event: OnEvent, board: Any = None) -> None:
+    def __init__(
+        self, rows: list[Row], on_event: OnEvent, board: Any = None, losses: Sequence[float] = ()
+    ) -> None:
         self.rows = rows
         self._on_event = on_event
         self._board = board
-        self._losses: list[float] = []
+        self.losses = list(losses)
         self._watch_from = len(rows)  # Another process had another baseline.
         self._said: set[str] = set()
 
     def note_loss(self, loss: float) -> None:
         if math.isfinite(loss):
-            self._losses.append(loss)
+            self.losses.append(loss)
 
     def add_row(self, row: Row) -> None:
-        row = {**row, "loss": statistics.fmean(self._losses) if self._losses else None}
-        self._losses.clear()
+        row = {**row, "loss": statistics.fmean(self.losses) if self.losses else None}
+        self.losses.clear()
         self.rows.append(row)
         for name, value in row.items():
             if self._board and value is not None and name != "step":

@@ -3,6 +3,7 @@
 import io
 import pickle
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ class Checkpoint:
     setting: str  # the device and engine settings that the execution was chosen for
     engine: dict[str, Any]
     history: list[Row]
+    losses: Sequence[float] = ()  # since the history's last row
+    source_trained_on: frozenset[str] | None = None  # in fine-tuning, the source's image digests
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -41,6 +44,8 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "setting": checkpoint.setting,
         "engine": engine,
         "history": checkpoint.history,
+        "losses": list(checkpoint.losses),
+        "source_trained_on": sorted(checkpoint.source_trained_on or ()),
     }
     # Through memory, because torch's own writer hides a full disk behind a RuntimeError.
     torch.save(contents, buffer := io.BytesIO())
@@ -55,12 +60,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 raise zipfile.BadZipFile("a checksum does not match")
         contents = torch.load(path, map_location="cpu", weights_only=True)
         check_format(contents["format_version"], path)
+        inherited = contents.get("source_trained_on")
         return Checkpoint(
             State(**contents["state"]),
             Execution(**contents["execution"]),
             contents["setting"],
             contents["engine"],
             contents["history"],
+            contents.get("losses", ()),
+            None if inherited is None else frozenset(inherited),
         )
     except (
         zipfile.BadZipFile,

@@ -36,26 +36,29 @@ def cross_validate(
 
     def shared_plan() -> Plan:
         """That of the folds trained so far, or a new one. With one plan, they predict together."""
-        with run.locked(wait=True):
+        with run.locked(log, wait=True):
             if restart and (not config.is_one_fold or run.checkpoint.exists()):
                 for fold in run.folds():
-                    with fold.locked():  # Refuses if a fold is being trained.
+                    with fold.locked(log):  # Refuses if a fold is being trained.
                         pass
                 run.set_aside(log)
             for number in range(max(count, len(run.folds()))):
                 if run.fold(number).checkpoint.exists() and not (
                     restart and number == config.data.fold
                 ):
-                    refuse_other_config(run, config, ignoring=frozenset(["data.fold"]))
+                    refuse_other_config(run.fold(number), config, frozenset(["data.fold"]))
                     return _earlier_plan(run, config, number, measure(number))
             return _new_plan(trainer, run, config, count, measure(config.data.fold))
 
     plan = ranks.from_leader(shared_plan)
+    restore = run.keeper(log) if ranks.leads else None
     for number in [config.data.fold] if config.is_one_fold else range(count):
         log(Note(f"Fold {number}, of 0 to {count - 1}."))
         own = replace(trainer, log=WarningLog(log), shared_plan=plan)
         fold, restarts = run.fold(number), restart and config.is_one_fold
         result = own.train(fold, _for_fold(config, number), partial(measure, number), restarts)
+        if restore:
+            restore()
     return ranks.from_leader(lambda: _pool(run, count, log)) or result
 
 
@@ -68,7 +71,10 @@ def _earlier_plan(run: Run, config: Config, trained_fold: int, stats: DatasetSta
     refuse_errors(stats.findings)
     refuse_other_data(run.fold(trained_fold), _for_fold(config, trained_fold), stats.cohort)
     write_text(run.config, dump_config(config))
-    return run.read_plan()
+    plan = run.fold(trained_fold).read_plan().replace(split=None)
+    if not run.plan.exists():
+        run.write_plan(plan)
+    return plan
 
 
 def _new_plan(trainer: Trainer, run: Run, config: Config, folds: int, stats: DatasetStats) -> Plan:
@@ -93,8 +99,8 @@ def _new_plan(trainer: Trainer, run: Run, config: Config, folds: int, stats: Dat
 
 
 def _pool(run: Run, folds: int, log: WarningLog) -> Result | None:
-    with run.locked(wait=True):
-        if left := [f"fold_{n}" for n in range(folds) if not run.fold(n).metrics.exists()]:
+    with run.locked(log, wait=True):
+        if left := [f"fold_{n}" for n in range(folds) if not run.fold(n).read_metrics()]:
             log(Note(f"The pooled result waits for {', '.join(left)}."))
             return None
         return pool_folds(run, log)

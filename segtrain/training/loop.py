@@ -1,19 +1,21 @@
 """The training loop."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from segtrain.dataset.cached_case import CacheError
 from segtrain.device import process_bytes
 from segtrain.errors import Interrupted
 from segtrain.events import OnEvent, Progress, WarningEvent
 from segtrain.patches.sampling import Sampler
 from segtrain.runs.budget import State
 from segtrain.runs.history import History, is_recorded
+from segtrain.signals import deferred_signals
 from segtrain.step.engine import StepResult
 from segtrain.training.monitor import score_patches
 from segtrain.training.recovery import Recovery
-from segtrain.training.signals import deferred_signals
 
 VALIDATIONS = 10
 BACKGROUND_WARNING_FROM = 0.5  # of the budget; before that, finding nothing is normal
@@ -37,20 +39,35 @@ class Loop:
         started, saved_at = time.perf_counter() - state.seconds, state.seconds
         with deferred_signals() as own_signals:
             while not state.is_finished:
-                results = self.recovery.step(state.step, state.lr(recipe))
+                with self._saving_if_the_cache_is_lost(state):
+                    results = self.recovery.step(state.step, state.lr(recipe))
                 seconds, signals = self._agree(time.perf_counter() - started, own_signals)
                 before, state = state, state.advanced(seconds)
                 validates = _tenth(state) > _tenth(before)
                 is_due = seconds - saved_at >= self.save_every_seconds
                 if validates or is_due or signals:
                     results |= self.recovery.finish()
-                state = self._record(state, results, validates)
+                with self._saving_if_the_cache_is_lost(state):
+                    state = self._record(state, results, validates)
                 if signals or state.is_finished or (is_due and results[before.step].applied):
                     self.save(state)
                     saved_at = seconds
                 if signals:
                     message = f"Saved at step {state.step}. Run the same command to resume."
                     raise Interrupted(message, signals[0])
+
+    @contextmanager
+    def _saving_if_the_cache_is_lost(self, state: State) -> Iterator[None]:
+        try:
+            yield
+        except CacheError as error:
+            if self.recovery.engine.ranks.count > 1:  # The others are in the middle of a step.
+                raise
+            state = state.replace(step=min(self.recovery.drop_unlaunched(), default=state.step))
+            self.save(self._record(state, self.recovery.finish(), validates=False))
+            raise CacheError(
+                f"{error} Saved at step {state.step}. Restore the data, and run the same command."
+            ) from error
 
     def _agree(self, seconds: float, signals: list[int]) -> tuple[float, list[int]]:
         """The leader's clock, and every rank's signals."""

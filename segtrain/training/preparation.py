@@ -1,14 +1,17 @@
 """What a run starts from: its data, plan and memory, and its checkpoint if it has one."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from segtrain.config import Config, dump_config
-from segtrain.dataset.cache import CachedCase, fill_cache
+from segtrain.dataset.cache import fill_cache
+from segtrain.dataset.cached_case import CachedCase
 from segtrain.dataset.dataset_stats import DatasetStats, cache_folder
 from segtrain.device import Device
 from segtrain.errors import InputError
-from segtrain.events import Note, OnEvent, announce
+from segtrain.events import Note, OnEvent, announce, ignore_event
 from segtrain.files import write_text
 from segtrain.model.building import seeded_network
 from segtrain.model.modelfile import Model
@@ -51,6 +54,17 @@ class Start:
         elif self.source:
             reuse_weights(network, self.plan, self.source, on_event)
         return network
+
+    @cached_property
+    def source_trained_on(self) -> frozenset[str]:
+        """The digests of the images that a fine-tuned model saw before this run."""
+        if self.saved and self.saved.source_trained_on is not None:
+            return self.saved.source_trained_on
+        source = self.source
+        if self.saved:  # Format 1 did not keep them.
+            with suppress(InputError):
+                source = read_source(self.config, ignore_event)
+        return source.trained_on if source else frozenset()
 
     def fill_cache(self, on_event: OnEvent) -> dict[str, CachedCase]:
         stats, folder, align = self.dataset_stats, cache_folder(self.config), self.config.data.align

@@ -58,6 +58,12 @@ class Recovery:
         """Wait for every step that has been launched."""
         return self._read_results(leaving=0)
 
+    def drop_unlaunched(self) -> list[int]:
+        """After a failure to launch: forget the steps that were asked for and not taken."""
+        steps = [pending.step for pending in self._pending if pending.read is None]
+        self._pending = deque(pending for pending in self._pending if pending.read)
+        return steps
+
     def batch(self, step: int) -> Batch:
         engine = self.engine
         return engine.ranks.together(lambda: self._batches.at(step, engine.execution.micro_batch))

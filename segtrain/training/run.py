@@ -1,19 +1,17 @@
 """One run, from its start to a model file and its validation."""
 
-import json
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from segtrain.config import Config
 from segtrain.dataset.dataset_stats import DatasetStats, cache_folder
 from segtrain.device import Device
-from segtrain.errors import join_truncated
+from segtrain.errors import InputError, join_truncated
 from segtrain.events import Note, WarningEvent, WarningLog
-from segtrain.files import read_text
 from segtrain.inference.segmenter import Segmenter
-from segtrain.model.modelfile import Model, write_model
+from segtrain.model.modelfile import Model, read_model, write_model
 from segtrain.model.network import SegmentationNetwork
 from segtrain.patches.batches import Batches
 from segtrain.patches.sampling import Sampler
@@ -52,7 +50,7 @@ class Trainer:
         """Do whatever the run still lacks: its plan, its steps, its model and its validation."""
         ranks, where = self.ranks, (self.device, self.ranks.count, self.log)
         with ExitStack() as stack:
-            ranks.from_leader(lambda: stack.enter_context(run.locked()))
+            ranks.from_leader(lambda: stack.enter_context(run.locked(self.log)))
             start = ranks.from_leader(
                 lambda: prepare(run, config, measure_data, *where, restart, self.shared_plan)
             )
@@ -64,6 +62,7 @@ class Trainer:
 
     def _take_steps(self, start: Start, network: SegmentationNetwork) -> None:
         device, settings = self.device, start.config.engine
+        restore = start.run.keeper(self.log) if self.ranks.leads else lambda: None
         training, held_out = self._samplers(start)
         self.ranks.from_leader(lambda: self._check_validation(start, network, held_out))
         device.tune(start.fit.execution.precision, not start.plan.network.slices, self.log)
@@ -73,10 +72,11 @@ class Trainer:
         board = None
         if settings.tensorboard and self.ranks.leads:
             board = open_tensorboard(start.run.folder / "tensorboard", start.state.step)
-        history = History(list(start.saved.history) if start.saved else [], self.log, board)
+        rows, losses = (start.saved.history, start.saved.losses) if start.saved else ([], ())
+        history = History(list(rows), self.log, board, losses)
 
         def save(state: State) -> None:
-            self.ranks.from_leader(lambda: self._save(start, state, engine, history))
+            self.ranks.from_leader(lambda: self._save(start, state, engine, history, restore))
 
         with closing(history), closing(Batches(training, device)) as batches:
             recovery = Recovery(engine, batches, start.fit.fallbacks, self.log)
@@ -133,8 +133,16 @@ class Trainer:
         engine.execution.warn_if_split(start.plan, self.ranks.count, self.log)
         return footprint.peak
 
-    def _save(self, start: Start, state: State, engine: Engine, history: History) -> None:
+    def _save(
+        self,
+        start: Start,
+        state: State,
+        engine: Engine,
+        history: History,
+        restore: Callable[[], None],
+    ) -> None:
         run, count = start.run, self.ranks.count
+        restore()
         earlier_warnings = Status.read(run).warnings if start.saved else ()
         history.write(run.history)
         Status(
@@ -146,20 +154,32 @@ class Trainer:
             warnings=tuple(dict.fromkeys([*earlier_warnings, *self.log.warnings])),
         ).write(run)
         setting = memory_setting(start.config.engine, self.device, count)
-        checkpoint = Checkpoint(state, engine.execution, setting, engine.state_dict(), history.rows)
+        checkpoint = Checkpoint(
+            state,
+            engine.execution,
+            setting,
+            engine.state_dict(),
+            history.rows,
+            history.losses,
+            start.source_trained_on,
+        )
         # Last, because nothing is written again once a checkpoint says that the run has ended.
         write_checkpoint(run.checkpoint, checkpoint)
 
     def _finish(self, start: Start, network: SegmentationNetwork) -> Result:
         run, stats = start.run, start.dataset_stats
-        if start.state.is_finished and run.model.exists() and run.metrics.exists():
-            return Result(run.folder, run.validation, json.loads(read_text(run.metrics)))
+        if start.state.is_finished and (metrics := run.read_metrics()):
+            with suppress(InputError):  # A damaged model file is written again.
+                read_model(run.model)
+                return Result(run.folder, run.validation, metrics)
         trained_on = {stats.case_stats[case].image_digest for case in stats.split.train}
-        trained_on |= start.source.trained_on if start.source else set()
-        write_model(run.model, Model(start.plan, network, frozenset(trained_on)))
+        model = Model(start.plan, network, start.source_trained_on | trained_on)
         self.device.release_memory()
-        segmenter, choose = partial(self._segmenter, start), self.shared_plan is None
-        return validate_run(run, run.validation, segmenter, self.log, choose_filter=choose)
+        segmenter = partial(self._segmenter, start)
+        if self.shared_plan is None:
+            return validate_run(run, run.validation, segmenter, self.log, unwritten=model)
+        write_model(run.model, model)
+        return validate_run(run, run.validation, segmenter, self.log)
 
     def _segmenter(self, start: Start, models: Sequence[Model]) -> Segmenter:
         precision = self.device.precision(start.config.engine.precision)

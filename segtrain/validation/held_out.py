@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from segtrain.config import load_config
 from segtrain.dataset.case_stats import image_digest
 from segtrain.discovery.cases import Case
 from segtrain.discovery.finder import find_cases
@@ -13,15 +14,16 @@ from segtrain.inference.segmenter import Segmenter
 from segtrain.io import Scan
 from segtrain.labels import LabelMap
 from segtrain.model.modelfile import Model, read_model, write_model
+from segtrain.runs.budget import Budget
 from segtrain.runs.folder import Run
 from segtrain.runs.resuming import stored_config
 from segtrain.validation.reporting import Result, publish
 from segtrain.validation.scoring import CaseScorer, Predict, Scores
 
 
-def held_out_cases(run: Run) -> list[Case]:
-    """The cases that the run, or each of its finished folds, did not train on."""
-    if not (ids := list(_owners(run))):
+def held_out_cases(run: Run, parts: Sequence[Run] = ()) -> list[Case]:
+    """The cases that these parts of the run did not train on: by default, all that have a model."""
+    if not (ids := list(_owners(parts or _finished(run)))):
         return []
     remedy = f"If the data has moved, correct data.root in {run.config}, or use --data."
     try:
@@ -39,9 +41,9 @@ def _finished(run: Run) -> list[Run]:
     return [part for part in run.folds() or [run] if part.model.exists()]
 
 
-def _owners(run: Run) -> dict[str, Run]:
+def _owners(parts: Sequence[Run]) -> dict[str, Run]:
     """Each held-out case's id, and the run or fold that held it out."""
-    splits = {part: part.read_plan().split for part in _finished(run)}
+    splits = {part: part.read_plan().split for part in parts}
     return {case: part for part, split in splits.items() if split for case in split.val}
 
 
@@ -52,19 +54,23 @@ def validate_run(
     log: WarningLog,
     *,
     preview: bool = False,
-    choose_filter: bool = False,
+    unwritten: Model | None = None,
 ) -> Result:
-    """Predict each held-out case with the model that did not train on it, and score them all."""
-    owners = _owners(run)
+    """Predict each held-out case with the model that did not train on it, and score them all.
+
+    A model that has just been trained is `unwritten`. The scores choose its component filter, and
+    only then is its file written, so that the file is final when it appears.
+    """
+    owners = _owners([run] if unwritten else _finished(run))
     loaded: dict[Run, Segmenter] = {}
 
     def predict(case: Case, scan: Scan) -> LabelMap:
         if (part := owners[case.id]) not in loaded:
             loaded.clear()
-            loaded[part] = make_segmenter([read_model(part.model)])
+            loaded[part] = make_segmenter([unwritten or read_model(part.model)])
         return loaded[part].segment(scan.volume)
 
-    return _validate(run, folder, predict, log, preview, choose_filter)
+    return _validate(run, folder, predict, log, preview, unwritten is not None, unwritten)
 
 
 def warn_of_trained_on(seen: Sequence[str], count: int, on_event: OnEvent) -> None:
@@ -73,9 +79,17 @@ def warn_of_trained_on(seen: Sequence[str], count: int, on_event: OnEvent) -> No
         on_event(WarningEvent(f"{found}, so the scores are higher than new scans will get."))
 
 
+def _warn_of_unlike_budgets(folds: Sequence[Run], on_event: OnEvent) -> None:
+    budgets = {fold.folder.name: Budget.of(load_config(fold.config).train) for fold in folds}
+    if len(set(budgets.values())) > 1:
+        found = ", ".join(f"{name} {budget}" for name, budget in budgets.items())
+        remedy = "Train them all with the largest before you report the pooled score."
+        on_event(WarningEvent(f"The folds have unlike budgets: {found}. {remedy}"))
+
+
 def pool_folds(run: Run, log: WarningLog) -> Result:
     """Score the masks that the folds saved, together, and choose the filter on them all."""
-    labelling, owners = run.read_plan().labelling, _owners(run)
+    labelling, owners = run.read_plan().labelling, _owners(_finished(run))
 
     def saved(case: Case, scan: Scan) -> LabelMap:
         return CaseScorer(labelling, "world", owners[case.id].validation, log).saved(case, scan)
@@ -87,14 +101,22 @@ def pool_folds(run: Run, log: WarningLog) -> Result:
 
 
 def _validate(
-    run: Run, folder: Path, predict: Predict, log: WarningLog, preview: bool, choose_filter: bool
+    run: Run,
+    folder: Path,
+    predict: Predict,
+    log: WarningLog,
+    preview: bool,
+    choose_filter: bool,
+    unwritten: Model | None = None,
 ) -> Result:
     plans, trained_on = {}, {}
-    for part in _finished(run):
-        model = read_model(part.model)
+    parts = [run] if unwritten else _finished(run)
+    _warn_of_unlike_budgets(parts, log)
+    for part in parts:
+        model = unwritten or read_model(part.model)
         # A fine-tuned model has also seen all that its source saw.
         plans[part], trained_on[part] = model.plan, model.trained_on
-    plan, cases, owners = next(iter(plans.values())), held_out_cases(run), _owners(run)
+    plan, cases, owners = next(iter(plans.values())), held_out_cases(run, parts), _owners(parts)
     scorer = CaseScorer(plan.labelling, stored_config(run).data.align, folder, log, preview)
     largest_only = () if choose_filter else plan.largest_component_only
     scores: Scores | None = None
@@ -114,7 +136,7 @@ def _validate(
         log(Note(f"Keeping only the largest component helps, and is now done, for: {names}."))
         scores = scorer.score(cases, scorer.saved, largest_only)
     for part, own in plans.items():
-        if choose_filter and own.largest_component_only != largest_only:
+        if unwritten or (choose_filter and own.largest_component_only != largest_only):
             chosen = own.replace(largest_component_only=largest_only)
-            write_model(part.model, replace(read_model(part.model), plan=chosen))
+            write_model(part.model, replace(unwritten or read_model(part.model), plan=chosen))
     return publish(scorer, run.folder, scores, largest_only, scorer.saved)

@@ -65,7 +65,7 @@ def validate(
 
     if data is None:
         # With another folder for the results, the run is only read, and may be read-only.
-        with Run(path).locked() if folder.resolve().parent == path.resolve() else nullcontext():
+        with Run(path).locked(log) if folder.resolve().parent == path.resolve() else nullcontext():
             return validate_run(Run(path), folder, make_segmenter, log, preview=preview)
     segmenter = make_segmenter(models)
     largest_only = segmenter.largest_component_only

@@ -43,7 +43,8 @@ def filling(root, *overrides):
 def cached(root, *overrides, case="c0"):
     """The image (channel, i, j, k) and the class numbers from 1 (i, j, k), as training has them."""
     own = fill_cache(*filling(root, *overrides))[case]
-    image, codes = own.open()
+    with own.opened() as arrays:
+        image, codes = map(np.array, arrays)
     numbers = np.array([classes[0] + 1 if classes else 0 for classes in own.header.members])
     return image.transpose(0, 3, 2, 1).astype(np.float32), numbers[codes].T
 

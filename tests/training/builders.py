@@ -11,6 +11,7 @@ from segtrain.device import Device
 from segtrain.events import Note, Progress, WarningEvent
 from segtrain.model.building import seeded_network
 from segtrain.model.losses import IGNORED, term_count
+from segtrain.model.modelfile import write_model
 from segtrain.patches.batches import Batch
 from segtrain.plan import (
     Channel,
@@ -203,7 +204,12 @@ def config_of(job, output, *overrides):
 
 def train_only(config, on_event=None, **options):
     """`train`, less the final validation and its report, which take longer than these runs."""
-    with mock.patch.object(training_run, "validate_run"):
+
+    def only_write(run, *_, unwritten=None):
+        if unwritten:
+            write_model(run.model, unwritten)
+
+    with mock.patch.object(training_run, "validate_run", only_write):
         train(config, on_event=Events() if on_event is None else on_event, **options)
     return Run(config.output / config.name)
 
