@@ -22,11 +22,17 @@ def select_cases(
     candidates: list[Candidate], data: DataConfig
 ) -> tuple[tuple[Case, ...], list[Finding]]:
     """The candidates that are wanted and whole, as cases, and findings about the others."""
+    unlisted = [candidate.id for candidate in candidates if candidate.lacks == "row"]
+    candidates = [candidate for candidate in candidates if candidate.lacks != "row"]
     for column in data.exclude:
         _require_column("data.exclude", column, candidates)
     if data.group:
         _require_column("data.group", data.group, candidates)
     kept, findings = _without_excluded(candidates, data.exclude)
+    if unlisted:
+        source = data.table.name if data.table else "dataset.json"
+        message = f"Left out, as {source} does not list them: {join_truncated(unlisted)}."
+        findings.append(Finding("note", message))
     findings += _unpaired(kept)
     by_id = defaultdict(list)
     for candidate in kept:
@@ -113,17 +119,25 @@ def _case(candidate: Candidate, file_stem: str, group: str | None) -> Case:
 
 
 def _shared_masks(cases: tuple[Case, ...]) -> Iterator[Finding]:
-    users = defaultdict(list)
+    users: dict[Path, list[tuple[Case, str]]] = defaultdict(list)
     for case in cases:
-        if isinstance(case.labels, Path):
-            users[case.labels].append(case)
-    shared = [(path, own) for path, own in users.items() if len({c.group for c in own}) > 1]
+        files = {"": case.labels} if isinstance(case.labels, Path) else case.labels or {}
+        for name, path in files.items():
+            users[path].append((case, name))
+    shared = []
+    for path, own in users.items():
+        if len({name for _, name in own}) > 1:
+            uses = " and ".join(f"the class {name} of {case.id}" for case, name in own)
+            remedy = "Rename the files, so that no id is the start of another."
+            yield Finding("error", f"{path} fits data.labels as {uses}.", remedy)
+        elif len({case.group for case, _ in own}) > 1:
+            shared.append((path, [case.id for case, _ in own]))
     if shared:
-        path, own = shared[0]
+        path, names = shared[0]
         others = f" So are {len(shared) - 1} other masks." if len(shared) > 1 else ""
         yield Finding(
             "warning",
-            f"{path} is the mask of several cases: {join_truncated(c.id for c in own)}.{others}",
+            f"{path} is the mask of several cases: {join_truncated(names)}.{others}",
             "Correct data.labels, or keep such cases together with data.group.",
         )
 
@@ -139,7 +153,6 @@ def _missing_class_files(cases: tuple[Case, ...], data: DataConfig) -> Iterator[
             yield Finding(
                 "warning",
                 f"There is no file of the class {name} for {join_truncated(without)}, "
-                "so it counts as "
-                "absent there.",
+                "so it counts as absent there.",
                 "If it was only not labelled, list those cases in data.exclude.",
             )

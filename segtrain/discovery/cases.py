@@ -22,7 +22,7 @@ class Candidate:
     labels: LabelFiles = None
     place: str = ""  # the table row, if any
     problems: list[str] = field(default_factory=list)  # errors, unless the case is excluded
-    lacks: str | None = None  # "mask" or "image", of a file that only a pattern asked for
+    lacks: Literal["mask", "image", "row"] | None = None  # left out for that, with no error
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from segtrain.discovery.dataset_json import (
     read_declaration,
     read_splits,
 )
+from segtrain.discovery.joining import join_table
 from segtrain.discovery.layouts import declared_candidates, plain_patterns
 from segtrain.discovery.listing import Listings, exists
 from segtrain.discovery.pairing import pair_files
@@ -78,7 +79,7 @@ def _candidates(
             f"pattern, or give a table with the column `{missing[:-1]}`."
         )
     candidates = _layout_candidates(root, declaration, table)
-    return _joined(candidates, table) if table else candidates
+    return join_table(candidates, table) if table else candidates
 
 
 def _root_of_paths(root: Path, table: Table, column: str) -> Path:
@@ -103,26 +104,6 @@ def _layout_candidates(
         f"It is no Decathlon or nnU-Net folder, nor images/ beside labels/.{columns} "
         f"Set data.images and data.labels, or run `segtrain init {root}`."
     )
-
-
-def _joined(candidates: list[Candidate], table: Table) -> list[Candidate]:
-    """The cases of a layout that a table names, in whichever column holds their ids."""
-    by_id = {candidate.id: candidate for candidate in candidates}
-    hits = {key: sum(row.cells[key] in by_id for row in table.rows) for key in table.columns}
-    column = max(hits, key=hits.__getitem__)
-    if not hits[column]:
-        raise InputError(
-            f"no column of {table.path} holds case ids, such as {candidates[0].id!r}. "
-            "Add one, or set data.images and data.labels."
-        )
-    joined = []
-    for row in table.rows:
-        name = row.cells[column] or table.place(row)
-        found = by_id.get(name) or Candidate(name, problems=["the folder has no such case"])
-        if found.lacks:
-            found = replace(found, problems=[*found.problems, f"its {found.lacks} is missing"])
-        joined.append(replace(found, fields=row.cells, place=table.place(row), lacks=None))
-    return joined
 
 
 def _given_folds(

@@ -1,6 +1,8 @@
 """Pairing images with masks, by patterns and the rows of a table."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -61,12 +63,24 @@ class _Pairing:
         candidates = [found for row in table.rows for found in self._from_row(table, row)]
         cells = (row.cells.get(key, "") for row in table.rows for key in self.channels[0].fields)
         is_column = self.channels[0].text in ("{image}", "{images}")
-        if is_column or any(map(_is_path, cells)):
-            paths = [self.channels[0].path(candidate.fields) for candidate in candidates]
-            column = table.first_of(*ID_COLUMNS)
-            for candidate, name in zip(candidates, distinct_names(paths), strict=True):
-                candidate.id = candidate.fields.get(column or "") or name
+        if not is_column and not any(map(_is_path, cells)):
+            return candidates + self._without_rows(candidates)
+        paths = [self.channels[0].path(candidate.fields) for candidate in candidates]
+        column = table.first_of(*ID_COLUMNS)
+        for candidate, name in zip(candidates, distinct_names(paths), strict=True):
+            candidate.id = candidate.fields.get(column or "") or name
         return candidates
+
+    def _without_rows(self, listed: list[Candidate]) -> list[Candidate]:
+        """The labelled cases that the patterns find and the table does not name."""
+        used = {path for candidate in listed for path in candidate.images}
+        # A folder that no row leads to may be closed to this user.
+        with suppress(InputError):
+            matches = self.channels[0].matches({}, self.listings)
+            others = self._one_a_case([match for match in matches if match.path not in used])
+            found = [self._complete(match, {}) for match in others]
+            return [replace(c, lacks="row") for c in found if c.labels and not c.problems]
+        return []
 
     def _from_row(self, table: Table, row: TableRow) -> Iterator[Candidate]:
         # A `class` column is a diagnosis or a grade, and nothing to do with the masks' files.

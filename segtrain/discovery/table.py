@@ -15,6 +15,7 @@ from segtrain.files import read_text
 
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 20
+UNTITLED = "unnamed0"  # a first column with no title, as pandas and R write their row names
 ID_COLUMNS = ("id", "case", "caseid")
 KNOWN_COLUMNS = (*ID_COLUMNS, "image", "images", "label", "labels", "mask", "split")
 
@@ -50,8 +51,11 @@ def read_table(path: Path, fields: Collection[str] = ()) -> Table:
     delimiter, header_line = _find_header(path, text, expected)
     records = _records(path, text, delimiter, header_line)
     _, titles = next(records)
+    body = [(line, cells) for line, cells in records if cells != titles]
+    if not field_key(titles[0]) and any(cells[0] for _, cells in body):
+        titles[0] = "Unnamed: 0"
     keys = _column_keys(path, titles, expected)
-    rows = tuple(_row(path, line, cells, keys) for line, cells in records if cells != titles)
+    rows = tuple(_row(path, line, cells, keys) for line, cells in body)
     if not rows:
         raise InputError(f"{path} has no row below its header. Give a header, then a row a case.")
     return Table(path, {key: title for key, title in zip(keys, titles, strict=True) if key}, rows)
@@ -65,7 +69,8 @@ def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, int]:
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
             keys = {field_key(cell) for cell in cells} - {""}
-            score = (len(keys & expected), len(keys))
+            # The first column counts even with no title, or the first row would be wider.
+            score = (len(keys & expected), 1 + sum(bool(cell.strip()) for cell in cells[1:]))
             if keys and (best is None or score > best[0]):
                 best = (score, delimiter, number)
     if best is None:
