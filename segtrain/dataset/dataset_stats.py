@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from segtrain.config import Config
 from segtrain.dataset import checks
@@ -14,8 +14,8 @@ from segtrain.dataset.classes import declared_classes, find_labelling, present_c
 from segtrain.dataset.regions import MaskReading
 from segtrain.dataset.splits import Split, fold_count, split_cases
 from segtrain.discovery.cases import Case, Dataset
-from segtrain.errors import Finding, InputError
-from segtrain.events import OnEvent, Progress
+from segtrain.errors import Finding, InputError, join_truncated
+from segtrain.events import OnEvent, Progress, WarningEvent
 from segtrain.plan import Cohort, Labelling
 from segtrain.threads import READERS, submit_ahead
 
@@ -41,6 +41,20 @@ class DatasetStats:
             for ids in (self.split.train, self.split.val)
         )
         return Cohort(train=train, val=val)
+
+    def resuming(self, started: Cohort | None, on_event: OnEvent) -> Self:
+        """Older runs trained on the cases that splits_final.json does not list. They go on so."""
+        if not started or not self.dataset.folds:
+            return self
+        if not (unlisted := sorted(started.train.keys() & set(self.split.test))):
+            return self
+        message = (
+            f"This run has trained on {join_truncated(unlisted)}, which its fold does not list"
+        )
+        on_event(WarningEvent(f"{message}, and goes on doing so. --restart leaves them out."))
+        train, test = {*self.split.train, *unlisted}, set(self.split.test) - set(unlisted)
+        split = Split(tuple(sorted(train)), self.split.val, tuple(sorted(test)))
+        return replace(self, split=split)
 
 
 def cache_folder(config: Config) -> Path:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from segtrain.config import Config, apply_overrides
 from segtrain.discovery.cases import Case, Dataset
 from segtrain.errors import InputError, join_truncated
 
@@ -34,12 +35,13 @@ def split_cases(
     _refuse_shared_groups(sides, "the table's split")
     pool = _pool(dataset)
     val = set() if fold == "all" or not pool else _held_out(dataset, present, folds, fold, seed)
-    train = {case.id for case in pool} - val
+    unlisted = frozenset() if fold == "all" else dataset.unlisted.get(fold, frozenset())
+    train = {case.id for case in pool} - val - unlisted
     if not train:
         raise InputError(
             "every case is held out, so there is nothing to train on. Mark some as `train`."
         )
-    test = (case.id for case in dataset.cases if case.split == "test")
+    test = (case.id for case in dataset.cases if case.split == "test" or case.id in unlisted)
     return Split(tuple(sorted(train)), tuple(sorted(val)), tuple(sorted(test)))
 
 
@@ -48,6 +50,18 @@ def fold_count(dataset: Dataset, folds: int) -> int:
     if any(case.split == "val" for case in dataset.cases):
         return 1
     return len(dataset.folds) or min(folds, len({case.group for case in _pool(dataset)}))
+
+
+def refuse_bad_folds(dataset: Dataset, folds: int) -> None:
+    """For cross-validation: raise now what a later fold would raise after hours of training."""
+    for fold in range(len(dataset.folds)):
+        split_cases(dataset, {}, folds, fold, seed=0)
+
+
+def fold_config(config: Config, fold: int, count: int) -> Config:
+    """The config of one of `count` folds. splits_final.json may have more than `data.folds`."""
+    more = [f"data.folds={count}"] if fold >= config.data.folds else []
+    return apply_overrides(config, [*more, f"data.fold={fold}"])
 
 
 def without_fixed_validation(dataset: Dataset) -> Dataset:
@@ -80,7 +94,8 @@ def _held_out(
             f"there is no fold {fold}: {source} {count} folds. Set data.fold below {count}."
         )
     if dataset.folds:
-        return _given_fold(pool, dataset.folds[fold], f"fold {fold} of splits_final.json")
+        listed = [case for case in pool if case.id not in dataset.unlisted.get(fold, ())]
+        return _given_fold(listed, dataset.folds[fold], f"fold {fold} of splits_final.json")
     fold_of = _assign_groups(pool, present, count, seed)
     return {case.id for case in pool if fold_of[case.group] == fold}
 
@@ -89,7 +104,7 @@ def _given_fold(pool: Sequence[Case], held_out: frozenset[str], source: str) -> 
     sides = ((case.group, "val" if case.id in held_out else "train") for case in pool)
     _refuse_shared_groups(sides, source)
     if not (val := {case.id for case in pool} & held_out):
-        raise InputError(f"{source} holds out none of these cases. Choose another data.fold.")
+        raise InputError(f"{source} holds out none of these cases. Correct its `val` list.")
     return val
 
 

@@ -115,6 +115,7 @@ def _case(candidate: Candidate, file_stem: str, group: str | None) -> Case:
         labels=candidate.labels,
         group=(_value(candidate, group) if group else None) or candidate.id,
         split=_SPLITS[candidate.fields.get("split", "").lower()],
+        fields=candidate.fields,
     )
 
 

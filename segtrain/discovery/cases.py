@@ -9,6 +9,7 @@ from segtrain.errors import Finding
 from segtrain.plan import Modality
 
 Side = Literal["train", "val", "test"]
+Normalisation = Literal["nonorm", "zscore", "rescale_to_0_1", "rgb_to_0_1"]  # nnU-Net's words
 LabelFiles = Path | Mapping[str, Path] | None
 
 
@@ -35,6 +36,7 @@ class Case:
     labels: LabelFiles  # one file, a file a class, or an empty mask
     group: str  # the id, unless `data.group` is set
     split: Side | None = None
+    fields: Mapping[str, str] = field(default_factory=dict, compare=False)  # as its candidate's
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -49,7 +51,9 @@ class Dataset:
     cases: tuple[Case, ...]  # sorted by id
     channels: tuple[str, ...] = ()  # names, if the config or dataset.json gives any
     modalities: tuple[Modality | None, ...] = ()  # from dataset.json
+    normalisations: tuple[Normalisation | None, ...] = ()  # from dataset.json
     classes: Mapping[str, tuple[int, ...]] | None = None  # from dataset.json; no background
     ignore: int | None = None  # from dataset.json
     folds: tuple[frozenset[str], ...] = ()  # each fold's held-out ids, from splits_final.json
+    unlisted: Mapping[int, frozenset[str]] = field(default_factory=dict)  # on no side, by fold
     findings: tuple[Finding, ...] = ()

@@ -1,15 +1,27 @@
-"""The dataset.json of the Decathlon and of nnU-Net, and nnU-Net's splits_final.json."""
+"""The dataset.json of the Decathlon and of nnU-Net."""
 
 import json
+import os
 import re
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from segtrain.discovery.cases import Candidate
-from segtrain.discovery.listing import channel_file, distinct_names, exists, numbered_if_repeated
-from segtrain.errors import InputError
+from segtrain.discovery.cases import Candidate, Normalisation
+from segtrain.discovery.listing import (
+    Listings,
+    channel_file,
+    distinct_names,
+    exists,
+    numbered_if_repeated,
+    split_suffix,
+)
+from segtrain.discovery.patterns import field_key
+from segtrain.discovery.table import KNOWN_COLUMNS
+from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.files import read_text
 from segtrain.io import is_junk
 from segtrain.plan import Modality
@@ -19,6 +31,10 @@ _MODALITY_WORDS: dict[Modality, str] = {
     "ct": r"ct|cta|cect|ncct|ctres",
     "mr": r"mri?|mra|t[12]\w{0,3}|flair|adc|dwi",
 }
+_NORMALISATIONS: dict[str, Normalisation] = {word: word for word in get_args(Normalisation)}
+# These read the same voxels and positions as segtrain does.
+_PLAIN_READERS = r"(Nibabel|SimpleITK)IO(WithReorient)?"
+Classes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -27,51 +43,39 @@ class Declaration:
 
     channels: tuple[str, ...]
     modalities: tuple[Modality | None, ...]
-    classes: dict[str, tuple[int, ...]] | None
+    normalisations: tuple[Normalisation | None, ...]
+    classes: Classes | None
     ignore: int | None
     file_ending: str
     cases: list[Candidate] | None  # None where imagesTr and labelsTr say which there are
+    findings: tuple[Finding, ...]
 
 
 def read_declaration(path: Path) -> Declaration:
-    content = _read_json(path)
+    content = read_json(path)
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object. Give it `labels` and `modality`.")
     content = {key.strip().lower(): value for key, value in content.items()}
     names = _channel_names(path, content.get("channel_names") or content.get("modality") or {})
     classes = _classes(path, content.get("labels") or {})
     ignored = [classes.pop(name)[0] for name in list(classes) if name.lower() == "ignore"]
+    classes, findings = _in_class_order(path, classes, content.get("regions_class_order"))
+    cases = _listed_cases(path, content, max(len(names), 1))
+    findings += _unfollowed(path, content, names)
+    findings += _case_findings(path, content, cases)
     return Declaration(
         channels=tuple(numbered_if_repeated(names)),
         modalities=tuple(_modality(name) for name in names),
+        normalisations=tuple(_NORMALISATIONS.get(name.casefold()) for name in names),
         classes=classes or None,
         ignore=ignored[0] if ignored else None,
         file_ending=str(content.get("file_ending") or ".nii.gz").strip(),
-        cases=_listed_cases(path, content, max(len(names), 1)),
+        cases=cases,
+        findings=tuple(findings),
     )
 
 
-def find_splits_file(root: Path) -> Path | None:
-    preprocessed = root.parent.parent / "nnUNet_preprocessed" / root.name
-    paths = (folder / "splits_final.json" for folder in (root, preprocessed))
-    return next(filter(exists, paths), None)
-
-
-def read_splits(path: Path) -> list[tuple[frozenset[str], frozenset[str]]]:
-    """The training ids and the held-out ids of each fold."""
-    folds = _read_json(path)
-    if not isinstance(folds, list) or not all(
-        isinstance(fold, dict) and all(isinstance(fold.get(k), list) for k in ("train", "val"))
-        for fold in folds
-    ):
-        raise InputError(
-            f'{path} is not a list of folds such as {{"train": [...], "val": [...]}}. '
-            "Correct it or remove it."
-        )
-    return [(frozenset(map(str, f["train"])), frozenset(map(str, f["val"]))) for f in folds]
-
-
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         content: dict[str, Any] = {}
         for key, value in pairs:
@@ -116,13 +120,13 @@ def _modality(channel: str) -> Modality | None:
     return None
 
 
-def _classes(path: Path, labels: Any) -> dict[str, tuple[int, ...]]:
+def _classes(path: Path, labels: Any) -> Classes:
     """The Decathlon maps a value to a name; nnU-Net v2 maps a name to a value or a region."""
     remedy = 'Write them as {"1": "liver"} or as {"liver": 1}.'
     if not isinstance(labels, dict):
         raise InputError(f"{path}: `labels` is not a mapping. {remedy}")
     by_value = all(_whole(key) is not None and isinstance(v, str) for key, v in labels.items())
-    classes: dict[str, tuple[int, ...]] = {}
+    classes: Classes = {}
     for key, item in labels.items():
         name, given = (item, key) if by_value else (key, item)
         values = [_whole(value) for value in (given if isinstance(given, list) else [given])]
@@ -134,16 +138,78 @@ def _classes(path: Path, labels: Any) -> dict[str, tuple[int, ...]]:
     return dict(sorted(classes.items(), key=lambda item: item[1])) if by_value else classes
 
 
+def _in_class_order(path: Path, classes: Classes, order: Any) -> tuple[Classes, list[Finding]]:
+    """nnU-Net paints each region, in turn, with its entry in `order`.
+
+    Here a region is written as its first value that no inner one has, so that entry goes first.
+    """
+    if order is None or all(len(values) == 1 for values in classes.values()):
+        return classes, []
+    written = [_whole(value) or 0 for value in order] if isinstance(order, list) else []
+    regions = list(zip(written, map(set, classes.values()), strict=False))
+    if (
+        len(written) == len(classes)
+        and all(value in region for value, region in regions)
+        and all(
+            later.isdisjoint(region) or later <= region - {value}
+            for (value, region), (_, later) in combinations(regions, 2)
+        )
+    ):
+        pairs = zip(classes.items(), written, strict=True)
+        return {name: tuple(dict.fromkeys([first, *own])) for (name, own), first in pairs}, []
+    message = f"{path}: `regions_class_order` is not followed, so masks will differ from nnU-Net's."
+    remedy = "List outer regions first, and give each one of its own values that no inner one has."
+    return classes, [Finding("warning", message, remedy)]
+
+
+def _unfollowed(path: Path, content: dict[str, Any], channels: list[str]) -> Iterator[Finding]:
+    """What nnU-Net would take in another way."""
+    reader = content.get("overwrite_image_reader_writer")
+    if reader and not re.fullmatch(_PLAIN_READERS, str(reader)):
+        message = f"{path}: `overwrite_image_reader_writer` is {reader}, which is not used."
+        yield Finding("warning", message, "Save the scans as that reader gives them.")
+    if any(name.casefold() == "rescale_to_0_1" for name in channels):
+        message = f"{path}: a `rescale_to_0_1` channel is z-scored by scan, not scaled from 0 to 1."
+        yield Finding("warning", message, "Name it `zscore`, or scale it and name it `noNorm`.")
+    for name, given in (content.get("labels") or {}).items():
+        values = set(map(_whole, given if isinstance(given, list) else [given]))
+        if 0 in values and len(values) > 1:
+            message = (
+                f"{path}: the label {name!r} is {given}, but only 0, alone, is the background."
+            )
+            yield Finding("warning", message, "Its other values are trained as a class.")
+
+
+def _case_findings(
+    path: Path, content: dict[str, Any], cases: list[Candidate] | None
+) -> Iterator[Finding]:
+    if cases is None:
+        masks = map(split_suffix, Listings().names(path.parent / "labelsTr"))
+        count = len({stem for stem, suffix in masks if suffix})
+    else:
+        count = sum(case.fields.get("split") != "val" for case in cases)
+    if (declared := _whole(content.get("numtraining"))) and count and declared != count:
+        message = f"{path}: `numTraining` is {declared}, and there are {count} such cases."
+        yield Finding("warning", message, "Check that the copy is whole, or correct the number.")
+    test = content.get("test")
+    entries = test if isinstance(test, list) else []
+    images = (entry.get("image") if isinstance(entry, dict) else entry for entry in entries)
+    tested = {_located(path, image) for image in images if isinstance(image, str)}
+    if both := [case.id for case in cases or () if tested & set(case.images)]:
+        message = f"{path} lists {join_truncated(both)} under `test`, but also for training."
+        yield Finding("warning", message, "To keep them out, list them in data.exclude.")
+
+
 def _listed_cases(path: Path, content: dict[str, Any], channels: int) -> list[Candidate] | None:
     training, validation = content.get("training"), content.get("validation")
     entries: list[tuple[str, dict[str, str], list[Path]]]  # id, fields, files
     if isinstance(by_id := content.get("dataset"), dict):
-        entries = [(name, {}, _files(path, entry)) for name, entry in by_id.items()]
+        entries = [(name, {}, _files(path, entry, expand=True)) for name, entry in by_id.items()]
     elif isinstance(training, list) and training:
-        entries = [("", {}, _files(path, entry)) for entry in training]
+        entries = [("", _remarks(entry), _files(path, entry)) for entry in training]
         for entry in validation if isinstance(validation, list) else ():
             if isinstance(entry, dict) and "label" in entry:
-                entries.append(("", {"split": "val"}, _files(path, entry)))
+                entries.append(("", _remarks(entry) | {"split": "val"}, _files(path, entry)))
         entries = [entry for entry in entries if not is_junk(entry[2][-1].name)]
     else:
         return None
@@ -157,8 +223,15 @@ def _listed_cases(path: Path, content: dict[str, Any], channels: int) -> list[Ca
     return candidates
 
 
-def _files(path: Path, entry: Any) -> list[Path]:
-    """An entry's images, then its mask."""
+def _remarks(entry: Any) -> dict[str, str]:
+    """An entry's further keys, such as MONAI's `fold`, as fields."""
+    items = entry.items() if isinstance(entry, dict) else ()
+    fields = {field_key(key): str(value) for key, value in items if isinstance(value, str | int)}
+    return {key: value for key, value in fields.items() if key not in KNOWN_COLUMNS}
+
+
+def _files(path: Path, entry: Any, expand: bool = False) -> list[Path]:
+    """An entry's images, then its mask. nnU-Net expands environment variables in its own list."""
     fields = entry if isinstance(entry, dict) else {}
     images = fields.get("image") or fields.get("images")
     files = [*(images if isinstance(images, list) else [images]), fields.get("label")]
@@ -167,4 +240,10 @@ def _files(path: Path, entry: Any) -> list[Path]:
             f"{path} lists the case {json.dumps(entry)[:200]}. "
             'Give each as {"image": PATH, "label": PATH}.'
         )
-    return [path.parent / str(file).strip().replace("\\", "/") for file in files]
+    return [
+        _located(path, os.path.expandvars(str(file)) if expand else str(file)) for file in files
+    ]
+
+
+def _located(path: Path, file: str) -> Path:
+    return path.parent / file.strip().replace("\\", "/")

@@ -1,24 +1,24 @@
 """From the `data` section of a config to its cases, without reading a voxel."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from segtrain.config import DataConfig
 from segtrain.discovery.case_selection import select_cases
-from segtrain.discovery.cases import Candidate, Case, Dataset
+from segtrain.discovery.cases import Candidate, Dataset
 from segtrain.discovery.dataset_json import (
     Declaration,
-    find_splits_file,
     read_declaration,
-    read_splits,
 )
+from segtrain.discovery.given_folds import with_given_folds
 from segtrain.discovery.joining import join_table
 from segtrain.discovery.layouts import declared_candidates, plain_patterns
-from segtrain.discovery.listing import Listings, exists
+from segtrain.discovery.listing import Listings, exists, valid_text
 from segtrain.discovery.pairing import pair_files
 from segtrain.discovery.patterns import Pattern, field_key
 from segtrain.discovery.table import Table, read_table
-from segtrain.errors import Finding, InputError, join_truncated, refuse_errors
+from segtrain.errors import InputError, join_truncated, refuse_errors
 
 
 def find_cases(data: DataConfig) -> Dataset:
@@ -28,18 +28,43 @@ def find_cases(data: DataConfig) -> Dataset:
         raise InputError(f"{data.root} {found}. Set `data`, or data.root, to the folder of scans.")
     table = read_table(data.table, _expected_columns(data)) if data.table else None
     declaration = _declaration(data)
-    candidates = _candidates(data, table, declaration)
+    candidates = list(map(_storable, _candidates(data, table, declaration)))
     cases, findings = select_cases(candidates, data)
     if not cases:
         refuse_errors(findings)
         raise InputError(f"no case is left in {data.root}. Check its folders and data.exclude.")
-    folds, fold_findings = _given_folds(data.root, cases)
-    dataset = Dataset(cases, folds=folds, findings=(*findings, *fold_findings))
+    dataset = Dataset(cases, findings=tuple(findings))
+    if isinstance(data.images, dict):
+        dataset = replace(dataset, channels=tuple(data.images))
     if declaration:
-        dataset = replace(dataset, classes=declaration.classes, ignore=declaration.ignore)
-    if declaration and not data.images:
-        return replace(dataset, channels=declaration.channels, modalities=declaration.modalities)
-    return replace(dataset, channels=tuple(data.images) if isinstance(data.images, dict) else ())
+        dataset = _as_declared(dataset, declaration, data)
+    return with_given_folds(dataset, data.root, {candidate.id for candidate in candidates})
+
+
+def _storable(candidate: Candidate) -> Candidate:
+    """Names go into the plan and the reports, and those of files may be any bytes."""
+    labels = candidate.labels
+    if isinstance(labels, Mapping):
+        labels = {valid_text(name): path for name, path in labels.items()}
+    fields = {key: valid_text(value) for key, value in candidate.fields.items()}
+    return replace(candidate, id=valid_text(candidate.id), fields=fields, labels=labels)
+
+
+def _as_declared(dataset: Dataset, declaration: Declaration, data: DataConfig) -> Dataset:
+    dataset = replace(
+        dataset,
+        classes=declaration.classes,
+        ignore=declaration.ignore,
+        findings=(*dataset.findings, *declaration.findings),
+    )
+    if data.images:
+        return dataset
+    return replace(
+        dataset,
+        channels=declaration.channels,
+        modalities=declaration.modalities,
+        normalisations=declaration.normalisations,
+    )
 
 
 def _image_patterns(data: DataConfig) -> list[str]:
@@ -104,23 +129,3 @@ def _layout_candidates(
         f"It is no Decathlon or nnU-Net folder, nor images/ beside labels/.{columns} "
         f"Set data.images and data.labels, or run `segtrain init {root}`."
     )
-
-
-def _given_folds(
-    root: Path, cases: tuple[Case, ...]
-) -> tuple[tuple[frozenset[str], ...], list[Finding]]:
-    path = find_splits_file(root)
-    if path is None or any(case.split for case in cases):
-        return (), []
-    ids, splits = {case.id for case in cases}, read_splits(path)
-    if not any(val & ids for _, val in splits):
-        message = f"{path} holds out none of these cases, so it is not used."
-        return (), [Finding("warning", message, "Correct its ids, or remove it.")]
-    findings = [Finding("note", f"The {len(splits)} folds are those of {path}.")]
-    if unlisted := sorted({name for train, val in splits for name in ids - train - val}):
-        message = (
-            f"Some folds of {path} do not list {join_truncated(unlisted)}, "
-            "which will be trained on."
-        )
-        findings.append(Finding("warning", message, "To leave them out, set data.exclude."))
-    return tuple(val & ids for _, val in splits), findings

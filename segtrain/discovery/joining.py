@@ -13,7 +13,7 @@ RIVAL_SHARE = 2 / 3
 
 def join_table(candidates: list[Candidate], table: Table) -> list[Candidate]:
     """A candidate for each row, and the folder's other cases as lacking one."""
-    by_id = {candidate.id: candidate for candidate in candidates}
+    by_id = {candidate.id: candidate for candidate in candidates if candidate.lacks != "row"}
     column = id_column(table, by_id)
     joined = []
     for row in table.rows:

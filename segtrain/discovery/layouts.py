@@ -6,11 +6,13 @@ from pathlib import Path
 
 from segtrain.discovery.cases import Candidate
 from segtrain.discovery.dataset_json import Declaration
-from segtrain.discovery.listing import Listings, exists, split_suffix
+from segtrain.discovery.listing import Listings, exists, may_be_image, split_suffix
+from segtrain.errors import InputError
 from segtrain.io import is_scan
 
 _IMAGE_FOLDER = re.compile(r"(images?|imgs?|scans?|volumes?)(_?tr)?", re.IGNORECASE)
 _LABEL_FOLDER = re.compile(r"(labels?|masks?|segs?|segmentations?|gt)(_?tr)?", re.IGNORECASE)
+UNREAD_SUFFIXES = (".tif", ".tiff", ".png", ".bmp", ".jpg", ".jpeg", ".npy", ".npz")
 CHANNEL_NUMBER = re.compile(r"(.+)_(\d{4})")
 
 
@@ -21,6 +23,7 @@ def plain_patterns(root: Path) -> tuple[list[str], str] | None:
     labels = [name for name in listings.names(root) if _LABEL_FOLDER.fullmatch(name)]
     if len(images) != 1 or len(labels) != 1:
         return None
+    _refuse_unread_format(root / images[0], listings.names(root / images[0]))
     image_stems, label_stems = (
         {split_suffix(name)[0] for name in listings.names(root / folder)}
         for folder in (images[0], labels[0])
@@ -34,17 +37,35 @@ def plain_patterns(root: Path) -> tuple[list[str], str] | None:
     return [f"{images[0]}/{{id}}{ending}" for ending in endings], f"{labels[0]}/{{id}}"
 
 
+def _refuse_unread_format(folder: Path, names: list[str]) -> None:
+    unread = [name for name in names if name.lower().endswith(UNREAD_SUFFIXES)]
+    if unread and not any(may_be_image(folder / name) for name in names):
+        raise InputError(
+            f"{folder} holds {Path(unread[0]).suffix} files, such as {unread[0]}, and segtrain "
+            "does not read that format. Convert them to NIfTI, NRRD or MHA, with their spacing."
+        )
+
+
 def declared_candidates(root: Path, declaration: Declaration) -> list[Candidate]:
     """The cases of a folder with a dataset.json."""
     channels = max(len(declaration.channels), 1)
     candidates = declaration.cases
     if candidates is None:
         candidates = _nnunet_candidates(root, channels, declaration.file_ending)
+    is_readable = any(split_suffix(case.images[0].name)[1] for case in candidates if case.images)
+    if declaration.file_ending.lower().endswith(UNREAD_SUFFIXES) and not is_readable:
+        raise InputError(
+            f"{root / 'dataset.json'}: `file_ending` is {declaration.file_ending}, and segtrain "
+            "does not read that format. Convert them to NIfTI, NRRD or MHA, with their spacing."
+        )
     for candidate in candidates:
         assert isinstance(candidate.labels, Path)
         files = [*(("image", path) for path in candidate.images), ("mask", candidate.labels)]
         candidate.problems += [f"its {what} {p} is missing" for what, p in files if not exists(p)]
-    return candidates
+    # A list of cases can be older than the folder.
+    masks = _scans_by_stem(root / "labelsTr", declaration.file_ending)
+    stems = {split_suffix(c.labels.name)[0] for c in candidates if isinstance(c.labels, Path)}
+    return candidates + [Candidate(stem, lacks="row") for stem in masks if stem not in stems]
 
 
 def _nnunet_candidates(root: Path, channels: int, file_ending: str) -> list[Candidate]:

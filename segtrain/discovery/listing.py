@@ -1,6 +1,7 @@
 """Folder listings that are read once, and what the entries in them are."""
 
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -62,6 +63,11 @@ def _read_names(folder: Path) -> list[str]:
 def composed(text: str) -> str:
     """macOS stores an accent apart from its letter, and a keyboard types them as one."""
     return unicodedata.normalize("NFC", text)
+
+
+def valid_text(name: str) -> str:
+    r"""A name that can be stored: a byte of a file's name that is not UTF-8 is spelt as `\xfc`."""
+    return re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:02x}", name)
 
 
 def split_suffix(name: str) -> tuple[str, str]:
