@@ -8,6 +8,7 @@ import numpy as np
 
 from segtrain.config import DataConfig, IntensityWindow
 from segtrain.dataset.case_stats import Intensities
+from segtrain.dataset.preprocessing import HALF_MAX
 from segtrain.discovery.cases import Dataset
 from segtrain.errors import InputError
 from segtrain.plan import Channel, Modality, Scaling
@@ -15,6 +16,8 @@ from segtrain.planning.fingerprint import Fingerprint
 from segtrain.planning.reasons import BY_HAND, Reasons
 
 MOSTLY_ZERO_SHARE = 0.25
+UNSCALED = Scaling(low=-HALF_MAX, high=HALF_MAX, mean=0, deviation=1)
+FIXED_SCALINGS = {"nonorm": UNSCALED, "rgb_to_0_1": Scaling(low=0, high=255, mean=0, deviation=255)}
 
 
 def plan_channels(
@@ -41,9 +44,13 @@ def plan_channels(
         modality = reasons.choose(f"data.modality ({name})", asked, *_modality(declared, found))
         window = data.window.get(name) if isinstance(data.window, dict) else data.window
         channel = Channel(name=name, modality=modality, scaling=None)
+        named = dataset.normalisations[number] if number < len(dataset.normalisations) else None
         if window:
             channel, reason = channel.replace(scaling=_windowed(window)), BY_HAND
-        elif modality == "ct":
+        elif named in FIXED_SCALINGS:
+            channel = channel.replace(scaling=FIXED_SCALINGS[named])
+            reason = "the channel's name in dataset.json says so"
+        elif modality == "ct" and not named:
             channel = channel.replace(scaling=_fitted(fingerprint.foreground_values(number), found))
             reason = (
                 "CT values are absolute: the classes' 0.5th to 99.5th percentiles, with a margin"
@@ -84,6 +91,8 @@ def _fitted(foreground: np.typing.NDArray[np.float64], found: Sequence[Intensiti
 
 
 def _describe(channel: Channel) -> str:
+    if channel.scaling == UNSCALED:
+        return "the values as they are"
     if channel.scaling:
         return f"{channel.scaling.low:.4g} to {channel.scaling.high:.4g}"
     return "z-score by scan" + ", of the voxels that are not zero" * channel.nonzero_only
