@@ -32,9 +32,9 @@ def changed_keys(before: Config, now: Config) -> dict[str, str]:
     return {key: f"{key} was {old[key]} and is now {new[key]}" for key in changed}
 
 
-def refuse_other_config(run: Run, config: Config, ignoring: frozenset[str] = frozenset()) -> None:
+def refuse_other_config(run: Run, config: Config) -> None:
     changes = changed_keys(load_config(run.config), config)
-    if listed := [text for key, text in changes.items() if key not in LOCATIONS | ignoring]:
+    if listed := [text for key, text in changes.items() if key not in LOCATIONS]:
         raise InputError(
             f"{run.folder} was trained with other settings: {'; '.join(listed)}. {REMEDY}"
         )

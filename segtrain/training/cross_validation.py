@@ -5,11 +5,15 @@ Folds may be separate jobs that run at once, so planning and pooling hold the pa
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
 
-from segtrain.config import Config, apply_overrides, dump_config, load_config
+from segtrain.config import Config, dump_config, load_config
 from segtrain.dataset.dataset_stats import DatasetStats, measure_dataset
-from segtrain.dataset.splits import fold_count, without_fixed_validation
+from segtrain.dataset.splits import (
+    fold_config,
+    fold_count,
+    refuse_bad_folds,
+    without_fixed_validation,
+)
 from segtrain.discovery.cases import Dataset
 from segtrain.errors import InputError, refuse_errors
 from segtrain.events import Note, WarningLog, announce
@@ -32,7 +36,9 @@ def cross_validate(
         raise InputError("--cv holds each fold out in turn, and data.fold is `all`. Drop one.")
     dataset, ranks, log = without_fixed_validation(dataset), trainer.ranks, trainer.log
     count = fold_count(dataset, config.data.folds)
-    measure = cache(lambda number: measure_dataset(_for_fold(config, number), dataset, log))
+    if not config.is_one_fold:
+        refuse_bad_folds(dataset, config.data.folds)
+    measured: dict[object, DatasetStats] = {}  # of the fold that the plan was made or checked with
 
     def shared_plan() -> Plan:
         """That of the folds trained so far, or a new one. With one plan, they predict together."""
@@ -46,9 +52,12 @@ def cross_validate(
                 if run.fold(number).checkpoint.exists() and not (
                     restart and number == config.data.fold
                 ):
-                    refuse_other_config(run.fold(number), config, frozenset(["data.fold"]))
-                    return _earlier_plan(run, config, number, measure(number))
-            return _new_plan(trainer, run, config, count, measure(config.data.fold))
+                    own = fold_config(config, number, count)
+                    plan, measured[number] = _earlier_plan(run, own, number, dataset, log)
+                    write_text(run.config, dump_config(config))
+                    return plan
+            plan, measured[config.data.fold] = _new_plan(trainer, run, config, count, dataset)
+            return plan
 
     plan = ranks.from_leader(shared_plan)
     restore = run.keeper(log) if ranks.leads else None
@@ -56,36 +65,41 @@ def cross_validate(
         log(Note(f"Fold {number}, of 0 to {count - 1}."))
         own = replace(trainer, log=WarningLog(log), shared_plan=plan)
         fold, restarts = run.fold(number), restart and config.is_one_fold
-        result = own.train(fold, _for_fold(config, number), partial(measure, number), restarts)
+        result = own.train(
+            fold, fold_config(config, number, count), dataset, restarts, measured.pop(number, None)
+        )
         if restore:
             restore()
     return ranks.from_leader(lambda: _pool(run, count, log)) or result
 
 
-def _for_fold(config: Config, number: object) -> Config:
-    return apply_overrides(config, [f"data.fold={number}"])
-
-
-def _earlier_plan(run: Run, config: Config, trained_fold: int, stats: DatasetStats) -> Plan:
+def _earlier_plan(
+    run: Run, config: Config, trained_fold: int, dataset: Dataset, log: WarningLog
+) -> tuple[Plan, DatasetStats]:
+    fold = run.fold(trained_fold)
+    refuse_other_config(fold, config)
     # Other cases would make other folds, and the pooled result would mix the two.
+    plan = fold.read_plan()
+    stats = measure_dataset(config, dataset, log)
     refuse_errors(stats.findings)
-    refuse_other_data(run.fold(trained_fold), _for_fold(config, trained_fold), stats.cohort)
-    write_text(run.config, dump_config(config))
-    plan = run.fold(trained_fold).read_plan().replace(split=None)
+    refuse_other_data(fold, config, stats.resuming(plan.split, log).cohort)
     if not run.plan.exists():
-        run.write_plan(plan)
-    return plan
+        run.write_plan(plan.replace(split=None))
+    return plan, stats
 
 
-def _new_plan(trainer: Trainer, run: Run, config: Config, folds: int, stats: DatasetStats) -> Plan:
+def _new_plan(
+    trainer: Trainer, run: Run, config: Config, folds: int, dataset: Dataset
+) -> tuple[Plan, DatasetStats]:
     log = trainer.log
+    source = read_source(config, log)
+    stats = measure_dataset(config, dataset, log)
     announce(stats.findings, log)
     if run.plan.exists():  # Another job has just made it.
         before, plan = load_config(run.config), run.read_plan()
         is_same = before.train == config.train and plan.labelling == stats.labelling
         if is_same and set(changed_keys(before, config)) <= {"data.fold"}:
-            return plan
-    source = read_source(config, log)
+            return plan, stats
     plan = make_plan(config, stats, trainer.device, log, source, trainer.ranks.count)
     write_text(run.config, dump_config(config))
     Status(warnings=tuple(log.warnings)).write(run)  # for the reports, which any job may write
@@ -95,7 +109,7 @@ def _new_plan(trainer: Trainer, run: Run, config: Config, folds: int, stats: Dat
             fold.folder.rmdir()
     for number in range(folds):
         run.fold(number).folder.mkdir(exist_ok=True)
-    return plan
+    return plan, stats
 
 
 def _pool(run: Run, folds: int, log: WarningLog) -> Result | None:

@@ -1,6 +1,5 @@
 """What a run starts from: its data, plan and memory, and its checkpoint if it has one."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,8 +7,9 @@ from functools import cached_property
 from segtrain.config import Config, dump_config
 from segtrain.dataset.cache import fill_cache
 from segtrain.dataset.cached_case import CachedCase
-from segtrain.dataset.dataset_stats import DatasetStats, cache_folder
+from segtrain.dataset.dataset_stats import DatasetStats, cache_folder, measure_dataset
 from segtrain.device import Device
+from segtrain.discovery.cases import Dataset
 from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent, announce, ignore_event
 from segtrain.files import write_text
@@ -75,23 +75,28 @@ class Start:
 def prepare(
     run: Run,
     config: Config,
-    measure_data: Callable[[], DatasetStats],
+    dataset: Dataset,
     device: Device,
     ranks: int,
     on_event: OnEvent,
     restart: bool,
-    shared_plan: Plan | None = None,
+    shared_plan: Plan | None,
+    stats: DatasetStats | None,
 ) -> Start:
-    """Refuse all that can be refused, and only then write to the run's folder."""
+    """Refuse all that can be refused, and only then write to the run's folder.
+
+    `stats` are the data's, if planning the folds has just measured them.
+    """
     saved = None if restart else _saved_checkpoint(run, config)
     state = State(budget=Budget.of(config.train))
     state = saved.state.with_budget(state.budget) if saved else state
-    stats = measure_data()
-    announce(stats.findings, on_event)
     source = None if saved else read_source(config, on_event)
-    if saved:
+    started = run.read_plan() if saved else shared_plan
+    stats = stats or measure_dataset(config, dataset, on_event)
+    announce(stats.findings, on_event)
+    if saved and started:
+        plan, stats = started, stats.resuming(started.split, on_event)
         refuse_other_data(run, config, stats.cohort)
-        plan = run.read_plan()
     elif shared_plan:
         plan = shared_plan.replace(split=stats.cohort)
     else:

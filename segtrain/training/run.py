@@ -8,6 +8,7 @@ from functools import partial
 from segtrain.config import Config
 from segtrain.dataset.dataset_stats import DatasetStats, cache_folder
 from segtrain.device import Device
+from segtrain.discovery.cases import Dataset
 from segtrain.errors import InputError, join_truncated
 from segtrain.events import Note, WarningEvent, WarningLog
 from segtrain.inference.segmenter import Segmenter
@@ -45,14 +46,19 @@ class Trainer:
     shared_plan: Plan | None = None  # of a cross-validation, whose folds differ only in the split
 
     def train(
-        self, run: Run, config: Config, measure_data: Callable[[], DatasetStats], restart: bool
+        self,
+        run: Run,
+        config: Config,
+        dataset: Dataset,
+        restart: bool,
+        stats: DatasetStats | None = None,
     ) -> Result:
         """Do whatever the run still lacks: its plan, its steps, its model and its validation."""
         ranks, where = self.ranks, (self.device, self.ranks.count, self.log)
         with ExitStack() as stack:
             ranks.from_leader(lambda: stack.enter_context(run.locked(self.log)))
             start = ranks.from_leader(
-                lambda: prepare(run, config, measure_data, *where, restart, self.shared_plan)
+                lambda: prepare(run, config, dataset, *where, restart, self.shared_plan, stats)
             )
             start = replace(start, config=config)  # Another machine has paths of its own.
             network = start.network(self.log)

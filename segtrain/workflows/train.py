@@ -2,12 +2,10 @@
 
 import importlib.util
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from segtrain.config import Config, load_config
-from segtrain.dataset.dataset_stats import measure_dataset
 from segtrain.device import find_device
 from segtrain.discovery.finder import find_cases
 from segtrain.errors import InputError
@@ -47,4 +45,4 @@ def train(
         trainer = Trainer(device, ranks, log)
         if cv:
             return cross_validate(trainer, run, config, dataset, restart)
-        return trainer.train(run, config, partial(measure_dataset, config, dataset, log), restart)
+        return trainer.train(run, config, dataset, restart)

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 from segtrain import load_config, predict, train, validate
+from segtrain.dataset.dataset_stats import measure_dataset
 from segtrain.errors import InputError
 from segtrain.events import Progress, ignore_event
 from segtrain.model.modelfile import read_model, write_model
+from segtrain.training.run import Trainer
+from tests.discovery.trees import write_json
 from tests.training.builders import Events, config_of
 from tests.workflows import sites
 from tests.workflows.sites import Heard, blocks, contents, dice, load, read_json, trained
@@ -141,3 +144,22 @@ def test_a_first_cross_validation_measures_the_data_once_a_fold(job, tmp_path):
     train(config_of(job, tmp_path, "train.steps=1", FOLDS), cv=True, on_event=events)
     readings = [e for e in events if isinstance(e, Progress) and e.task == "Reading"]
     assert sum(event.done == event.total for event in readings) == 2
+
+
+def test_every_fold_of_a_splits_file_is_trained_or_refused_before_any_work(tmp_path, monkeypatch):
+    root = sites.write_site(tmp_path / "site", range(7))
+    names = [f"c{number}" for number in range(7)]
+    folds = [{"train": sorted({*names} - {name}), "val": [name]} for name in names]
+    held_out = []
+
+    def note_the_split(_trainer, _run, config, dataset, *_):
+        held_out.extend(measure_dataset(config, dataset, ignore_event).split.val)
+
+    monkeypatch.setattr(Trainer, "train", note_the_split)
+    write_json(root / "splits_final.json", [*folds, {"train": names, "val": []}])
+    with pytest.raises(InputError, match=r"fold 7 of splits_final.json holds out none"):
+        trained(root, cv=True)
+    assert not (tmp_path / "runs").exists()
+    write_json(root / "splits_final.json", folds)
+    trained(root, cv=True)
+    assert held_out == names
