@@ -8,7 +8,7 @@ from pathlib import Path
 
 from segtrain.discovery.cases import Dataset
 from segtrain.discovery.dataset_json import read_json
-from segtrain.discovery.listing import exists, valid_text
+from segtrain.discovery.listing import composed, exists, valid_text
 from segtrain.errors import Finding, InputError, join_truncated
 
 NAME = "splits_final.json"
@@ -29,7 +29,7 @@ def with_given_folds(dataset: Dataset, root: Path, known: Collection[str]) -> Da
     if any(case.split for case in dataset.cases):
         message = f"{path} is not used, as the cases have a split of their own."
         return _with_findings(dataset, Finding("warning", message, "Remove one of the two."))
-    ids, folds = frozenset(case.id for case in dataset.cases), _read_folds(path)
+    ids, folds = frozenset(case.id for case in dataset.cases), _read_folds(path, known)
     if not any(fold.val & ids for fold in folds):
         message = f"{path} holds out none of these cases, so it is not used."
         return _with_findings(
@@ -55,7 +55,7 @@ def _unread_files(root: Path, folders: Collection[Path]) -> Iterator[Finding]:
         yield Finding("warning", f"{path} is not read, so the folds are not nnU-Net's.", remedy)
 
 
-def _read_folds(path: Path) -> list[_Fold]:
+def _read_folds(path: Path, known: Collection[str]) -> list[_Fold]:
     folds = read_json(path)
     if not isinstance(folds, list) or not all(
         isinstance(fold, dict) and all(isinstance(fold.get(k), list) for k in ("train", "val"))
@@ -65,11 +65,13 @@ def _read_folds(path: Path) -> list[_Fold]:
             f'{path} is not a list of folds such as {{"train": [...], "val": [...]}}. '
             "Correct it or remove it."
         )
-    return [_Fold(_ids(fold["train"]), _ids(fold["val"])) for fold in folds]
+    by_spelling = {composed(name): name for name in known}
 
+    def ids(names: list[object]) -> frozenset[str]:
+        texts = (valid_text(str(name)) for name in names)
+        return frozenset(by_spelling.get(composed(text), text) for text in texts)
 
-def _ids(names: list[object]) -> frozenset[str]:
-    return frozenset(valid_text(str(name)) for name in names)
+    return [_Fold(ids(fold["train"]), ids(fold["val"])) for fold in folds]
 
 
 def _oddities(

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from segtrain.discovery.cases import Candidate
+from segtrain.discovery.listing import composed
 from segtrain.discovery.table import ID_COLUMNS, UNTITLED, Table
 from segtrain.errors import InputError
 
@@ -13,7 +14,7 @@ RIVAL_SHARE = 2 / 3
 
 def join_table(candidates: list[Candidate], table: Table) -> list[Candidate]:
     """A candidate for each row, and the folder's other cases as lacking one."""
-    by_id = {candidate.id: candidate for candidate in candidates if candidate.lacks != "row"}
+    by_id = {composed(c.id): c for c in candidates if c.lacks != "row"}
     column = id_column(table, by_id)
     joined = []
     for row in table.rows:

@@ -42,7 +42,7 @@ def _refuse_unread_format(folder: Path, names: list[str]) -> None:
     if unread and not any(may_be_image(folder / name) for name in names):
         raise InputError(
             f"{folder} holds {Path(unread[0]).suffix} files, such as {unread[0]}, and segtrain "
-            "does not read that format. Convert them to NIfTI, NRRD or MHA, with their spacing."
+            "does not read that format. Convert the scans to NIfTI, NRRD or MHA."
         )
 
 
@@ -56,7 +56,7 @@ def declared_candidates(root: Path, declaration: Declaration) -> list[Candidate]
     if declaration.file_ending.lower().endswith(UNREAD_SUFFIXES) and not is_readable:
         raise InputError(
             f"{root / 'dataset.json'}: `file_ending` is {declaration.file_ending}, and segtrain "
-            "does not read that format. Convert them to NIfTI, NRRD or MHA, with their spacing."
+            "does not read that format. Convert the scans to NIfTI, NRRD or MHA."
         )
     for candidate in candidates:
         assert isinstance(candidate.labels, Path)

@@ -176,3 +176,11 @@ def test_a_name_that_is_not_utf8_gives_an_id_that_can_be_stored(tmp_path):
     assert [case.id, case.group, *case.labels] == [r"M\xfcller"] * 3
     cohort = Cohort(train=dict.fromkeys(ids(dataset), ""), val={})
     assert Cohort.model_validate_json(cohort.model_dump_json()) == cohort
+
+
+@pytest.mark.parametrize(("stored", "typed"), [("Zoe\u0308", "Zo\xeb"), ("Zo\xeb", "Zoe\u0308")])
+def test_an_accent_matches_however_it_is_composed(tmp_path, stored, typed):
+    nnunet(tmp_path, ["a", stored], folds=[(["a"], [typed])])
+    (tmp_path / "cases.csv").write_text(f"id\na\n{typed}\n", "utf-8")
+    dataset = find(tmp_path, table=tmp_path / "cases.csv")
+    assert (ids(dataset), dataset.folds) == ([stored, "a"], ({stored},))
