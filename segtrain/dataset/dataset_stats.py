@@ -11,8 +11,9 @@ from segtrain.config import Config
 from segtrain.dataset import checks
 from segtrain.dataset.case_stats import CaseStats, cached_stats
 from segtrain.dataset.classes import declared_classes, find_labelling, present_classes
+from segtrain.dataset.leaks import check_leaks
 from segtrain.dataset.regions import MaskReading
-from segtrain.dataset.splits import Split, fold_count, split_cases
+from segtrain.dataset.splits import Split, split_cases
 from segtrain.discovery.cases import Case, Dataset
 from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.events import OnEvent, Progress, WarningEvent
@@ -115,12 +116,7 @@ def check_dataset(
             split = _split(config, dataset, case_stats, labelling)
             if split.train:  # Or none could be read, which is said already.
                 findings += checks.check_classes(case_stats, labelling, split)
-            findings += checks.check_leaks(case_stats, split)
-            if split.val and fold_count(dataset, config.data.folds) > 1:
-                trained = set(split.train)
-                findings += checks.check_groups(
-                    [c for c in readable if c.id in trained], case_stats
-                )
+            findings += check_leaks(dataset, case_stats, split, config.data)
         except InputError as error:
             findings.append(Finding("error", str(error)))
     return DatasetStats(dataset, case_stats, labelling, split, findings)

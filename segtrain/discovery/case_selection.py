@@ -6,6 +6,7 @@ from pathlib import Path
 
 from segtrain.config import DataConfig
 from segtrain.discovery.cases import Candidate, Case, Side
+from segtrain.discovery.grouping import group_in_id, is_id_pattern
 from segtrain.discovery.patterns import field_key
 from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.io.names import unique_names
@@ -46,10 +47,15 @@ def select_cases(
             good += by_id[name]
     stems = unique_names(candidate.id for candidate in good)
     cases = tuple(_case(*pair, data.group) for pair in zip(good, stems, strict=True))
+    if data.group and is_id_pattern(data.group) and all(c.group == c.id for c in cases):
+        message = f"No id fits data.group, {data.group!r}, so no cases are kept together."
+        findings.append(Finding("warning", message, "Correct the pattern."))
     return cases, [*findings, *_shared_masks(cases), *_missing_class_files(cases, data)]
 
 
 def _value(candidate: Candidate, column: str) -> str | None:
+    if is_id_pattern(column):
+        return group_in_id(column, candidate.id)
     key = field_key(column)
     return candidate.fields.get(key, candidate.id if key in ("id", "case") else None)
 

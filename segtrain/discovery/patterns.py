@@ -72,6 +72,14 @@ def stars_as_fields(texts: Sequence[str]) -> list[str]:
     return [_number_stars(text) for text in texts]
 
 
+def fields_in_name(pattern: str, name: str) -> str | None:
+    """The stretch of `name` from the first field of `pattern` to the last, if it fits."""
+    marked = FIELD.sub(lambda field: _OPEN + field_key(field[1]) + _CLOSE, pattern)
+    if not (found := _regex(marked.replace("*", _STAR)).fullmatch(name)):
+        return None
+    return name[found.start(1) : found.end(len(found.groups()))]
+
+
 def _number_stars(text: str) -> str:
     numbers = itertools.count(1)
     return re.sub(r"(?<!\*)\*(?!\*)", lambda _: f"{{star{next(numbers)}}}", text)
