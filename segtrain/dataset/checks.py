@@ -1,6 +1,5 @@
 """What can be wrong with measured data. Each check returns findings, and none raises."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,7 +12,6 @@ from segtrain.errors import Finding, join_truncated
 from segtrain.plan import Labelling
 
 StatsByCase = Mapping[str, CaseStats]
-PATIENT_IN_ID = re.compile(r"(?<![a-z])(?:patient|subject|sub|pat)[-_ ]?[a-z]*\d+", re.IGNORECASE)
 
 
 def check_reading(case_stats: StatsByCase) -> Iterator[Finding]:
@@ -77,42 +75,3 @@ def check_classes(case_stats: StatsByCase, labelling: Labelling, split: Split) -
         if labelling.ignore in folded(target.sources):
             message = f"{labelling.ignore} is both data.ignore and a value of {target.name}."
             yield Finding("error", message, "Remove it from one of them.")
-
-
-def check_leaks(case_stats: StatsByCase, split: Split) -> Iterator[Finding]:
-    """The same scan, or the same patient, on both sides of the split."""
-    trained = {own: case for case in split.train for own in _identities(case, case_stats)}
-    for case in (*split.val, *split.test):
-        if shared := [own for own in _identities(case, case_stats) if own in trained]:
-            yield Finding(
-                "warning",
-                f"It is held out, but {shared[0][0]} {trained[shared[0]]}, which is trained on.",
-                "Its score will be too high. Set data.group to keep such cases together.",
-                case,
-            )
-
-
-def check_groups(cases: Sequence[Case], case_stats: StatsByCase) -> Iterator[Finding]:
-    """The same scan or patient in two groups of `cases`, which another fold would part."""
-    first: dict[tuple[str, str], Case] = {}
-    pairs: dict[str, None] = {}
-    for case in cases:
-        for identity in _identities(case.id, case_stats):
-            if (other := first.setdefault(identity, case)).group != case.group:
-                pairs[f"{other.id} with {case.id}"] = None
-    if pairs:
-        yield Finding(
-            "warning",
-            f"Some cases seem to be the same scan or patient: {join_truncated(pairs)}. "
-            "Other folds may train "
-            "on one and score the other.",
-            "Set data.group to keep such cases together.",
-        )
-
-
-def _identities(case: str, case_stats: StatsByCase) -> Iterator[tuple[str, str]]:
-    yield "has the same image as", case_stats[case].image_digest
-    if patient := case_stats[case].patient:
-        yield "has the same DICOM patient id as", patient
-    if named := PATIENT_IN_ID.search(case):
-        yield "seems, by its name, to be the same patient as", named[0].casefold()
