@@ -2,37 +2,29 @@
 
 import json
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from segtrain.config import DataConfig
 from segtrain.config.values import absolute_path, folder_name
 from segtrain.discovery.cases import Case, Dataset
-from segtrain.discovery.finder import find_cases
-from segtrain.discovery.guessing.proposal import Proposal, propose_patterns
-from segtrain.discovery.listing import Listings, exists
-from segtrain.discovery.patterns import field_key
-from segtrain.discovery.table import Table, read_table
+from segtrain.discovery.guessing.settings import Guess, Settings, guess_settings
+from segtrain.discovery.listing import exists
 from segtrain.errors import InputError
-from segtrain.events import Note, OnEvent, WarningEvent, ignore_event
+from segtrain.events import Note, OnEvent, WarningEvent, announce, ignore_event
 from segtrain.files import write_text
 from segtrain.io import read_mask, read_scan
 
 MAX_REPORTED_FINDINGS = 5
-_PATIENT_COLUMNS = ("patient", "patientid", "subject", "subjectid")
 _TRAINING_SECTIONS = """\
 train:
   time: 1h  # for example 10m or 8h
 # model:
 #   type: unet2.5d  # for thick slices, or little memory
 """
-
-Settings = dict[str, Any]
 
 
 def init(data: Path, output: Path | None = None, on_event: OnEvent = ignore_event) -> Path:
@@ -44,11 +36,12 @@ def init(data: Path, output: Path | None = None, on_event: OnEvent = ignore_even
         raise InputError(f"{output} already exists. Remove it, or name another file with -o.")
     if not exists(root) or not root.is_dir():
         raise InputError(f"{data} is not a folder. Give the folder that holds the scans and masks.")
-    settings, comments = _recognise(root)
-    dataset = _find(root, settings)
-    comments += _class_comments(dataset)
-    write_text(output, _config_text(root, output, settings, comments))
+    guess = guess_settings(root)
+    dataset = guess.dataset
+    comments = _alternative_comments(guess) + _class_comments(dataset)
+    write_text(output, _config_text(root, output, guess.settings, comments))
     on_event(Note(f"Found {len(dataset.cases)} labelled cases in {data}."))
+    announce((finding for finding in dataset.findings if finding.severity == "note"), on_event)
     problems = [finding for finding in dataset.findings if finding.severity != "note"]
     for finding in problems[:MAX_REPORTED_FINDINGS]:
         on_event(WarningEvent(str(finding)))
@@ -57,93 +50,8 @@ def init(data: Path, output: Path | None = None, on_event: OnEvent = ignore_even
     return output
 
 
-def _find(root: Path, settings: Settings) -> Dataset:
-    table = root / settings["table"] if "table" in settings else None
-    return find_cases(DataConfig.model_validate({**settings, "root": root, "table": table}))
-
-
-def _recognise(root: Path) -> tuple[Settings, list[str]]:
-    """The settings of the `data` section, and lines that could stand in for them."""
-    tables = list(_tables(root))
-    for table in tables:
-        if table.first_of("image", "images", "split"):
-            with suppress(InputError):
-                settings = {"table": table.path.name, **_grouping(table)}
-                _find(root, settings)
-                return settings, []
-    try:
-        _find(root, {})
-    except InputError:
-        if exists(root / "dataset.json") and exists(root / "imagesTr"):
-            raise
-        return _from_proposal(root, propose_patterns(root), tables)
-    return {}, []
-
-
-def _tables(root: Path) -> Iterator[Table]:
-    for name in Listings().names(root):
-        if name.lower().endswith((".csv", ".tsv")):
-            with suppress(InputError):
-                yield read_table(root / name)
-
-
-def _grouping(table: Table) -> Settings:
-    column = table.first_of(*_PATIENT_COLUMNS)
-    patients = [row.cells[column] for row in table.rows] if column else []
-    is_repeated = all(patients) and len(set(patients)) < len(patients)
-    return {"group": table.columns[column]} if column and is_repeated else {}
-
-
-def _from_proposal(
-    root: Path, proposal: Proposal, tables: list[Table]
-) -> tuple[Settings, list[str]]:
-    plain = _patterns(proposal, "case")
-    for table, column in _tables_of(proposal.cases, tables):
-        field = re.sub(r"\W+", "_", table.columns[column].lower()).strip("_")
-        if field_key(field) != "case" and f"{{{field}}}" in str(plain):
-            continue
-        settings = {"table": table.path.name, **_patterns(proposal, field), **_grouping(table)}
-        with suppress(InputError):
-            if _is_improved(_find(root, settings), proposal):
-                return settings, _alternatives(proposal, field)
-    return plain, _alternatives(proposal, "case")
-
-
-def _tables_of(cases: frozenset[str], tables: list[Table]) -> Iterator[tuple[Table, str]]:
-    """The tables that list most of the cases, each with the column in which it does."""
-    for table in sorted(tables, key=lambda table: "split" not in table.columns):
-        hits = {key: len(cases & {row.cells[key] for row in table.rows}) for key in table.columns}
-        column = max(hits, key=hits.__getitem__)
-        if 2 * hits[column] > len(cases):
-            yield table, column
-
-
-def _is_improved(dataset: Dataset, proposal: Proposal) -> bool:
-    """A table is taken for its split, or else if it costs no case and raises no error."""
-    is_whole = len(dataset.cases) >= len(proposal.cases)
-    is_clean = all(finding.severity != "error" for finding in dataset.findings)
-    return any(case.split for case in dataset.cases) or (is_whole and is_clean)
-
-
-def _renamed(patterns: Any, field: str) -> Any:
-    if isinstance(patterns, Mapping):
-        return {name: _renamed(pattern, field) for name, pattern in patterns.items()}
-    return patterns.replace("{case}", f"{{{field}}}")
-
-
-def _patterns(proposal: Proposal, field: str) -> Settings:
-    first, *others = proposal.images.values()
-    patterns = {"images": proposal.images if others else first, "labels": proposal.labels}
-    settings: Settings = _renamed(patterns, field)
-    return settings | {"group": "patient"} if "{patient}" in first else settings
-
-
-def _alternatives(proposal: Proposal, field: str) -> list[str]:
-    images: list[Any] = list(proposal.other_images.values())
-    if images:
-        images.append(proposal.images | proposal.other_images)
-    lines = [f"images: {_scalar(_renamed(patterns, field))}" for patterns in images]
-    lines += [f"labels: {_scalar(_renamed(text, field))}" for text in proposal.other_labels]
+def _alternative_comments(guess: Guess) -> list[str]:
+    lines = [f"{key}: {_scalar(value)}" for key, value in guess.alternatives]
     return ["Also found; any of these can replace its line above:", *lines] if lines else []
 
 

@@ -11,6 +11,7 @@ from segtrain.discovery.guessing.proposal import propose_patterns
 from segtrain.errors import InputError
 from segtrain.workflows.init import init
 from tests.discovery.trees import touch, write_image, write_labels, write_rtstruct, write_series
+from tests.workflows.sites import Heard
 
 NUMBERS = ("001", "002", "010")
 
@@ -191,3 +192,80 @@ def test_the_work_grows_no_faster_than_the_stray_files(tmp_path):
 
     calls(10)  # The first call also imports.
     assert calls(1200) < 10 * calls(120)
+
+
+BRATS = "BraTS-GLI-00{p}-{v}"
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize(
+    ("case", "visits", "images", "mask"),
+    [
+        (BRATS, ["000", "001"], ["{c}/{c}-t1c.nii", "{c}/{c}-t2f.nii"], "{c}/{c}-seg.nii"),
+        ("{p}_{v}", ["ED", "ES"], ["{p}/{c}.nii"], "{p}/{c}_gt.nii"),
+        ("{p}_{v}", ["ED", "ES"], ["images/{c}.nii"], "labels/{c}.nii"),
+        ("pat{p}_{v}", ["frame01", "frame12"], ["pat{p}/{c}.nii"], "pat{p}/{c}_gt.nii"),
+        ("{p}_{v}", ["a", "b"], ["imagesTr/{c}_0000.nii"], "labelsTr/{c}.nii"),
+        ("case_{p}{v}", ["", "_followup"], ["images/{c}.nii"], "labels/{c}.nii"),
+    ],
+)
+def test_time_points_keep_their_names_and_stay_together(
+    tmp_path, case, visits, images, mask, listed
+):
+    root, names = tmp_path / "scans", []
+    for patient in NUMBERS:
+        for visit in visits:
+            names.append(case.format(p=patient, v=visit))
+            for image in images:
+                write_image(root / image.format(p=patient, c=names[-1]))
+            write_labels(root / mask.format(p=patient, c=names[-1]))
+    if listed:
+        (root / "cases.csv").write_text("\n".join(["id,split", *names]))
+    data, dataset = initialised(root)
+    assert ([case.id for case in dataset.cases], bool(data.table)) == (names, listed)
+    groups = [case.group for case in dataset.cases]
+    assert [groups.index(group) for group in groups] == [0, 0, 2, 2, 4, 4]
+
+
+@pytest.mark.parametrize("name", ["site{a}_{b}", "CH{a}_00{b}", "liver_{a}{b}"])
+def test_the_cases_of_a_site_are_not_one_patient(tmp_path, name):
+    names = [name.format(a=a, b=b) for a in range(2) for b in range(3)]
+    touch(tmp_path / "scans", *(f"{f}/{name}.nii" for f in ("images", "labels") for name in names))
+    assert initialised(tmp_path / "scans")[0].group is None
+
+
+@pytest.mark.parametrize(
+    ("text", "group"),
+    [("id,Subject ID\na,1\nb,1\nc,2\n", "subjectid"), ("id,use\na,train\nb,test\n", None)],
+)
+def test_a_table_of_patients_or_sides_is_taken_in_any_layout(tmp_path, text, group):
+    root = tmp_path / "scans"
+    touch(root, *(f"{folder}/{name}.nii" for folder in ("images", "labels") for name in "abc"))
+    (root / "cases.csv").write_text(text)
+    data, _ = initialised(root)
+    assert (data.table, data.group) == (root / "cases.csv", group)
+
+
+def test_a_stray_pair_does_not_loosen_the_patterns_and_is_named(tmp_path):
+    root, heard = tmp_path / "scans", Heard()
+    for image, mask in [*((f"p{n}/ct", f"p{n}/seg") for n in NUMBERS), ("old/x", "old/x_mask")]:
+        write_image(root / f"{image}.nii")
+        write_labels(root / f"{mask}.nii")
+    data = load_config(init(root, tmp_path, heard)).data
+    assert (data.images, data.labels) == ("{case}/ct.nii", "{case}/seg.nii")
+    assert heard.warnings("x_mask.nii")
+
+
+def test_a_table_of_patients_splits_their_visits_and_another_is_named(tmp_path):
+    root, heard = tmp_path / "scans", Heard()
+    for name in (f"{p}/{p}_{phase}" for p in NUMBERS for phase in ("ED", "ES")):
+        write_image(root / f"{name}.nii")
+        write_labels(root / f"{name}_gt.nii")
+    (root / "cases.csv").write_text("Subject,split\n001,train\n002,val\n010,test\n")
+    (root / "old.csv").write_text("name,fold\nx,0\n")
+    cases = find_cases(load_config(init(root, tmp_path, heard)).data).cases
+    assert [(case.id, case.group, case.split) for case in cases[1:3]] == [
+        ("001_ES", "001", "train"),
+        ("002_ED", "002", "val"),
+    ]
+    assert heard.warnings() == ["old.csv seems to hold a split, but is not used. See data.table."]

@@ -28,6 +28,7 @@ class Proposal:
     other_images: dict[str, str]
     other_labels: tuple[str, ...]
     cases: frozenset[str]  # the values of `{case}`
+    strays: tuple[Path, ...]  # masks that fit no pattern
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,14 @@ def propose_patterns(root: Path) -> Proposal:
     chosen = _channels(images[:MAX_CHOICES], masks[0], cases)
     by_class = _class_pattern(masks, set(names), cases)
     named = dict(zip(names, images[:MAX_CHOICES], strict=False))
+    fitting = {path for family in masks for path in family.paths.values()}
     return Proposal(
         images={names[images.index(family)]: family.pattern for family in chosen},
         labels=by_class or masks[0].pattern,
         other_images={name: f.pattern for name, f in named.items() if f not in chosen},
         other_labels=() if by_class else tuple(f.pattern for f in masks[1:MAX_CHOICES]),
         cases=frozenset(cases),
+        strays=tuple(item.path for item in mask_items if item.path not in fitting),
     )
 
 
@@ -88,7 +91,8 @@ def _best_pair(
         if len(mask.paths) < least:
             break
         partners = {f for case in mask.paths for f in holders.get(case, ())[: MAX_CHOICES**2]}
-        pairs = [(image, mask) for image in partners if len(image.paths) >= least]
+        # One pattern for both, as `{case}/*.nii` is, would not tell the two apart.
+        pairs = [(f, mask) for f in partners if len(f.paths) >= least and f.pattern != mask.pattern]
         best = min([*pairs, *([best] if best else [])], key=rank, default=None)
     return best
 
