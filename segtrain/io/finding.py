@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from segtrain.events import OnEvent, ignore_event
 from segtrain.io.dicom.sniffing import dicom_files, walk_files
 from segtrain.io.formats import volume_format
 from segtrain.io.names import is_junk, split_selector, volume_suffix
@@ -40,14 +41,14 @@ def _count_annotations(path: Path) -> int:
     return len(find_annotations(files, selector))
 
 
-def find_scans(folder: Path) -> list[Path]:
-    """Every image file and DICOM series in a tree."""
+def find_scans(folder: Path, on_event: OnEvent = ignore_event) -> list[Path]:
+    """Every image file and DICOM series in a tree. `on_event` hears of the images left out."""
     with reading(folder):
         scans = [file for file in walk_files(folder) if _is_named_as_volume(file)]
         if files := dicom_files(folder):
             from segtrain.io.dicom.series_selection import series_paths
 
-            scans += series_paths(files)
+            scans += series_paths(files, on_event)
     return sorted(scans)
 
 

@@ -1,6 +1,6 @@
 """The frames of a DICOM file, classic or enhanced, and where each lies."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +8,7 @@ from pydicom import Dataset
 
 from segtrain.errors import InputError
 from segtrain.io.dicom.datasets import decimals, items, number, parsing, text
+from segtrain.io.dicom.instances import is_spect
 from segtrain.io.dicom.source import Slice
 from segtrain.io.scan import check_size, damaged
 
@@ -44,6 +45,13 @@ def read_frames(path: Path, header: Dataset) -> list[DicomFrame]:
         shared = items(header, "SharedFunctionalGroupsSequence")
         own = items(header, "PerFrameFunctionalGroupsSequence")
         if not own:
+            if count > 1 and is_spect(header):
+                return _spect_frames(path, header, shape, count)
+            if count > 1 and text(header, "Modality") == "NM":
+                raise InputError(
+                    f"{path} holds a gamma camera's projections, and no volume. "
+                    "Give the series that was reconstructed from them."
+                )
             if count > 1:
                 raise _unplaced(path, f"position for each of its {count} frames")
             return [DicomFrame(path, 0, shape, _slice(path, header, shared, None), header, shared)]
@@ -54,6 +62,25 @@ def read_frames(path: Path, header: Dataset) -> list[DicomFrame]:
             DicomFrame(path, n, shape, _slice(path, header, groups[n], n + 1), header, groups[n])
             for n in range(count)
         ]
+
+
+def _spect_frames(
+    path: Path, header: Dataset, shape: tuple[int, int], count: int
+) -> list[DicomFrame]:
+    """The detector places the first slice, and a signed step the rest (PS3.3 C.8.4.15)."""
+    detector = Dataset()
+    if "ImagePositionPatient" not in header:
+        detector.PlanePositionSequence = items(header, "DetectorInformationSequence")
+        detector.PlaneOrientationSequence = items(header, "DetectorInformationSequence")
+    first = _slice(path, header, [detector], None)
+    if not (step_mm := number(header, "SpacingBetweenSlices", 0)):
+        raise _unplaced(path, "SpacingBetweenSlices")
+    places = np.ravel(header.get("SliceVector") or range(1, count + 1)) - 1
+    if len(places) != count:
+        raise damaged(path, f"it has {count} frames but describes {len(places)}")
+    positions = first.position_mm + np.outer(places * step_mm, np.cross(*first.orientation))
+    slices = (replace(first, frame_number=n, position_mm=p) for n, p in enumerate(positions, 1))
+    return [DicomFrame(path, n, shape, each, header, []) for n, each in enumerate(slices)]
 
 
 def _group(header: Dataset, groups: list[Dataset], keyword: str) -> Dataset:

@@ -18,6 +18,8 @@ from segtrain.io.dicom.source import OPTIONAL_IDENTITY, REQUIRED_IDENTITY
 Kind = Literal["image", "localiser", "picture", "annotation", "damaged", "other"]
 
 PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+# What tells one pass over the patient from another in the same series.
+PASS_KEYWORDS = ("AcquisitionNumber", "EchoNumbers", "TemporalPositionIdentifier")
 HEADER_KEYWORDS = (
     *("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "SeriesDescription", "Modality"),
     *("ImageType", "ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing"),
@@ -25,14 +27,14 @@ HEADER_KEYWORDS = (
     *("Rows", "Columns", "NumberOfFrames", "SamplesPerPixel", "PhotometricInterpretation"),
     *("BitsAllocated", "BitsStored", "PixelRepresentation", "LossyImageCompression"),
     *("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence", "ModalityLUTSequence"),
+    *("DetectorInformationSequence", "SliceVector"),
+    *PASS_KEYWORDS,
     *PIXEL_KEYWORDS,
     *REQUIRED_IDENTITY,
     *OPTIONAL_IDENTITY,
 )
 HEADER_TAGS = [Tag(keyword) for keyword in HEADER_KEYWORDS]
 WANTED_CLASS = re.compile("(Image|Segmentation|Structure Set) Storage")
-# Many MR scanners mark a localiser only in its description.
-LOCALISER_DESCRIPTION = re.compile(r"locali[sz]er|scout|topogram|^survey", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,7 @@ class Instance:
     series_uid: str = ""
     modality: str = ""
     description: str = ""
+    study: tuple[str, str] = field(default=("", ""), repr=False)  # the patient's id, the UID
 
 
 def read_instances(files: Iterable[Path]) -> Iterator[Instance]:
@@ -54,9 +57,10 @@ def _read_instance(path: Path) -> Instance:
         header = read_dataset(path, HEADER_TAGS)
         with parsing(path):
             modality, description = text(header, "Modality"), text(header, "SeriesDescription")
-            kind = _kind(path, header, modality, description)
+            kind = _kind(path, header, modality)
             series_uid = text(header, "SeriesInstanceUID")
-        return Instance(path, kind, header, series_uid, modality, description)
+            study = text(header, "PatientID"), text(header, "StudyInstanceUID")
+        return Instance(path, kind, header, series_uid, modality, description, study)
     except InputError:
         return Instance(path, _kind_of_unreadable(path))
 
@@ -65,14 +69,14 @@ def _kind_of_unreadable(path: Path) -> Kind:
     return "damaged" if was_dicom(path) else "other"
 
 
-def _kind(path: Path, header: Dataset, modality: str, description: str) -> Kind:
+def _kind(path: Path, header: Dataset, modality: str) -> Kind:
     if modality in ("SEG", "RTSTRUCT"):
         return "annotation"
     if not any(keyword in header for keyword in PIXEL_KEYWORDS):
         return _kind_without_pixels(path, header)
     if modality == "RTDOSE":
         return "other"
-    if "LOCALIZER" in text(header, "ImageType") or LOCALISER_DESCRIPTION.search(description):
+    if "LOCALIZER" in text(header, "ImageType"):
         return "localiser"
     placed = "ImagePositionPatient" in header or "PerFrameFunctionalGroupsSequence" in header
     if is_colour(header) or not (placed or _is_slice_class(header)):
@@ -92,7 +96,19 @@ def _kind_without_pixels(path: Path, header: Dataset) -> Kind:
 def _is_slice_class(header: Dataset) -> bool:
     """Such an image must have a position, so one without is an error and not a screenshot."""
     classes = (uid.CTImageStorage, uid.MRImageStorage, uid.PositronEmissionTomographyImageStorage)
-    return text(header, "SOPClassUID") in classes and "SECONDARY" not in text(header, "ImageType")
+    return is_spect(header) or (text(header, "SOPClassUID") in classes and not is_secondary(header))
+
+
+def is_secondary(header: Dataset) -> bool:
+    """Whether it was made after the examination, as screenshots and some volumes are."""
+    is_capture = "Secondary Capture" in uid.UID(text(header, "SOPClassUID")).name
+    return is_capture or "SECONDARY" in text(header, "ImageType")
+
+
+def is_spect(header: Dataset) -> bool:
+    """Whether it is a reconstructed volume of the nuclear medicine class."""
+    is_nuclear = text(header, "SOPClassUID") == uid.NuclearMedicineImageStorage
+    return is_nuclear and "RECON" in text(header, "ImageType")
 
 
 def is_colour(header: Dataset) -> bool:

@@ -11,7 +11,7 @@ from segtrain.io.dicom.instances import Instance, is_colour
 from segtrain.io.dicom.pixels import read_planes
 from segtrain.io.dicom.series_selection import choose_series
 from segtrain.io.dicom.source import OPTIONAL_IDENTITY, REQUIRED_IDENTITY, DicomSource
-from segtrain.io.dicom.stack import Stack, regularised, stack_frames
+from segtrain.io.dicom.stack import Stack, interleaved_by, regularised, stack_frames
 from segtrain.io.rescaling import rescaled
 from segtrain.io.scan import Scan
 from segtrain.plan import Modality
@@ -20,18 +20,19 @@ MODALITIES: dict[str, Modality] = {"CT": "ct", "MR": "mr", "PT": "pet"}
 
 
 def read_series(path: Path, selector: str | None) -> Scan:
-    instances = choose_series(path, selector)
+    instances, warnings = choose_series(path, selector)
     with parsing(path):
         for instance in instances:
             _check_supported(instance)
         frames = [frame for each in instances for frame in read_frames(each.path, each.header)]
         stack = stack_frames(path, frames)
         source = _source(instances[0], stack)
+        warnings += _warnings(path, stack, source)
     planes = _true_values(stack.frames)
     if not source.is_even:
         planes = regularised(planes, stack.slice_k)
     volume = Volume(planes.T[None], stack.grid)
-    return Scan(volume, source, MODALITIES.get(source.modality), _warnings(path, stack, source))
+    return Scan(volume, source, MODALITIES.get(source.modality), warnings)
 
 
 def _check_supported(instance: Instance) -> None:
@@ -75,6 +76,11 @@ def _warnings(path: Path, stack: Stack, source: DicomSource) -> tuple[str, ...]:
             f"The steps between slices are uneven, from {stack.steps_mm.min():.3g} to "
             f"{stack.steps_mm.max():.3g} mm, so slices may be missing. "
             "The series was resampled by their true positions."
+        )
+    if keyword := interleaved_by(stack.frames):
+        warnings.append(
+            f"The slices of several acquisitions (by {keyword}) lie between one another, and are "
+            "read as one volume. If they differ in contrast or time, export each as its own series."
         )
     if len(stack.frames) == 1 and path.is_file():
         warnings.append("This DICOM file is a single slice. For a whole series, give its folder.")

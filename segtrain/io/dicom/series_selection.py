@@ -5,13 +5,19 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from segtrain.errors import InputError
+from segtrain.errors import InputError, join_truncated
+from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.io.dicom.datasets import parsing, text
-from segtrain.io.dicom.instances import Instance, read_instances
+from segtrain.io.dicom.instances import Instance, is_spect, read_instances
+from segtrain.io.dicom.non_scans import is_called_localiser, with_series_kinds
 from segtrain.io.dicom.sniffing import dicom_files
 from segtrain.io.scan import damaged
 
 MAX_LISTED = 12
+SKIPPED_KINDS = {
+    "localiser": "localisers",
+    "picture": "colour images or images with no position in a volume",
+}
 NOT_A_SCAN = "Give a NIfTI, NRRD or MHA file, or a folder of DICOM images. Unpack an archive first."
 
 
@@ -29,17 +35,26 @@ def select(instances: Sequence[Instance], selector: str | None) -> list[Instance
     return next((found for test in tests if (found := list(filter(test, instances)))), [])
 
 
-def choose_series(path: Path, selector: str | None) -> list[Instance]:
-    """The files of the one series that is meant."""
+def choose_series(path: Path, selector: str | None) -> tuple[list[Instance], tuple[str, ...]]:
+    """The files of the one series that is meant, and a warning if another could have been."""
     instances = list(read_instances(dicom_files(path)))
+    if _count_series(each for each in instances if each.kind == "image") > 1:
+        instances = with_series_kinds(instances)
     images = [each for each in instances if each.kind in ("image", "localiser", "picture")]
     selected = select(images, selector)
     chosen = [each for each in selected if each.kind == "image"]
     if not chosen and (selector or path.is_file()):
         chosen = selected
     _refuse_damaged(instances, chosen)
-    if len({each.series_uid for each in chosen}) == 1:
-        return chosen
+    if _count_series(chosen) == 1:
+        return chosen, ()
+    # The first release saw no scan in these, so its configs name no series where they are present.
+    passed = [each for each in chosen if is_called_localiser(each) or is_spect(each.header)]
+    if _count_series(rest := [each for each in chosen if each not in passed]) == 1:
+        found = (
+            f"{_name(rest[0])} is read, and not {join_truncated(sorted(set(map(_name, passed))))}"
+        )
+        return rest, (f"The folder holds several series: {found}. Choose with PATH#SELECTOR.",)
     if chosen:
         raise InputError(
             f"{path} holds several series:\n{_listing(chosen)}\n"
@@ -58,9 +73,16 @@ def choose_series(path: Path, selector: str | None) -> list[Instance]:
     raise InputError(f"{path} holds no image in a known format. {NOT_A_SCAN}")
 
 
+def _count_series(instances: Iterable[Instance]) -> int:
+    return len({each.series_uid for each in instances})
+
+
+def _name(instance: Instance) -> str:
+    return f"{instance.modality} {instance.description!r}"
+
+
 def _only(images: Sequence[Instance]) -> str:
-    kinds = {"localiser": "localisers", "picture": "colour images or images with no position"}
-    return "only " + " and ".join(sorted({kinds[each.kind] for each in images}))
+    return "only " + " and ".join(sorted({SKIPPED_KINDS[each.kind] for each in images}))
 
 
 def _refuse_damaged(instances: Sequence[Instance], chosen: Sequence[Instance]) -> None:
@@ -100,19 +122,30 @@ def _listing(instances: Iterable[Instance]) -> str:
 
 
 def holds_images(files: Sequence[Path], selector: str | None) -> bool:
-    images = (each for each in read_instances(files) if each.kind == "image")
-    return any(select([each], selector) for each in images)
+    """Whether any of these files, which are in one folder, is an image of a scan."""
+    doubtful = set()
+    for each in read_instances(files):
+        if each.kind == "image" and select([each], selector):
+            if not is_called_localiser(each):
+                return True
+            doubtful.add(each.series_uid)
+    if not doubtful:
+        return False
+    whole = with_series_kinds(read_instances(dicom_files(files[0].parent, nested=False)))
+    return any(each.kind == "image" and each.series_uid in doubtful for each in whole)
 
 
 def find_annotations(files: Sequence[Path], selector: str | None) -> list[Instance]:
     return select([each for each in read_instances(files) if each.kind == "annotation"], selector)
 
 
-def series_paths(files: Sequence[Path]) -> list[Path]:
+def series_paths(files: Sequence[Path], on_event: OnEvent) -> list[Path]:
     """For each series, the path that reads it: its folder, with a selector if that is shared."""
     places: dict[str, dict[Path, set[str]]] = defaultdict(lambda: defaultdict(set))
     broken: set[Path] = set()
-    for each in read_instances(files):
+    instances = with_series_kinds(read_instances(files))
+    _report_skipped(instances, on_event)
+    for each in instances:
         if each.kind == "image":
             with parsing(each.path):
                 places[each.series_uid][each.path.parent].add(
@@ -131,6 +164,28 @@ def series_paths(files: Sequence[Path]) -> list[Path]:
     ]
     # Listed so that reading them fails aloud.
     return paths + [folder for folder in broken if folder not in series_below]
+
+
+def _report_skipped(instances: Sequence[Instance], on_event: OnEvent) -> None:
+    """Name the images that are no scans: with a warning, if their study then has none."""
+    served = {_study(each) for each in instances if each.kind == "image"}
+    skipped = [each for each in instances if each.kind in SKIPPED_KINDS]
+    beside = [each for each in skipped if _study(each) in served]
+    alone = [each for each in skipped if _study(each) not in served]
+    if beside:
+        on_event(Note(f"Skipped localisers and pictures in {_folders(beside)}."))
+    if alone:
+        found = f"Found no scan in {_folders(alone)}, {_only(alone)}"
+        on_event(WarningEvent(f"{found}. If one is a scan, give it as FOLDER#SELECTOR."))
+
+
+def _study(instance: Instance) -> tuple[str, str]:
+    with parsing(instance.path):
+        return text(instance.header, "PatientID"), text(instance.header, "StudyInstanceUID")
+
+
+def _folders(instances: Iterable[Instance]) -> str:
+    return join_truncated(sorted({each.path.parent for each in instances}))
 
 
 def _series_folders(positions: dict[Path, set[str]]) -> list[Path]:

@@ -1,5 +1,6 @@
 """From slices at their true positions to a regular grid."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,9 @@ import numpy as np
 
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Grid
+from segtrain.io.dicom.datasets import text
 from segtrain.io.dicom.frames import DicomFrame
+from segtrain.io.dicom.instances import PASS_KEYWORDS
 from segtrain.io.dicom.pixels import read_planes
 from segtrain.io.scan import FLIP_LPS_RAS, check_size
 
@@ -19,6 +22,7 @@ SAME_SPACING_RATIO = 1e-3
 EVEN_STEPS = 0.05
 # How far a slice may lie to the side of the line from the first to the last.
 ALIGNED_PIXELS = 0.25
+FRAME_PASS_KEYWORDS = ("FrameAcquisitionNumber", "StackID", "TemporalPositionIndex")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +57,18 @@ def stack_frames(path: Path, frames: Sequence[DicomFrame]) -> Stack:
     shape = (frames[0].shape[1], frames[0].shape[0], round(slice_k[-1]) + 1)
     check_size(path, shape)
     return Stack(ordered, Grid(shape, FLIP_LPS_RAS @ affine), slice_k, np.diff(heights))
+
+
+def interleaved_by(frames: Sequence[DicomFrame]) -> str | None:
+    """The attribute, if any, by which ordered frames go from one pass to another and back."""
+    contents = [frame.group("FrameContentSequence") for frame in frames]
+    headers = [frame.header for frame in frames]
+    for datasets, keywords in ((headers, PASS_KEYWORDS), (contents, FRAME_PASS_KEYWORDS)):
+        for keyword in (keyword for keyword in keywords if keyword in datasets[0]):
+            runs = [value for value, _ in itertools.groupby(text(d, keyword) for d in datasets)]
+            if len(set(runs)) < len(runs):
+                return keyword
+    return None
 
 
 def _check_alike(path: Path, frames: Sequence[DicomFrame]) -> None:

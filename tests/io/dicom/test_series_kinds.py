@@ -1,0 +1,149 @@
+"""Which series are scans, and the volumes whose geometry is not in the usual place."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from pydicom import uid
+
+from segtrain import io
+from segtrain.errors import InputError
+from tests.io import builders
+from tests.io.builders import images, item, ramp, save, save_all, save_series
+from tests.workflows.sites import Heard
+
+VOLUME = ramp((3, 3, 8))
+PLANES = (builders.AXIAL, (0, 1, 0, 0, 0, -1), (1, 0, 0, 0, 0, -1))
+CAPTURE = {"SOPClassUID": uid.SecondaryCaptureImageStorage, "SeriesInstanceUID": "1.5"}
+
+
+def in_planes(counts, **attributes):
+    return [
+        image
+        for plane, count in zip(PLANES, counts, strict=True)
+        for image in images(
+            ramp((2, 2, count)),
+            direction=np.cross(plane[:3], plane[3:]),
+            **{"ImageOrientationPatient": list(plane), "SeriesInstanceUID": "1.5"} | attributes,
+        )
+    ]
+
+
+def spect(pixels, kind="RECON TOMO", **attributes):
+    detector = item(
+        ImagePositionPatient=builders.decimals(builders.ORIGIN_LPS),
+        ImageOrientationPatient=list(builders.AXIAL),
+    )
+    defaults = {
+        "SOPClassUID": uid.NuclearMedicineImageStorage,
+        "Modality": "NM",
+        "SeriesInstanceUID": "1.6",
+        "ImageType": ["ORIGINAL", "PRIMARY", kind, "EMISSION"],
+        "NumberOfFrames": len(pixels),
+        "SpacingBetweenSlices": builders.STEP_MM,
+        "DetectorInformationSequence": [detector],
+        "ImagePositionPatient": None,
+        "ImageOrientationPatient": None,
+    }
+    return builders.image(pixels, builders.ORIGIN_LPS, **defaults | attributes)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        in_planes((3, 3, 3)),
+        in_planes((7, 1, 0), SeriesDescription="SURVEY"),
+        in_planes((1, 1, 0), **CAPTURE),
+        images(ramp((2, 2, 3)), [9, 9, 9], **CAPTURE),
+        images(ramp((2, 2, 1)), ImageType=["DERIVED", "SECONDARY"], SeriesInstanceUID="1.5"),
+        [spect(VOLUME.T, "TOMO")],
+    ],
+)
+def test_what_is_no_volume_is_skipped_and_named(tmp_path, other):
+    save_series(tmp_path / "scan", VOLUME)
+    save_all(other, tmp_path / "other")
+    scan, heard = io.read_scan(tmp_path), Heard()
+    assert_array_equal(scan.volume.array[0], VOLUME)
+    assert scan.warnings == ()
+    assert io.find_scans(tmp_path, heard) == [tmp_path / "scan"]
+    assert len(heard) == len(heard.notes(str(tmp_path / "other"))) == 1
+
+
+@pytest.mark.parametrize("other", [images(VOLUME, **CAPTURE), in_planes((8, 1, 1))])
+def test_a_captured_volume_or_one_with_reference_images_is_a_real_choice(tmp_path, other):
+    save_all(other, save_series(tmp_path, VOLUME), "other")
+    with pytest.raises(InputError, match="several series"):
+        io.read_scan(tmp_path)
+
+
+@pytest.mark.parametrize("description", ["Survey CT chest abdomen", "CT after scout"])
+def test_a_volume_is_a_scan_whatever_it_is_called(tmp_path, description):
+    folder = save_series(tmp_path / "a", VOLUME, SeriesDescription=description)
+    save_all(in_planes((2, 2, 2), SeriesDescription=description), tmp_path / "b")
+    assert io.find_scans(tmp_path) == [folder]
+    assert_array_equal(io.read_scan(folder).volume.array[0], VOLUME)
+    names = ("a", "a/0.dcm", "b", "b/0.dcm")
+    assert [io.is_scan(tmp_path / name) for name in names] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("other", "name"),
+    [
+        (images(-VOLUME, SeriesDescription="Scout 3D", SeriesInstanceUID="1.5"), "Scout 3D"),
+        ([spect(-VOLUME.T)], "NM"),
+    ],
+)
+def test_a_volume_that_is_passed_over_is_named(tmp_path, other, name):
+    save_all(other, save_series(tmp_path / "study", VOLUME), "other")
+    scan = io.read_scan(tmp_path / "study")
+    assert_array_equal(scan.volume.array[0], VOLUME)
+    assert name in scan.warnings[0]
+    assert_array_equal(io.read_scan(tmp_path / f"study#{name}").volume.array[0], -VOLUME)
+
+
+def test_a_study_with_no_scan_is_warned_of(tmp_path):
+    save_series(tmp_path / "first", VOLUME)
+    save_all(in_planes((1, 0, 0), ImageType="LOCALIZER", PatientID="2"), tmp_path / "second")
+    heard = Heard()
+    assert io.find_scans(tmp_path, heard) == [tmp_path / "first"]
+    assert heard.warnings(f"no scan in {tmp_path / 'second'}, only localisers")
+
+
+@pytest.mark.parametrize("keyword", ["AcquisitionNumber", "EchoNumbers", "StackID"])
+@pytest.mark.parametrize(
+    ("passes", "warned"), [([1, 2, 1, 2], True), ([1, 1, 2, 2], False), ([1, 3, 2, 4], False)]
+)
+def test_passes_that_lie_between_one_another_are_warned_of(tmp_path, keyword, passes, warned):
+    series = holders = images(ramp())
+    if keyword == "StackID":
+        series, holders = [builders.enhanced(ramp(), [0, 1, 2, 3])], [item() for _ in passes]
+        for group, content in zip(series[0].PerFrameFunctionalGroupsSequence, holders, strict=True):
+            group.FrameContentSequence = [content]
+    for holder, number in zip(holders, passes, strict=True):
+        setattr(holder, keyword, str(number))
+    warnings = io.read_scan(save_all(series, tmp_path)).warnings
+    assert [f"acquisitions (by {keyword})" in each for each in warnings] == [True] * warned
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [2, 0, 3, 1]])
+def test_spect_slices_are_stacked_by_their_signed_step(tmp_path, sign, order):
+    vector, step_mm = [k + 1 for k in order], sign * builders.STEP_MM
+    dataset = spect(ramp().T[order], SliceVector=vector, SpacingBetweenSlices=step_mm)
+    volume = io.read_scan(save(dataset, tmp_path / "NM").parent).volume
+    for index in ((0, 0, 0), (1, 4, 2), (4, 2, 3)):
+        found = volume.grid.to_world(np.argwhere(volume.array[0] == ramp()[index])[0])
+        assert_allclose(found * [-1, -1, 1], builders.to_lps(np.multiply(index, (1, 1, sign))))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [
+        ({"kind": "TOMO"}, "projections"),
+        ({"kind": "RECON GATED TOMO", "SliceVector": [1, 2, 1, 2]}, "several images at one"),
+        ({"SpacingBetweenSlices": None}, "no valid SpacingBetweenSlices"),
+        ({"DetectorInformationSequence": []}, "no valid ImagePositionPatient"),
+    ],
+)
+def test_spect_that_is_no_single_volume_is_refused_with_the_cause(tmp_path, attributes, cause):
+    with pytest.raises(InputError, match=cause):
+        io.read_scan(save(spect(ramp().T, **attributes), tmp_path / "NM"))
