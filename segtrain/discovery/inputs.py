@@ -17,6 +17,7 @@ from segtrain.discovery.listing import (
 )
 from segtrain.discovery.patterns import FIELD, Match, Pattern, stars_as_fields
 from segtrain.errors import InputError
+from segtrain.events import OnEvent, ignore_event
 from segtrain.files import safe_name
 from segtrain.io import find_scans, scan_stem, split_selector
 
@@ -43,6 +44,7 @@ def find_inputs(
     output: Path,
     suffix: str,
     companions: Sequence[str] = (),
+    on_event: OnEvent = ignore_event,
 ) -> list[PredictionInput]:
     """Each scan once, with an output path of its own that is no input's.
 
@@ -54,7 +56,7 @@ def find_inputs(
     found = [
         _with_siblings(scan, len(channels))
         for text in inputs
-        for scan in _scans_of(text, _real(output)) or [_as_named(Path(text))]
+        for scan in _scans_of(text, _real(output), on_event) or [_as_named(Path(text))]
     ]
     if channel_patterns:
         found += _scans_by_channel(_in_model_order(channel_patterns, channels), _real(output))
@@ -82,19 +84,22 @@ def _as_named(path: Path) -> _Found:
     return _Found((scan_stem(path),), (path,))
 
 
-def _scans_of(text: str, output: Path) -> list[_Found]:
+def _scans_of(text: str, output: Path, on_event: OnEvent) -> list[_Found]:
     pattern = Pattern(text, Path())
     path = Path(text) if exists(Path(text)) else pattern.path({})
     if exists(path):
-        return _scans_in_tree(path, output) if path.is_dir() else [_as_named(path)]
+        return _scans_in_tree(path, output, on_event) if path.is_dir() else [_as_named(path)]
     if not pattern.fields and "*" not in text:
         return [_as_named(path)]
+    for match in pattern.matches({}, Listings()):
+        if _is_barren(match.path):
+            find_scans(split_selector(match.path)[0], on_event)  # It names what is left out.
     matches = _image_matches(pattern, output, Listings())
     return [_Found(_name_of_match(pattern, match), (match.path,)) for match in matches]
 
 
-def _scans_in_tree(folder: Path, output: Path) -> list[_Found]:
-    scans = [scan for scan in find_scans(folder) if not _is_earlier_output(scan, folder, output)]
+def _scans_in_tree(folder: Path, output: Path, on_event: OnEvent) -> list[_Found]:
+    scans = [s for s in find_scans(folder, on_event) if not _is_earlier_output(s, folder, output)]
     # A folder of DICOM files is one scan. If it holds several series, its reader asks which.
     if scans and all(split_selector(scan)[0] == folder for scan in scans):
         return [_as_named(folder)]

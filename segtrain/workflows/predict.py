@@ -44,7 +44,7 @@ def predict(
     pipeline = Pipeline(segmenter, format, probabilities, preview)
     names = [channel.name for channel in models[0].plan.preprocessing.channels]
     texts = [str(inputs)] if isinstance(inputs, (str, Path)) else list(map(str, inputs))
-    scans = find_inputs(texts, channels or {}, names, folder, suffix, pipeline.companions)
+    scans = find_inputs(texts, channels or {}, names, folder, suffix, pipeline.companions, on_event)
     if skip_existing:
         count, scans = len(scans), [scan for scan in scans if not pipeline.is_written(scan)]
         on_event(Note(f"Skipping {count - len(scans)} of {count} scans, whose masks exist."))

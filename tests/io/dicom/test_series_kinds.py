@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pydicom import uid
 
 from segtrain import io
+from segtrain.discovery.inputs import find_inputs
 from segtrain.errors import InputError
 from tests.io import builders
 from tests.io.builders import images, item, ramp, save, save_all, save_series
@@ -100,11 +101,13 @@ def test_a_volume_that_is_passed_over_is_named(tmp_path, other, name):
     assert_array_equal(io.read_scan(tmp_path / f"study#{name}").volume.array[0], -VOLUME)
 
 
-def test_a_study_with_no_scan_is_warned_of(tmp_path):
+@pytest.mark.parametrize("ending", ["", "/*", "/{patient}"])
+def test_predict_is_warned_of_a_study_with_no_scan(tmp_path, ending):
     save_series(tmp_path / "first", VOLUME)
     save_all(in_planes((1, 0, 0), ImageType="LOCALIZER", PatientID="2"), tmp_path / "second")
     heard = Heard()
-    assert io.find_scans(tmp_path, heard) == [tmp_path / "first"]
+    scans = find_inputs([f"{tmp_path}{ending}"], {}, ["ct"], tmp_path / "out", ".nii", (), heard)
+    assert [scan.images for scan in scans] == [(tmp_path / "first",)]
     assert heard.warnings(f"no scan in {tmp_path / 'second'}, only localisers")
 
 
