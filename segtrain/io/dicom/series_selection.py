@@ -51,9 +51,7 @@ def choose_series(path: Path, selector: str | None) -> tuple[list[Instance], tup
     # The first release saw no scan in these, so its configs name no series where they are present.
     passed = [each for each in chosen if is_called_localiser(each) or is_spect(each.header)]
     if _count_series(rest := [each for each in chosen if each not in passed]) == 1:
-        found = (
-            f"{_name(rest[0])} is read, and not {join_truncated(sorted(set(map(_name, passed))))}"
-        )
+        found = f"{_names(rest)} is read, and not {_names(passed)}"
         return rest, (f"The folder holds several series: {found}. Choose with PATH#SELECTOR.",)
     if chosen:
         raise InputError(
@@ -77,8 +75,8 @@ def _count_series(instances: Iterable[Instance]) -> int:
     return len({each.series_uid for each in instances})
 
 
-def _name(instance: Instance) -> str:
-    return f"{instance.modality} {instance.description!r}"
+def _names(instances: Iterable[Instance]) -> str:
+    return join_truncated(sorted({f"{each.modality} {each.description!r}" for each in instances}))
 
 
 def _only(images: Sequence[Instance]) -> str:
@@ -168,20 +166,15 @@ def series_paths(files: Sequence[Path], on_event: OnEvent) -> list[Path]:
 
 def _report_skipped(instances: Sequence[Instance], on_event: OnEvent) -> None:
     """Name the images that are no scans: with a warning, if their study then has none."""
-    served = {_study(each) for each in instances if each.kind == "image"}
+    served = {each.study for each in instances if each.kind == "image"}
     skipped = [each for each in instances if each.kind in SKIPPED_KINDS]
-    beside = [each for each in skipped if _study(each) in served]
-    alone = [each for each in skipped if _study(each) not in served]
+    beside = [each for each in skipped if each.study in served]
+    alone = [each for each in skipped if each.study not in served]
     if beside:
         on_event(Note(f"Skipped localisers and pictures in {_folders(beside)}."))
     if alone:
         found = f"Found no scan in {_folders(alone)}, {_only(alone)}"
         on_event(WarningEvent(f"{found}. If one is a scan, give it as FOLDER#SELECTOR."))
-
-
-def _study(instance: Instance) -> tuple[str, str]:
-    with parsing(instance.path):
-        return text(instance.header, "PatientID"), text(instance.header, "StudyInstanceUID")
 
 
 def _folders(instances: Iterable[Instance]) -> str:

@@ -101,6 +101,12 @@ def test_a_volume_that_is_passed_over_is_named(tmp_path, other, name):
     assert_array_equal(io.read_scan(tmp_path / f"study#{name}").volume.array[0], -VOLUME)
 
 
+def test_a_derived_slice_that_is_all_of_its_study_is_a_scan(tmp_path):
+    for name, series_uid in (("a", "1.5"), ("b", "1.6")):
+        save_series(tmp_path / name, ramp((2, 2, 1)), **CAPTURE | {"SeriesInstanceUID": series_uid})
+    assert io.find_scans(tmp_path) == [tmp_path / "a", tmp_path / "b"]
+
+
 @pytest.mark.parametrize("ending", ["", "/*", "/{patient}"])
 def test_predict_is_warned_of_a_study_with_no_scan(tmp_path, ending):
     save_series(tmp_path / "first", VOLUME)
