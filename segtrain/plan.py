@@ -79,10 +79,23 @@ class Channel(Frozen):
     nonzero_only: bool = False  # zeros are outside the body: left out of the mean, and kept zero
 
 
+class DicomReading(Frozen):
+    """How DICOM is read. The defaults are the first release's ways, which its runs keep."""
+
+    true_values: bool = False  # padding is blanked, and value mappings are applied
+    suv: bool = False  # PET is converted to body-weight SUV
+    true_masks: bool = False  # contours include their paths and unite; a SEG's background is found
+
+
+DICOM_READING = DicomReading(true_values=True, true_masks=True)  # for all but those runs
+
+
 class Preprocessing(Frozen):
     channels: tuple[Channel, ...]
     slice_axis: Axis  # of scans with no coarsest axis
     spacing_mm: ByAxis[float | None]  # None keeps each scan's own
+    dicom: DicomReading = DicomReading()
+    units: tuple[tuple[str, ...], ...] = ()  # by channel: those that training scans' headers gave
 
 
 class Target(Frozen):

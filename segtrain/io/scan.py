@@ -40,6 +40,7 @@ class Scan:
     source: ScanSource
     modality: Modality | None = None
     warnings: tuple[str, ...] = ()
+    units: tuple[str, ...] = ()  # by channel; empty where the header does not say
 
 
 @dataclass(frozen=True, eq=False)

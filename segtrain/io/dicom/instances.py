@@ -20,6 +20,18 @@ Kind = Literal["image", "localiser", "picture", "annotation", "damaged", "other"
 PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 # What tells one pass over the patient from another in the same series.
 PASS_KEYWORDS = ("AcquisitionNumber", "EchoNumbers", "TemporalPositionIdentifier")
+PADDING_KEYWORDS = tuple(
+    f"{kind}PixelPadding{end}"
+    for kind in ("", "Float", "DoubleFloat")
+    for end in ("Value", "RangeLimit")
+)
+PET_KEYWORDS = (
+    *("Units", "SUVType", "CorrectedImage", "DecayCorrection", "DecayCorrectionDateTime"),
+    *("AttenuationCorrected", "DecayCorrected", "ScatterCorrected", "Manufacturer"),
+    *("SeriesDate", "SeriesTime", "AcquisitionDate", "AcquisitionTime"),
+    *("PatientWeight", "RadiopharmaceuticalInformationSequence"),
+)
+PHILIPS_SUV_FACTOR = Tag(0x7053, 0x1000)
 HEADER_KEYWORDS = (
     *("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "SeriesDescription", "Modality"),
     *("ImageType", "ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing"),
@@ -27,13 +39,15 @@ HEADER_KEYWORDS = (
     *("Rows", "Columns", "NumberOfFrames", "SamplesPerPixel", "PhotometricInterpretation"),
     *("BitsAllocated", "BitsStored", "PixelRepresentation", "LossyImageCompression"),
     *("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence", "ModalityLUTSequence"),
-    *("DetectorInformationSequence", "SliceVector"),
+    *("DetectorInformationSequence", "SliceVector", "RealWorldValueMappingSequence"),
+    *PADDING_KEYWORDS,
+    *PET_KEYWORDS,
     *PASS_KEYWORDS,
     *PIXEL_KEYWORDS,
     *REQUIRED_IDENTITY,
     *OPTIONAL_IDENTITY,
 )
-HEADER_TAGS = [Tag(keyword) for keyword in HEADER_KEYWORDS]
+HEADER_TAGS = [*map(Tag, HEADER_KEYWORDS), PHILIPS_SUV_FACTOR]
 WANTED_CLASS = re.compile("(Image|Segmentation|Structure Set) Storage")
 
 

@@ -3,23 +3,31 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Volume
-from segtrain.io.dicom.datasets import number, parsing, text
+from segtrain.io.dicom.datasets import parsing, text
 from segtrain.io.dicom.frames import DicomFrame, read_frames
 from segtrain.io.dicom.instances import Instance, is_colour
-from segtrain.io.dicom.pixels import read_planes
+from segtrain.io.dicom.pet import describe_units, suv_factor
 from segtrain.io.dicom.series_selection import choose_series
 from segtrain.io.dicom.source import OPTIONAL_IDENTITY, REQUIRED_IDENTITY, DicomSource
 from segtrain.io.dicom.stack import Stack, interleaved_by, regularised, stack_frames
-from segtrain.io.rescaling import rescaled
+from segtrain.io.dicom.values import (
+    mapped_units,
+    rescaled_values,
+    true_values,
+    unapplied_mappings,
+)
 from segtrain.io.scan import Scan
-from segtrain.plan import Modality
+from segtrain.plan import DicomReading, Modality
 
 MODALITIES: dict[str, Modality] = {"CT": "ct", "MR": "mr", "PT": "pet"}
+TABLE_NOT_APPLIED = "The series has a modality look-up table, which is not applied."
 
 
-def read_series(path: Path, selector: str | None) -> Scan:
+def read_series(path: Path, selector: str | None, reading: DicomReading) -> Scan:
     instances, warnings = choose_series(path, selector)
     with parsing(path):
         for instance in instances:
@@ -27,12 +35,12 @@ def read_series(path: Path, selector: str | None) -> Scan:
         frames = [frame for each in instances for frame in read_frames(each.path, each.header)]
         stack = stack_frames(path, frames)
         source = _source(instances[0], stack)
-        warnings += _warnings(path, stack, source)
-    planes = _true_values(stack.frames)
+        planes, units, of_values = _values(path, stack.frames, reading)
+        warnings += _warnings(path, stack, source) + of_values
     if not source.is_even:
         planes = regularised(planes, stack.slice_k)
     volume = Volume(planes.T[None], stack.grid)
-    return Scan(volume, source, MODALITIES.get(source.modality), warnings)
+    return Scan(volume, source, MODALITIES.get(source.modality), warnings, (units,))
 
 
 def _check_supported(instance: Instance) -> None:
@@ -59,14 +67,20 @@ def _source(instance: Instance, stack: Stack) -> DicomSource:
     )
 
 
-def _true_values(frames: Sequence[DicomFrame]) -> Array:
-    slopes, intercepts = [], []
-    for frame in frames:
-        with parsing(frame.path):
-            rescale = frame.group("PixelValueTransformationSequence")
-            slopes.append(number(rescale, "RescaleSlope", 1) or 1)
-            intercepts.append(number(rescale, "RescaleIntercept", 0))
-    return rescaled(read_planes(frames), slopes, intercepts)
+def _values(
+    path: Path, frames: Sequence[DicomFrame], reading: DicomReading
+) -> tuple[Array, str, tuple[str, ...]]:
+    """The planes, their units if the header gives any, and warnings."""
+    first = frames[0]
+    is_pet = text(first.header, "Modality") == "PT"
+    if not reading.true_values:
+        has_table = "ModalityLUTSequence" in first.header
+        return rescaled_values(frames), "", (TABLE_NOT_APPLIED,) if has_table else ()
+    planes = true_values(frames)
+    if is_pet and reading.suv and (factor := suv_factor(path, frames)) != 1:
+        planes = np.multiply(planes, factor, dtype=np.float32)
+    units = describe_units(first, reading.suv) if is_pet else mapped_units(first)
+    return planes, units, unapplied_mappings(frames)
 
 
 def _warnings(path: Path, stack: Stack, source: DicomSource) -> tuple[str, ...]:
@@ -84,6 +98,4 @@ def _warnings(path: Path, stack: Stack, source: DicomSource) -> tuple[str, ...]:
         )
     if len(stack.frames) == 1 and path.is_file():
         warnings.append("This DICOM file is a single slice. For a whole series, give its folder.")
-    if "ModalityLUTSequence" in stack.frames[0].header:
-        warnings.append("The series has a modality look-up table, which is not applied.")
     return tuple(warnings)
