@@ -96,6 +96,8 @@ class DataConfig(Section):
     """Decides how intensities are normalised. It may be given by channel."""
     window: IntensityWindow | ByChannel[IntensityWindow] | None = None
     """The intensities to keep. It may be given by channel."""
+    suv: bool = False
+    """Whether DICOM PET is converted to body-weight SUV, in training and in prediction."""
     spacing: Literal["auto", "native"] | values.Spacing = "auto"
     """Millimetres a voxel: the in-plane axes, then the slice axis."""
     folds: Annotated[int, Field(ge=2, le=2**31 - 1), NUMBER] = 5
