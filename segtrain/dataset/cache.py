@@ -149,7 +149,7 @@ def _spacing_that_fits(
 
 
 def _write(path: Path, case: Case, plan: Plan, align: Align) -> CacheHeader:
-    scan, _ = read_image(case.images)
+    scan, _ = read_image(case.images, plan.preprocessing.dicom)
     reading = MaskReading.for_classes(plan.labelling, align)
     labels = read_regions(case.labels, scan, reading).as_classes(plan.labelling)
     frame = Frame.of(scan.volume, plan.preprocessing)

@@ -19,9 +19,9 @@ from segtrain.errors import SegtrainError
 from segtrain.files import write_text
 from segtrain.geometry import AXES, Array, Grid, Volume
 from segtrain.io import Scan, scan_files
-from segtrain.plan import Frozen, LabelSource, Modality
+from segtrain.plan import DICOM_READING, DicomReading, Frozen, LabelSource, Modality
 
-STATS_VERSION = 1  # raise it when reading changes, so that cached statistics are not used
+STATS_VERSION = 2  # raise it when reading changes, so that cached statistics are not used
 INTENSITY_SAMPLES = 512
 SAMPLED_VOXELS = 200_000
 Triple = tuple[float, ...]  # along LR, AP and SI
@@ -63,6 +63,7 @@ class CaseStats(Frozen):
     patient: str | None  # a digest of the patient's id, where the file has one
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
+    units: tuple[str, ...] = ()  # by channel; empty where the header does not say
 
     @property
     def grid(self) -> Grid:
@@ -83,11 +84,12 @@ def intensities(channel: Array, modality: Modality | None = None) -> Intensities
 
 
 def measure_case(
-    case: Case, reading: MaskReading, cache: Path | None = None
+    case: Case, reading: MaskReading, cache: Path | None = None, dicom: DicomReading = DICOM_READING
 ) -> tuple[CaseStats, Scan, Regions]:
     """Read a case. Its statistics are also kept in the folder `cache`, for `cached_stats`."""
-    path = cache and _stats_path(case, reading, cache)  # Named first, lest a file change meanwhile.
-    scan, modalities = read_image(case.images)
+    # Named first, lest a file change meanwhile.
+    path = cache and _stats_path(case, reading, cache, dicom)
+    scan, modalities = read_image(case.images, dicom)
     regions = read_regions(case.labels, scan, reading)
     image = scan.volume.oriented(AXES)
     codes = Volume(regions.codes, regions.grid).oriented(AXES).array
@@ -113,6 +115,7 @@ def measure_case(
         patient=scan.source.patient_digest,
         warnings=tuple(dict.fromkeys(warnings)),
         notes=regions.notes,
+        units=scan.units,
     )
     if path:
         with suppress(SegtrainError):  # A cache that cannot be written costs only time.
@@ -120,18 +123,20 @@ def measure_case(
     return stats, scan, regions
 
 
-def cached_stats(case: Case, reading: MaskReading, cache: Path) -> CaseStats:
+def cached_stats(
+    case: Case, reading: MaskReading, cache: Path, dicom: DicomReading = DICOM_READING
+) -> CaseStats:
     """The case's statistics. It is read again only if one of its files has been touched."""
     with suppress(OSError, ValidationError):
-        return CaseStats.model_validate_json(_stats_path(case, reading, cache).read_bytes())
-    return measure_case(case, reading, cache)[0]
+        return CaseStats.model_validate_json(_stats_path(case, reading, cache, dicom).read_bytes())
+    return measure_case(case, reading, cache, dicom)[0]
 
 
 def short_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:24]
 
 
-def _stats_path(case: Case, reading: MaskReading, cache: Path) -> Path:
+def _stats_path(case: Case, reading: MaskReading, cache: Path, dicom: DicomReading) -> Path:
     stats: list[object] = []
     with suppress(OSError):  # Reading the case will say what is wrong.
         for path in case.paths:
@@ -142,7 +147,7 @@ def _stats_path(case: Case, reading: MaskReading, cache: Path) -> Path:
         [case.images, case.labels],
         [wanted, reading.ignore, reading.align, reading.names_first],
     )
-    return cache / "statistics" / f"{short_hash([STATS_VERSION, files, stats, *how])}.json"
+    return cache / "statistics" / f"{short_hash([STATS_VERSION, files, stats, dicom, *how])}.json"
 
 
 def _digest(array: Array, dtype: np.typing.DTypeLike) -> str:

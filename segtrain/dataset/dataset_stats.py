@@ -14,10 +14,11 @@ from segtrain.dataset.classes import declared_classes, find_labelling, present_c
 from segtrain.dataset.leaks import check_leaks
 from segtrain.dataset.regions import MaskReading
 from segtrain.dataset.splits import Split, split_cases
+from segtrain.dataset.value_units import check_units
 from segtrain.discovery.cases import Case, Dataset
 from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.events import OnEvent, Progress, WarningEvent
-from segtrain.plan import Cohort, Labelling
+from segtrain.plan import DICOM_READING, Cohort, DicomReading, Labelling, Plan
 from segtrain.threads import READERS, submit_ahead
 
 T = TypeVar("T")
@@ -69,6 +70,12 @@ def mask_reading(config: Config, dataset: Dataset) -> MaskReading:
     return MaskReading.of(classes.values(), ignore, config.data.align)
 
 
+def dicom_reading(config: Config, source: Plan | None = None) -> DicomReading:
+    """For a new run. One that fine-tunes `source` keeps its values, but not its faults in masks."""
+    reading = source.preprocessing.dicom.replace(true_masks=True) if source else DICOM_READING
+    return reading.replace(true_values=True, suv=True) if config.data.suv else reading
+
+
 def read_cases(
     cases: Sequence[Case],
     read: Callable[[Case], T],
@@ -87,9 +94,15 @@ def read_cases(
             on_event(Progress("Reading", done, len(cases)))
 
 
-def measure_dataset(config: Config, dataset: Dataset, on_event: OnEvent) -> DatasetStats:
-    """Read every case that has no cached statistics, then check and split them."""
-    read = partial(cached_stats, reading=mask_reading(config, dataset), cache=cache_folder(config))
+def measure_dataset(
+    config: Config, dataset: Dataset, on_event: OnEvent, dicom: DicomReading | None = None
+) -> DatasetStats:
+    """Read every case that has no cached statistics, then check and split them.
+
+    A run that has a plan, or a source model, gives `dicom` from that.
+    """
+    reading, dicom = mask_reading(config, dataset), dicom or dicom_reading(config)
+    read = partial(cached_stats, reading=reading, cache=cache_folder(config), dicom=dicom)
     unreadable: list[Finding] = []
     measured = read_cases(dataset.cases, read, unreadable, on_event)
     return check_dataset(config, dataset, {case.id: stats for case, stats in measured}, unreadable)
@@ -108,6 +121,7 @@ def check_dataset(
         by_user = config.data.classes is not None
         findings += overlaps
         findings += checks.check_reading(case_stats)
+        findings += check_units(case_stats)
         # One name may stand for a 4D file of any number of channels.
         named = len(dataset.channels)
         findings += checks.check_channels(case_stats, named if named > 1 else None)

@@ -6,17 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from segtrain.errors import InputError
+from segtrain.errors import InputError, join_truncated
 from segtrain.geometry import Volume
 from segtrain.io import Scan, read_scan
-from segtrain.plan import Modality
+from segtrain.plan import DicomReading, Modality, Preprocessing
 
 
-def read_image(paths: Sequence[Path]) -> tuple[Scan, tuple[Modality | None, ...]]:
+def read_image(
+    paths: Sequence[Path], dicom: DicomReading
+) -> tuple[Scan, tuple[Modality | None, ...]]:
     """The image, and each channel's modality where its file names one."""
-    scans = [_finite_scan(read_scan(path)) for path in paths]
+    scans = [_finite_scan(read_scan(path, dicom)) for path in paths]
     modalities = tuple(scan.modality for scan in scans for _ in scan.volume.array)
-    first = scans[0]
+    units = tuple(own for scan in scans for own in scan.units or ("",) * len(scan.volume.array))
+    first = replace(scans[0], units=units)
     if len(scans) == 1:
         return first, modalities
     grid = first.volume.grid
@@ -33,6 +36,31 @@ def read_image(paths: Sequence[Path]) -> tuple[Scan, tuple[Modality | None, ...]
         warnings += ("The channels are on different grids, and were resampled to the first's.",)
     volume = Volume(np.concatenate(arrays), grid)
     return replace(first, volume=volume, warnings=warnings), modalities
+
+
+def read_for_models(
+    paths: Sequence[Path], specs: Sequence[Preprocessing]
+) -> tuple[Scan, tuple[Modality | None, ...]]:
+    """`read_image`, with the values that models of these preprocessings were trained on."""
+    first, *others = dict.fromkeys(spec.dicom for spec in specs)
+    scan, modalities = read_image(paths, first)
+    for other in others:
+        if not np.array_equal(read_image(paths, other)[0].volume.array, scan.volume.array):
+            raise InputError(
+                f"these models read other values from {join_truncated(paths)}: they differ in "
+                "data.suv, or one is of an earlier release. Predict with each on its own."
+            )
+    unlike = (warning for spec in specs for warning in unlike_units(scan.units, spec.units))
+    return replace(scan, warnings=(*scan.warnings, *dict.fromkeys(unlike))), modalities
+
+
+def unlike_units(units: Sequence[str], trained: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    """A warning for each channel whose units none of the training scans had."""
+    return tuple(
+        f"The image's units are {own}, and the model was trained on {' and '.join(known)}."
+        for own, known in zip(units, trained, strict=False)
+        if own and known and own not in known
+    )
 
 
 def finite(volume: Volume) -> tuple[Volume, tuple[str, ...]]:

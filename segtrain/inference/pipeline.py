@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from segtrain.dataset.images import read_image
+from segtrain.dataset.images import read_for_models
 from segtrain.dataset.preprocessing import Frame
 from segtrain.discovery.inputs import PredictionInput
 from segtrain.errors import SegtrainError
@@ -91,7 +91,7 @@ class Pipeline:
         return all(path.exists() for path in paths)
 
     def _read(self, scan: PredictionInput) -> tuple[Scan, Frame, tuple[str, ...]]:
-        image, modalities = read_image(scan.images)
+        image, modalities = read_for_models(scan.images, self.segmenter.preprocessings)
         check_writable(image.source, self.format)
         frame = self.segmenter.frame(image.volume)
         unlike = range_warnings(image.volume, frame, modalities, self.segmenter.plan)

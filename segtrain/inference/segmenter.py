@@ -54,6 +54,7 @@ class Segmenter:
         if not 0 <= overlap <= 0.9:
             raise InputError(f"the overlap is {overlap}. Give a share from 0 to 0.9.")
         self.plan, self.groups = models[0].plan, group_models(models)
+        self.preprocessings = [model.plan.preprocessing for model in models]
         chosen = (set(model.plan.largest_component_only) for model in models)
         self.largest_component_only = tuple(sorted(set.intersection(*chosen)))
         self.device, self.precision, self.on_event = device, precision, on_event

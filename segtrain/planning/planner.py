@@ -6,7 +6,9 @@ import numpy as np
 
 from segtrain.config import Config
 from segtrain.dataset.cache import cached_bytes
-from segtrain.dataset.dataset_stats import DatasetStats
+from segtrain.dataset.dataset_stats import DatasetStats, dicom_reading
+from segtrain.dataset.images import unlike_units
+from segtrain.dataset.value_units import units_by_channel
 from segtrain.device import Device
 from segtrain.events import Event, Note, OnEvent, WarningEvent
 from segtrain.model.modelfile import Model
@@ -102,6 +104,10 @@ class _Planner:
                 slice_axis=self.fingerprint.slice_axis,
                 spacing_mm=self._spacing(size),
             )
+        units = units_by_channel(self.dataset_stats.case_stats)
+        for warning in unlike_units([own[0] if own else "" for own in units], preprocessing.units):
+            on_event(WarningEvent(warning))
+        preprocessing = preprocessing.replace(dicom=dicom_reading(config, self.source), units=units)
         self._explain(size, preprocessing, effort, reasons, on_event)
 
         steps = effort.steps(size.step_flops)

@@ -16,6 +16,7 @@ from segtrain.dataset.classes import (
     present_classes,
 )
 from segtrain.dataset.dataset_stats import mask_reading, read_cases
+from segtrain.dataset.images import unlike_units
 from segtrain.dataset.regions import MaskReading, folded
 from segtrain.discovery.cases import Case
 from segtrain.discovery.finder import find_cases
@@ -24,13 +25,13 @@ from segtrain.events import Note, OnEvent, WarningEvent, announce
 from segtrain.inference.training_range import differences
 from segtrain.io.names import volume_suffix
 from segtrain.model.modelfile import Model
-from segtrain.plan import Labelling
+from segtrain.plan import DicomReading, Labelling
 from segtrain.validation.held_out import warn_of_trained_on
 from segtrain.validation.scoring import LoadedCase, unscored
 
 
 def read_other_data(
-    config: Config, models: Sequence[Model], model_runs: bool, log: OnEvent
+    config: Config, models: Sequence[Model], model_runs: bool, log: OnEvent, dicom: DicomReading
 ) -> tuple[list[Case], Labelling, Iterator[LoadedCase]]:
     """The cases to score, their classes, and an iterator that reads and checks each case once."""
     dataset = find_cases(config.data)
@@ -47,7 +48,8 @@ def read_other_data(
         channels = [channel.name for channel in models[0].plan.preprocessing.channels]
         cases = _with_channels_in_order(cases, dataset.channels, channels, log)
     running = models if model_runs else []
-    return cases, labelling, _checked(cases, labelling, reading, [*dataset.findings], running, log)
+    loaded = _checked(cases, labelling, reading, [*dataset.findings], running, log, dicom)
+    return cases, labelling, loaded
 
 
 def _checked(
@@ -57,15 +59,18 @@ def _checked(
     findings: list[Finding],
     models: Sequence[Model],
     log: OnEvent,
+    dicom: DicomReading,
 ) -> Iterator[LoadedCase]:
     """After an error it yields no more, reads on, and raises one that lists every problem."""
     case_stats, unlike = {}, {}
     unfit: list[Finding] = []
-    read = partial(measure_case, reading=reading)
+    read = partial(measure_case, reading=reading, dicom=dicom)
     for case, (stats, scan, regions) in read_cases(cases, read, findings, log, ahead=1):
         case_stats[case.id] = stats
         if models:
             unfit += check_channels({case.id: stats}, len(models[0].plan.preprocessing.channels))
+            for warning in unlike_units(stats.units, models[0].plan.preprocessing.units):
+                findings.append(Finding("warning", warning, case=case.id))
         if unfit or any(finding.severity == "error" for finding in findings):
             continue
         modalities = [channel.modality for channel in stats.channels]

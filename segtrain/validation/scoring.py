@@ -16,7 +16,7 @@ from segtrain.files import staged
 from segtrain.inference.components import classes_that_gain, keep_largest
 from segtrain.io import SUFFIXES, Scan, class_paths, save_labels
 from segtrain.labels import LabelMap
-from segtrain.plan import Align, Labelling
+from segtrain.plan import DICOM_READING, Align, DicomReading, Labelling
 from segtrain.threads import map_ahead
 
 Predict = Callable[[Case, Scan], LabelMap]
@@ -61,6 +61,7 @@ class CaseScorer:
     folder: Path
     log: WarningLog
     preview: bool = False
+    dicom: DicomReading = DICOM_READING  # for the images: that of the model which sees them
 
     def score(
         self,
@@ -125,7 +126,7 @@ class CaseScorer:
 
     def _load(self, case: Case) -> LoadedCase:
         try:
-            scan, _ = read_image(case.images)
+            scan, _ = read_image(case.images, self.dicom)
             reading = MaskReading.for_classes(self.labelling, self.align)
             return case, scan, read_regions(case.labels, scan, reading).as_classes(self.labelling)
         except InputError as error:

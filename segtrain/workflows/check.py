@@ -15,6 +15,7 @@ from segtrain.dataset.dataset_stats import (
     DatasetStats,
     cache_folder,
     check_dataset,
+    dicom_reading,
     mask_reading,
     read_cases,
 )
@@ -55,7 +56,8 @@ def check(config: Config, on_event: OnEvent) -> CheckResult:
     declared = declared_classes(config.data, dataset) or {}
     names, sources = list(declared), [folded(own) for own in declared.values()]
     sheets = ContactSheets(config.output / f"{config.name}.check", names)
-    read = partial(measure_case, reading=mask_reading(config, dataset), cache=cache_folder(config))
+    reading, dicom = mask_reading(config, dataset), dicom_reading(config)
+    read = partial(measure_case, reading=reading, cache=cache_folder(config), dicom=dicom)
     case_stats = {}
     unreadable: list[Finding] = []
     for case, (stats, scan, regions) in read_cases(dataset.cases, read, unreadable, on_event):
