@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from segtrain.dataset.images import finite
 from segtrain.dataset.preprocessing import Frame
+from segtrain.dataset.images import finite, read_for_models
 from segtrain.device import Device, Precision, find_device
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningEvent, log_event
@@ -80,6 +80,17 @@ class Predictor:
     @property
     def channels(self) -> tuple[str, ...]:
         return tuple(channel.name for channel in self._segmenter.plan.preprocessing.channels)
+
+    def read(self, path: str | Path, *more: str | Path) -> tuple[NDArray[Any], NDArray[np.float64]]:
+        """The image and the affine to `predict`, with the values that the model was trained on.
+
+        Give a file or a DICOM folder for each of `channels`, or one 4D file. Other DICOM readers
+        do not treat padding, value mappings and SUV as the model's training did.
+        """
+        scan, _ = read_for_models([*map(Path, (path, *more))], self._segmenter.preprocessings)
+        for warning in scan.warnings:
+            self._segmenter.on_event(WarningEvent(warning))
+        return np.moveaxis(scan.volume.array, 0, 3), scan.volume.grid.affine
 
     def predict(self, image: ArrayLike, affine: ArrayLike) -> NDArray[Any]:
         """The mask of a scan, as nibabel would hold both.
