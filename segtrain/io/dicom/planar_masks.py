@@ -1,5 +1,7 @@
 """Flat pieces of a mask, contours or SEG frames, and how they are drawn on an image's grid."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -21,23 +23,32 @@ class PlanarMask:
     draw: Callable[[Grid], NDArray[np.bool_]]  # as (i, j), on a grid whose slices are parallel
 
 
+Join = Callable[[Sequence[PlanarMask], Grid], NDArray[np.bool_]]
+
+
+def join_with(combine: np.ufunc) -> Join:
+    return lambda masks, grid: functools.reduce(combine, (mask.draw(grid) for mask in masks))
+
+
 @dataclass(frozen=True, eq=False)
 class Structure:
     name: str
     number: int
     masks: list[PlanarMask]
+    join: Join  # draws those of its masks that share a plane
 
 
 @dataclass(frozen=True, eq=False)
 class Annotation:
-    """The content of a SEG or an RTSTRUCT."""
+    """The content of a SEG, or that of an RTSTRUCT in one frame of reference."""
 
     regions: list[Structure]
-    combine: np.ufunc  # joins the masks of a region that share a plane
     step_mm: float | None  # between the planes of the scan that it was drawn on, where known
     step_is_stated: bool  # as opposed to inferred from the gaps between masks
     frame_uids: set[str]
     series_uids: set[str]
+    has_contours: bool
+    warnings: tuple[str, ...]
 
     @property
     def masks(self) -> list[PlanarMask]:
@@ -83,31 +94,30 @@ class Canvas:
 
 
 def fill(
-    masks: Sequence[PlanarMask], combine: np.ufunc, canvas: Canvas, thickness_mm: float | None
+    masks: Sequence[PlanarMask], join: Join, canvas: Canvas, thickness_mm: float | None
 ) -> NDArray[np.bool_]:
     """Draw masks, each as a slab of `thickness_mm`, or if that is None on its own slice."""
     if not masks:
         return np.zeros(canvas.grid.shape, np.bool_, order="F")
     if turned := canvas.turned_to(masks):
-        return turned[1].undo(_fill_parallel(masks, combine, turned[0], thickness_mm))
+        return turned[1].undo(_fill_parallel(masks, join, turned[0], thickness_mm))
     own = Canvas.regular(_grid_around(masks, canvas.grid, thickness_mm or canvas.step_mm))
-    drawn = _fill_parallel(masks, combine, own, own.step_mm).view(np.uint8)
+    drawn = _fill_parallel(masks, join, own, own.step_mm).view(np.uint8)
     return Volume(drawn, own.grid).resampled(canvas.grid, "nearest").array.view(np.bool_)
 
 
 def _fill_parallel(
-    masks: Sequence[PlanarMask], combine: np.ufunc, canvas: Canvas, thickness_mm: float | None
+    masks: Sequence[PlanarMask], join: Join, canvas: Canvas, thickness_mm: float | None
 ) -> NDArray[np.bool_]:
     heights = canvas.heights(masks)
     planes = distinct(heights, SAME_PLANE_MM / canvas.step_mm)
     plane_of_mask = nearest(heights, planes)
     plane_of_slice = _plane_of_each_slice(planes, canvas, thickness_mm)
     result = np.zeros(canvas.grid.shape, np.bool_, order="F")
-    for mask, plane in zip(masks, plane_of_mask, strict=True):
-        if len(slices := np.flatnonzero(plane_of_slice == plane)):
-            drawn = mask.draw(canvas.grid)
-            for k in slices:
-                combine(result[:, :, k], drawn, out=result[:, :, k])
+    for plane in np.intersect1d(plane_of_mask, plane_of_slice):
+        drawn = join(list(itertools.compress(masks, plane_of_mask == plane)), canvas.grid)
+        for k in np.flatnonzero(plane_of_slice == plane):
+            result[:, :, k] = drawn
     return result
 
 

@@ -12,23 +12,42 @@ Edges = dict[Corner, list[Corner]]
 
 
 def fill_polygon(points: Array, shape: tuple[int, int]) -> NDArray[np.bool_]:
-    """The pixels inside a closed polygon of (i, j) points."""
-    # Rounding keeps a vertex that is on a pixel's centre there, whatever the affine's last bits.
-    start = points.round(6)
-    end = np.roll(start, -1, axis=0)
-    first, stop = np.ceil(np.sort([start[:, 1], end[:, 1]], axis=0)).clip(0, shape[1]).astype(int)
-    counts = stop - first
-    edge = np.repeat(np.arange(len(start)), counts)
-    j = first[edge] + np.arange(len(edge)) - (counts.cumsum() - counts)[edge]
-    run = (end - start)[edge]
-    crossing = start[edge, 0] + (j - start[edge, 1]) * run[:, 0] / run[:, 1]
-    i = np.ceil(crossing.round(6)).clip(0, shape[0]).astype(int)
+    """The pixels inside a closed polygon of (i, j) points. Of its path, only some are."""
+    crossing, j = _crossings(points, shape[1])
+    i = np.ceil(crossing).clip(0, shape[0]).astype(int)
     inside = np.zeros((shape[0] + 1, shape[1]), np.bool_)
-    if len(edge):
+    if len(j):
         np.logical_xor.at(inside, (i, j), True)
         box = inside[i.min() : i.max() + 1, j.min() : j.max() + 1]
         np.logical_xor.accumulate(box, axis=0, out=box)
     return inside[:-1]
+
+
+def path_pixels(points: Array, shape: tuple[int, ...]) -> Array:
+    """The (i, j) of the pixels whose centres a closed polygon passes through."""
+    across = np.column_stack(_crossings(points, shape[1]))
+    along = np.column_stack(_crossings(points[:, ::-1], shape[0])[::-1])
+    found = np.concatenate([points.round(6), across, along])
+    is_centre = (found == found.round()) & (found >= 0) & (found < shape)
+    return np.asarray(found[is_centre.all(axis=1)], np.intp)
+
+
+def polygon_area(points: Array) -> float:
+    i, j = (points - points[0]).T
+    return abs(float(i @ np.roll(j, 1) - j @ np.roll(i, 1))) / 2
+
+
+def _crossings(points: Array, count: int) -> tuple[Array, Array]:
+    """The i and j at which the edges cross each of `count` lines of whole j."""
+    # Rounding keeps a vertex that is on a pixel's centre there, whatever the affine's last bits.
+    start = points.round(6)
+    end = np.roll(start, -1, axis=0)
+    first, stop = np.ceil(np.sort([start[:, 1], end[:, 1]], axis=0)).clip(0, count).astype(int)
+    counts = stop - first
+    edge = np.repeat(np.arange(len(start)), counts)
+    j = first[edge] + np.arange(len(edge)) - (counts.cumsum() - counts)[edge]
+    run = (end - start)[edge]
+    return (start[edge, 0] + (j - start[edge, 1]) * run[:, 0] / run[:, 1]).round(6), j
 
 
 def trace_outlines(mask: NDArray[np.bool_]) -> list[Array]:

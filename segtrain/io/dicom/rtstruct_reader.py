@@ -1,12 +1,16 @@
 """The ROIs of an RTSTRUCT. Contours are placed by position: their slice references often rot."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydicom import Dataset
 
-from segtrain.geometry import Array
+from segtrain.geometry import Array, Grid
+from segtrain.io.dicom.contours import join_by_nesting, join_by_xor
 from segtrain.io.dicom.datasets import decimals, items, text
 from segtrain.io.dicom.planar_masks import (
     SAME_PLANE_MM,
@@ -14,43 +18,109 @@ from segtrain.io.dicom.planar_masks import (
     PlanarMask,
     Structure,
     distinct,
+    join_with,
     plane_axes,
 )
 from segtrain.io.dicom.polygons import fill_polygon
 from segtrain.io.scan import FLIP_LPS_RAS, damaged
 
-CLOSED_TYPES = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR", "INTERPOLATED_PLANAR", "")
+XOR_TYPE = "CLOSEDPLANAR_XOR"
+CLOSED_TYPES = ("CLOSED_PLANAR", XOR_TYPE, "INTERPOLATED_PLANAR", "")
+# Points that are all within this many voxels of voxel centres were there, but for rounding.
+ON_CENTRE = 0.05
 
 
-def read_rtstruct(path: Path, dataset: Dataset) -> Annotation:
+class Contour(NamedTuple):
+    type: str
+    points_mm: Array  # (point, 3), RAS
+
+
+def read_rtstruct(path: Path, dataset: Dataset, grid: Grid, true_masks: bool) -> list[Annotation]:
+    """An annotation for each frame of reference. Without `true_masks`, one for them all."""
+    contours = _contours(path, dataset)
+    frames = items(dataset, "ReferencedFrameOfReferenceSequence")
+    listed_uids = {text(frame, "FrameOfReferenceUID") for frame in frames}
+    groups: dict[str, list[Dataset]] = defaultdict(list)
+    for roi in items(dataset, "StructureSetROISequence"):
+        groups[text(roi, "ReferencedFrameOfReferenceUID") if true_masks else ""].append(roi)
+    annotations = []
+    for frame_uid, rois in groups.items():
+        names = {int(roi.ROINumber): text(roi, "ROIName") for roi in rois}
+        build = partial(_structure, grid=grid) if true_masks else _first_release_structure
+        regions = [build(name or f"ROI {n}", n, contours[n]) for n, name in names.items()]
+        own = [frame for frame in frames if text(frame, "FrameOfReferenceUID") == frame_uid]
+        series = [
+            item
+            for frame in (own if len(groups) > 1 else frames)
+            for item in items(frame, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
+        ]
+        frame_uids = {text(roi, "ReferencedFrameOfReferenceUID") for roi in rois} - {""}
+        annotations.append(
+            Annotation(
+                regions=regions,
+                step_mm=_step_mm([m for r in regions for m in r.masks if len(m.outline_mm) >= 3]),
+                step_is_stated=False,
+                frame_uids=frame_uids or listed_uids - {""},
+                series_uids={text(item, "SeriesInstanceUID") for item in series} - {""},
+                has_contours=True,
+                warnings=tuple(_unclosed(regions, contours)),
+            )
+        )
+    return annotations
+
+
+def _contours(path: Path, dataset: Dataset) -> dict[int, list[Contour]]:
     # This sequence follows the contours, so a file that was cut among them lacks it.
     if "RTROIObservationsSequence" not in dataset and not _has_whole_contours(dataset):
         raise damaged(path, "it is truncated")
-    masks: dict[int, list[PlanarMask]] = defaultdict(list)
+    contours = defaultdict(list)
     for roi in items(dataset, "ROIContourSequence"):
         for contour in items(roi, "ContourSequence"):
             points = decimals(contour, "ContourData").reshape(-1, 3) @ FLIP_LPS_RAS[:3, :3]
             if not np.isfinite(points).all():
                 raise damaged(path, "a contour has a point that is not a number")
-            if len(points) >= 3 and text(contour, "ContourGeometricType") in CLOSED_TYPES:
-                masks[int(roi.ReferencedROINumber)].append(_planar_mask(points))
-    rois = items(dataset, "StructureSetROISequence")
-    names = {int(roi.ROINumber): text(roi, "ROIName") for roi in rois}
-    frames = items(dataset, "ReferencedFrameOfReferenceSequence")
-    frame_uids = {text(roi, "ReferencedFrameOfReferenceUID") for roi in rois} - {""}
-    series = [
-        item
-        for frame in frames
-        for item in items(frame, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
-    ]
-    return Annotation(
-        regions=[Structure(name or f"ROI {n}", n, masks[n]) for n, name in names.items()],
-        combine=np.logical_xor,
-        step_mm=_step_mm([mask for each in masks.values() for mask in each]),
-        step_is_stated=False,
-        frame_uids=frame_uids or {text(frame, "FrameOfReferenceUID") for frame in frames} - {""},
-        series_uids={text(item, "SeriesInstanceUID") for item in series} - {""},
-    )
+            if len(points):
+                kind = text(contour, "ContourGeometricType")
+                contours[int(roi.ReferencedROINumber)].append(Contour(kind, points))
+    return contours
+
+
+def _structure(name: str, number: int, contours: list[Contour], grid: Grid) -> Structure:
+    outlines = _on_centres([each.points_mm for each in contours if _is_closed(each)], grid)
+    join = join_by_xor if any(each.type == XOR_TYPE for each in contours) else join_by_nesting
+    return Structure(name, number, list(map(_planar_mask, outlines)), join)
+
+
+def _first_release_structure(name: str, number: int, contours: list[Contour]) -> Structure:
+    outlines = [points for kind, points in contours if kind in CLOSED_TYPES and len(points) >= 3]
+    return Structure(name, number, list(map(_planar_mask, outlines)), join_with(np.logical_xor))
+
+
+def _is_closed(contour: Contour) -> bool:
+    kind, points = contour
+    returns = len(points) > 3 and np.array_equal(points[0], points[-1])
+    return kind in CLOSED_TYPES or (kind == "OPEN_PLANAR" and returns)
+
+
+def _on_centres(outlines: list[Array], grid: Grid) -> list[Array]:
+    """Some writers trace a mask through the centres of its edge voxels. Undo their rounding.
+
+    They write a lone voxel as one point and a line as two, which elsewhere are slips of the pen.
+    """
+    if not outlines:
+        return []
+    indices = [grid.to_index(points) for points in outlines]
+    every = np.concatenate(indices)
+    is_whole = (np.abs(every - every.round()) <= ON_CENTRE).all(axis=0)
+    if is_whole.sum() < 2:
+        return [points for points in outlines if len(points) >= 3]
+    return [grid.to_world(np.where(is_whole, each.round(), each)) for each in indices]
+
+
+def _unclosed(regions: list[Structure], contours: dict[int, list[Contour]]) -> Iterator[str]:
+    for region in regions:
+        if not region.masks and any(each.type != "POINT" for each in contours[region.number]):
+            yield f"The ROI {region.name} has no contour round an area, so it is empty."
 
 
 def _has_whole_contours(dataset: Dataset) -> bool:

@@ -1,6 +1,7 @@
 """The segments of a DICOM SEG: binary, fractional or a label map. Frames are decoded on demand."""
 
 import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,11 +19,15 @@ from segtrain.io.dicom.planar_masks import (
     PlanarMask,
     Structure,
     distinct,
+    join_with,
 )
 from segtrain.io.scan import FLIP_LPS_RAS, damaged
 
+IsInside = Callable[[Array], NDArray[np.bool_]]  # which of a frame's values are a segment's
+BACKGROUND_CODE = "125040"
 
-def read_seg(path: Path, dataset: Dataset) -> Annotation:
+
+def read_seg(path: Path, dataset: Dataset, true_masks: bool) -> Annotation:
     if "PixelData" not in dataset:
         raise damaged(path, "it is truncated")
     frames = read_frames(path, dataset)
@@ -33,21 +38,72 @@ def read_seg(path: Path, dataset: Dataset) -> Annotation:
     names = {
         int(item.SegmentNumber): text(item, "SegmentLabel") for item in dataset.SegmentSequence
     }
-    masks: dict[int, list[PlanarMask]] = {segment: [] for segment in names if segment > 0}
-    is_label_map = text(dataset, "SegmentationType") == "LABELMAP"
+    kind = text(dataset, "SegmentationType")
+    is_fractional = kind == "FRACTIONAL" and dataset.BitsAllocated > 1
+    background, warnings = _background(dataset, names) if true_masks else ({0}, [])
+    own_frames: dict[int, list[DicomFrame]] = {n: [] for n in names if n not in background}
     for frame in frames:
-        outline = _outline_mm(frame)
-        for segment in masks if is_label_map else [_segment_number(frame, list(masks))]:
-            masks[segment].append(PlanarMask(outline, partial(_draw, frame, segment)))
+        for n in own_frames if kind == "LABELMAP" else [_segment_number(frame, list(own_frames))]:
+            own_frames[n].append(frame)
+    outlines, regions = {frame: _outline_mm(frame) for frame in frames}, []
+    for n, own in own_frames.items():
+        name = names[n] or f"Segment {n}"
+        least = (dataset.get("MaximumFractionalValue") or 255) / 2 if is_fractional else 1
+        if true_masks and is_fractional:
+            least, doubts = _threshold(name, own, least)
+            warnings += doubts
+        is_inside = partial(np.equal, n) if kind == "LABELMAP" else partial(np.less_equal, least)
+        masks = [PlanarMask(outlines[frame], partial(_draw, frame, is_inside)) for frame in own]
+        regions.append(Structure(name, n, masks, join_with(np.logical_or)))
     series = items(dataset, "ReferencedSeriesSequence")
     return Annotation(
-        regions=[Structure(names[n] or f"Segment {n}", n, each) for n, each in masks.items()],
-        combine=np.logical_or,
+        regions=regions,
         step_mm=_step_mm(frames),
         step_is_stated=_stated_step_mm(frames) > 0,
         frame_uids={text(dataset, "FrameOfReferenceUID")} - {""},
         series_uids={text(item, "SeriesInstanceUID") for item in series} - {""},
+        has_contours=False,
+        warnings=tuple(warnings),
     )
+
+
+def _background(dataset: Dataset, names: dict[int, str]) -> tuple[set[int], list[str]]:
+    """The numbers that are no segment, and a warning if the file does not say which."""
+    if text(dataset, "SegmentationType") != "LABELMAP":
+        return set(), []
+    called = {
+        int(item.SegmentNumber)
+        for item in dataset.SegmentSequence
+        for code in items(item, "SegmentedPropertyTypeCodeSequence") or [Dataset()]
+        if text(code, "CodeValue") == BACKGROUND_CODE
+        or text(item, "SegmentLabel").casefold() == "background"
+    }
+    if (padding := dataset.get("PixelPaddingValue")) is not None:
+        return {int(padding)} | called & {0}, []
+    if 0 not in names or 0 in called:
+        return {0}, []
+    if called:
+        return called, []
+    return {0}, [
+        f"The label map names no background, so its segment 0 ({names[0]}) is taken as it."
+    ]
+
+
+def _threshold(name: str, frames: Sequence[DicomFrame], half: float) -> tuple[float, list[str]]:
+    """The least value that is in a fractional segment, and a warning if that is in doubt."""
+    levels: set[int] = set()
+    for frame in frames:
+        values = _values(frame)
+        if values.max() >= half:
+            return half, []
+        levels.update(values[values > 0].tolist())
+    # dcmjs writes a plain mask so, with a maximum of 255.
+    if levels <= {1}:
+        return 1, []
+    found = f"The fractional segment {name} never reaches half of its maximum"
+    if len(levels) == 1:
+        return 1, [f"{found}. It has one value, so it is read as a plain mask."]
+    return half, [f"{found}, so it is empty."]
 
 
 def _segment_number(frame: DicomFrame, numbers: list[int]) -> int:
@@ -86,10 +142,10 @@ def _outline_mm(frame: DicomFrame) -> Array:
     return _to_world(frame, np.array(list(itertools.product(*ends))))
 
 
-def _draw(frame: DicomFrame, segment: int, grid: Grid) -> NDArray[np.bool_]:
+def _draw(frame: DicomFrame, is_inside: IsInside, grid: Grid) -> NDArray[np.bool_]:
     from scipy import ndimage
 
-    pixels = _is_in_segment(frame, segment).T
+    pixels = is_inside(_values(frame)).T
     origin, *ends = grid.to_index(_to_world(frame, np.array([[0, 0], [1, 0], [0, 1]])))[:, :2]
     to_frame = np.linalg.inv(np.transpose(ends - origin)).round(9)
     offset = -to_frame @ origin
@@ -102,7 +158,7 @@ def _draw(frame: DicomFrame, segment: int, grid: Grid) -> NDArray[np.bool_]:
     return np.asarray(drawn, np.bool_)
 
 
-def _is_in_segment(frame: DicomFrame, segment: int) -> NDArray[np.bool_]:
+def _values(frame: DicomFrame) -> Array:
     dataset = frame.header
     if dataset.BitsAllocated == 1 and not dataset.file_meta.TransferSyntaxUID.is_encapsulated:
         # Frames of bits are not padded, so one may start in the middle of a byte.
@@ -110,9 +166,5 @@ def _is_in_segment(frame: DicomFrame, segment: int) -> NDArray[np.bool_]:
         start, skip = divmod(frame.index * size, 8)
         packed = np.frombuffer(dataset.PixelData, np.uint8, (skip + size + 7) // 8, start)
         bits = np.unpackbits(packed, bitorder="little")[skip : skip + size]
-        return bits.reshape(frame.shape).view(np.bool_)
-    values = next(decode(frame.path, dataset, [frame.index]))
-    kind = text(dataset, "SegmentationType")
-    if kind == "FRACTIONAL":
-        return np.asarray(values >= dataset.get("MaximumFractionalValue", 255) / 2)
-    return np.asarray(values == segment if kind == "LABELMAP" else values > 0)
+        return bits.reshape(frame.shape)
+    return next(decode(frame.path, dataset, [frame.index]))

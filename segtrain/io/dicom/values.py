@@ -118,9 +118,9 @@ def _mapped(frame: DicomFrame, stored: Array) -> Array:
 def _apply(mapping: Dataset, stored: Array) -> Array:
     if "RealWorldValueLUTData" in mapping:
         places = stored.astype(np.int64) - mapping.RealWorldValueFirstValueMapped
-        return np.ravel(mapping.RealWorldValueLUTData).take(places, mode="clip")
+        return np.asarray(np.take(mapping.RealWorldValueLUTData, places, mode="clip"))
     intercept = float(mapping.get("RealWorldValueIntercept") or 0)
-    return stored * np.float64(float(mapping.RealWorldValueSlope)) + intercept
+    return stored.astype(np.float64) * float(mapping.RealWorldValueSlope) + intercept
 
 
 def _padding(header: Dataset, stored: Array) -> Array | None:
