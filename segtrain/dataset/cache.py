@@ -151,7 +151,8 @@ def _spacing_that_fits(
 def _write(path: Path, case: Case, plan: Plan, align: Align) -> CacheHeader:
     scan, _ = read_image(case.images, plan.preprocessing.dicom)
     reading = MaskReading.for_classes(plan.labelling, align)
-    labels = read_regions(case.labels, scan, reading).as_classes(plan.labelling)
+    regions = read_regions(case.labels, scan, reading, plan.preprocessing.dicom.true_masks)
+    labels = regions.as_classes(plan.labelling)
     frame = Frame.of(scan.volume, plan.preprocessing)
     image = np.empty((len(scan.volume.array), *frame.shape), np.float16)
     for index, planes in enumerate(working_slices(scan.volume, frame, plan.preprocessing.channels)):

@@ -90,7 +90,7 @@ def measure_case(
     # Named first, lest a file change meanwhile.
     path = cache and _stats_path(case, reading, cache, dicom)
     scan, modalities = read_image(case.images, dicom)
-    regions = read_regions(case.labels, scan, reading)
+    regions = read_regions(case.labels, scan, reading, dicom.true_masks)
     image = scan.volume.oriented(AXES)
     codes = Volume(regions.codes, regions.grid).oriented(AXES).array
     box = occupied_box(image.array)

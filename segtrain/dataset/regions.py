@@ -74,7 +74,9 @@ class Regions:
         return LabelMap(self.codes, self.grid, members, self.ignored)
 
 
-def read_regions(files: LabelFiles, scan: Scan, reading: MaskReading) -> Regions:
+def read_regions(
+    files: LabelFiles, scan: Scan, reading: MaskReading, true_masks: bool = True
+) -> Regions:
     """Read a case's mask files onto its scan's grid."""
     grid = scan.volume.grid
     named: dict[LabelSource | None, Path] = {}
@@ -90,7 +92,7 @@ def read_regions(files: LabelFiles, scan: Scan, reading: MaskReading) -> Regions
     notes: dict[str, None] = {}
     unlabelled = -1
     for name, path in named.items():
-        mask = read_mask(path, grid, scan.source, reading.align, reading.ignore)
+        mask = read_mask(path, grid, scan.source, reading.align, reading.ignore, true_masks)
         if name is None and mask.values is not None:
             return _regions_of_values(mask, mask.values.array, grid, reading)
         warnings |= dict.fromkeys(mask.warnings)
