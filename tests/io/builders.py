@@ -128,6 +128,26 @@ def images(array, heights_mm=None, direction=(0, 0, 1), **attributes):
     ]
 
 
+def pet_attributes(drug=(), **attributes):
+    """Those of a PET in which 1 SUV is 1000 Bq/ml. `drug` changes those of the injection."""
+    injection = {
+        "RadiopharmaceuticalStartTime": "110000",
+        "RadionuclideTotalDose": 140e6,
+        "RadionuclideHalfLife": 3600,
+    }
+    return {
+        "SOPClassUID": uid.PositronEmissionTomographyImageStorage,
+        "Modality": "PT",
+        "Units": "BQML",
+        "CorrectedImage": ["DECY", "ATTN", "SCAT"],
+        "DecayCorrection": "START",
+        "SeriesDate": "20200102",
+        "SeriesTime": "120000",
+        "PatientWeight": 70,
+        "RadiopharmaceuticalInformationSequence": [item(**injection | dict(drug))],
+    } | attributes
+
+
 def save_all(datasets, folder, prefix=""):
     for n, dataset in enumerate(datasets):
         save(dataset, folder / f"{prefix}{n}.dcm")
