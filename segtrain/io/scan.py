@@ -33,6 +33,16 @@ class ScanSource:
         """The same for two scans of one patient, where the format says who that is."""
         return None
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the file has two dimensions, and not a third of length 1."""
+        return False
+
+    @property
+    def value_step(self) -> float:
+        """The step between the values that the file can hold, if it stores scaled integers."""
+        return 0.0
+
 
 @dataclass(frozen=True, eq=False)
 class Scan:
