@@ -5,6 +5,7 @@ from segtrain.io.formats import SUFFIXES, MaskFormat, VolumeFormat, mask_format,
 from segtrain.io.mask_files import holds_labels, read_mask
 from segtrain.io.names import is_junk, scan_stem, split_selector
 from segtrain.io.nifti import write_channels
+from segtrain.io.nifti_header import shear_warnings
 from segtrain.io.scan import Mask, Scan, ScanSource, Segment, is_invertible
 from segtrain.io.writing import (
     all_or_none,

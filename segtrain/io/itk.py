@@ -1,7 +1,7 @@
 """NRRD and MetaImage files, through SimpleITK."""
 
-import re
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from segtrain.errors import InputError
 from segtrain.files import atomic_write
 from segtrain.geometry import Array, Grid, Volume
+from segtrain.io.itk_header import ItkHeader, is_nrrd
 from segtrain.io.rescaling import rescaled
 from segtrain.io.scan import (
     FLIP_LPS_RAS,
@@ -22,13 +23,19 @@ from segtrain.io.scan import (
 )
 from segtrain.labels import look_up
 
-MAX_HEADER_BYTES = 1 << 16
-DATA_FILE = re.compile(rb"^(?:ElementDataFile\s*=|data ?file:)\s*(.+?)\s*$", re.MULTILINE)
-ORIENTATION = re.compile(
-    rb"^(space directions:|(TransformMatrix|Orientation|Rotation)\s*=)", re.MULTILINE
-)
 # The NRRD and MetaImage libraries keep their error messages and settings in globals.
 _LIBRARY_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True, eq=False)
+class ItkSource(ScanSource):
+    header: ItkHeader
+    dimensions: int
+    to_mm: Array  # along each axis, the factor from the positions that ITK gives to the grid's
+
+    @property
+    def is_flat(self) -> bool:
+        return self.dimensions == 2
 
 
 class _Voxels:
@@ -43,8 +50,8 @@ class _Voxels:
 
 
 def read_itk(path: Path) -> Scan:
-    header = _header_bytes(path)
-    image = _read_image(path)
+    header = ItkHeader.read(path)
+    image = _read_image(header)
     i, j, k = (*image.GetSize(), 1)[:3]
     voxels = np.asarray(_Voxels(image))
     components = image.GetNumberOfComponentsPerPixel()
@@ -58,39 +65,33 @@ def read_itk(path: Path) -> Scan:
         array = planes.reshape(k, j, i, components).T
     else:
         array = planes.reshape(-1, k, j, i).transpose(0, 3, 2, 1)
-    affine = _affine(image)
+    to_mm, warnings = header.to_lps_mm()
+    affine = np.diag([*to_mm, 1]) @ _affine(image)
     if not is_invertible(affine):
         raise damaged(path, "its axes do not span a volume")
-    warnings = () if ORIENTATION.search(header) else (UNKNOWN_ORIENTATION,)
-    return Scan(Volume(array, Grid((i, j, k), affine)), ScanSource(), warnings=warnings)
+    if not header.has_orientation:
+        warnings += (UNKNOWN_ORIENTATION,)
+    source = ItkSource(header, image.GetDimension(), to_mm)
+    return Scan(Volume(array, Grid((i, j, k), affine)), source, warnings=warnings)
 
 
 def itk_files(path: Path) -> list[Path]:
     """The header's file, and the file of voxels that a detached header names."""
-    match = DATA_FILE.search(_header_bytes(path))
-    detached = path.parent / match[1].decode(errors="replace") if match else path
-    return [path, detached] if detached.is_file() else [path]
+    return [path, ItkHeader.read(path).voxel_file or path]
 
 
-def _header_bytes(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(MAX_HEADER_BYTES)
-
-
-def _image_io(path: Path) -> str:
-    return "NrrdImageIO" if path.suffix.lower() in (".nrrd", ".nhdr") else "MetaImageIO"
-
-
-def _read_image(path: Path) -> Any:
+def _read_image(header: ItkHeader) -> Any:
     import SimpleITK as sitk
 
-    reader = sitk.ImageFileReader()
-    reader.SetImageIO(_image_io(path))
+    path, reader = header.path, sitk.ImageFileReader()
+    reader.SetImageIO("NrrdImageIO" if is_nrrd(path) else "MetaImageIO")
     reader.SetFileName(str(path))
     try:
         with _LIBRARY_LOCK:
             reader.ReadImageInformation()
-            check_size(path, reader.GetSize())
+        check_size(path, reader.GetSize())
+        header.verify_checksum()
+        with _LIBRARY_LOCK:
             return reader.Execute()
     except RuntimeError as error:
         raise damaged(path, "it is truncated, or its header is not valid") from error
@@ -115,6 +116,8 @@ def write_itk(path: Path, volume: Volume, source: ScanSource, table: Array | Non
     image.SetSpacing(spacing_mm.tolist())
     image.SetOrigin(affine[:3, 3].tolist())
     image.SetDirection((affine[:3, :3] / spacing_mm).ravel().tolist())
+    if isinstance(source, ItkSource) and source.is_flat:
+        image = image[:, :, 0]
     with atomic_write(path) as partial:
         # ITK chooses by a lower-case suffix whether the header and the voxels share a file.
         lower = partial.with_suffix(partial.suffix.lower())

@@ -8,9 +8,10 @@ from segtrain.errors import InputError
 from segtrain.geometry import AXES, Array, Grid, Orientation, Volume
 from segtrain.io.dicom.source import DicomSource, nearest
 from segtrain.io.formats import read_scan, volume_format
+from segtrain.io.itk import ItkSource
 from segtrain.io.names import split_selector
 from segtrain.io.nifti import slabs
-from segtrain.io.scan import RESAMPLED, Mask, ScanSource, describe_shape, reading
+from segtrain.io.scan import RESAMPLED, Mask, Scan, ScanSource, describe_shape, reading
 from segtrain.plan import Align
 
 MAX_DISTINCT_VALUES = 255
@@ -21,6 +22,7 @@ MIN_SAMPLE_VOXELS = 5000
 MAX_LABEL_VALUE = 2**32 - 1
 NEGATIVE_IGNORE = 2**16 - 1  # what an ignore value such as -1 is read as
 WHOLE_NUMBER_TOLERANCE = 0.01
+MAX_LABEL_STEP = 0.9  # with a larger scale, any value is within half a step of a whole number
 # Direction cosines that were rounded move a far corner by up to this share of the scan's length.
 ROUNDED_COSINE = 2e-3
 
@@ -43,11 +45,17 @@ def read_mask(
             from segtrain.io.dicom.annotations import read_annotation
 
             return read_annotation(*split_selector(path), grid, source, true_masks)
-        scan = read_scan(path)
-        array = scan.volume.array
-        if ignore is not None and ignore < 0:
-            array = np.where(array == ignore, np.uint16(NEGATIVE_IGNORE), array)
-        labels = Volume(_label_values(path, array), scan.volume.grid)
+        return _volume_mask(path, read_scan(path), grid, source, align, ignore)
+
+
+def _volume_mask(
+    path: Path, scan: Scan, grid: Grid, source: ScanSource, align: Align, ignore: int | None
+) -> Mask:
+    array, tolerance = scan.volume.array, _tolerance(scan)
+    if ignore is not None and ignore < 0:
+        is_ignored = (array >= ignore - tolerance) & (array <= ignore + tolerance)
+        array = np.where(is_ignored, np.uint16(NEGATIVE_IGNORE), array)
+    labels = Volume(_label_values(path, array, tolerance), _in_units_of(scan, grid, source))
     if align == "world" and (same := _same_voxels(labels, grid)) is not None:
         return Mask(same, warnings=scan.warnings)
     if (by_slice := _on_uneven_slices(labels, grid, source, align)) is not None:
@@ -69,16 +77,33 @@ def as_label(ignore: int | None) -> int | None:
     return NEGATIVE_IGNORE if ignore is not None and ignore < 0 else ignore
 
 
-def holds_labels(volume: Volume) -> bool:
-    """Whether a (channel, i, j, k) volume has values that `read_mask` would accept."""
+def holds_labels(scan: Scan) -> bool:
+    """Whether a file has values that `read_mask` would accept."""
     try:
-        _distinct_values(Path(), volume.array[0])
+        _distinct_values(Path(), scan.volume.array[0], _tolerance(scan))
     except InputError:
         return False
-    return len(volume.array) == 1
+    return len(scan.volume.array) == 1
 
 
-def _label_values(path: Path, channels: Array) -> Array:
+def _tolerance(scan: Scan) -> float:
+    """A writer that scales labels into integers stores the nearest step to each."""
+    step = scan.source.value_step
+    return WHOLE_NUMBER_TOLERANCE + (step / 2 if step < MAX_LABEL_STEP else 0)
+
+
+def _in_units_of(mask: Scan, grid: Grid, source: ScanSource) -> Grid:
+    """The mask's grid. Tools that ignore units copy an image's positions without its unit."""
+    own = mask.volume.grid
+    image_mm, mask_mm = (
+        np.abs(each.to_mm) if isinstance(each, ItkSource) else np.ones(3)
+        for each in (source, mask.source)
+    )
+    copied = Grid(own.shape, np.diag([*(image_mm / mask_mm), 1]) @ own.affine)
+    return min(own, copied, key=lambda each: abs(np.log(each.voxel_ml / grid.voxel_ml)))
+
+
+def _label_values(path: Path, channels: Array, tolerance: float) -> Array:
     """A one-channel image as (i, j, k) labels in the smallest unsigned type, or a refusal."""
     if len(channels) > 1:
         raise InputError(
@@ -86,13 +111,13 @@ def _label_values(path: Path, channels: Array) -> Array:
             "Save one label map, or a file for each class."
         )
     array: Array = channels[0]
-    dtype = np.min_scalar_type(int(_distinct_values(path, array).max()))
+    dtype = np.min_scalar_type(int(_distinct_values(path, array, tolerance).max()))
     if array.dtype.kind == "f":
         np.rint(array, out=array)
     return array.astype(dtype, copy=False)
 
 
-def _distinct_values(path: Path, array: Array) -> Array:
+def _distinct_values(path: Path, array: Array, tolerance: float) -> Array:
     remedy = "Check that it is the mask and not an image, and that it was never interpolated."
     distinct = np.zeros(1)
     for slab in slabs(array):
@@ -101,10 +126,10 @@ def _distinct_values(path: Path, array: Array) -> Array:
         found = np.unique(np.append(flat[:-1][flat[:-1] != flat[1:]], flat[-1])).astype(np.float64)
         whole = np.rint(found)
         with np.errstate(invalid="ignore"):
-            valid = np.abs(found - whole) <= WHOLE_NUMBER_TOLERANCE
+            valid = np.abs(found - whole) <= tolerance
         valid &= (whole >= 0) & (whole <= MAX_LABEL_VALUE)
         if not valid.all():
-            if whole[0] < 0 <= whole[1:].min(initial=0) and whole[0] == found[0]:
+            if whole[0] < 0 <= whole[1:].min(initial=0) and abs(whole - found)[0] <= tolerance:
                 remedy = (
                     f"If it marks voxels that were not labelled, set data.ignore: {whole[0]:g}."
                 )

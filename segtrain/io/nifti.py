@@ -21,6 +21,7 @@ from segtrain.io.nifti_header import (
     NiftiSource,
     new_header,
     read_grid,
+    scaling,
 )
 from segtrain.io.rescaling import rescaled
 from segtrain.io.scan import Scan, ScanSource, check_size, damaged, describe_shape
@@ -45,7 +46,7 @@ def read_nifti(path: Path) -> Scan:
     if header_path == voxel_path:
         offset = max(offset, header.single_vox_offset)
     planes = _read_voxels(voxel_path, int(offset), (channels * k, j, i), _dtype(path, header))
-    slope, intercept = _scaling(header)
+    slope, intercept = scaling(header)
     planes = rescaled(planes, [slope] * len(planes), [intercept] * len(planes))
     array = planes.reshape(channels, k, j, i).transpose(0, 3, 2, 1)
     return Scan(Volume(array, grid), NiftiSource(header), warnings=warnings)
@@ -135,13 +136,6 @@ def _dtype(path: Path, header: NiftiHeader) -> np.dtype[np.generic]:
     return dtype
 
 
-def _scaling(header: NiftiHeader) -> tuple[float, float]:
-    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
-    if slope == 0 or not math.isfinite(slope):
-        return 1.0, 0.0
-    return slope, intercept if math.isfinite(intercept) else 0.0
-
-
 def _read_voxels(
     path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[np.generic]
 ) -> Array:
@@ -156,7 +150,8 @@ def _read_voxels(
             chunk = raw.data[start : start + CHUNK_BYTES]
             if file.readinto(chunk) < len(chunk):
                 raise truncated
-        file.read(1)  # gzip verifies its checksum only on reaching the end
+        while file.read(CHUNK_BYTES):  # gzip verifies its checksum only on reaching the end
+            pass
     array = raw.view(dtype.newbyteorder("=")).reshape(shape)
     return array if dtype.isnative else array.byteswap(inplace=True)
 

@@ -1,5 +1,6 @@
 """The geometry in a NIfTI header: which form to believe, and how to write one."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Grid, Shape
+from segtrain.io.names import NIFTI_SUFFIXES, suffix_among
 from segtrain.io.scan import UNKNOWN_ORIENTATION, ScanSource, is_invertible
 
 NiftiHeader = Any  # nibabel's Nifti1Header or Nifti2Header, which are untyped
@@ -28,6 +30,22 @@ GEOMETRY_FIELDS = (
 @dataclass(frozen=True, eq=False)
 class NiftiSource(ScanSource):
     header: NiftiHeader
+
+    @property
+    def is_flat(self) -> bool:
+        return bool(self.header["dim"][0] == 2)
+
+    @property
+    def value_step(self) -> float:
+        return abs(scaling(self.header)[0]) if self.header.get_data_dtype().kind in "iu" else 0.0
+
+
+def scaling(header: NiftiHeader) -> tuple[float, float]:
+    """The slope and the intercept."""
+    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
+    if slope == 0 or not math.isfinite(slope):
+        return 1.0, 0.0
+    return slope, intercept if math.isfinite(intercept) else 0.0
 
 
 def read_grid(path: Path, header: NiftiHeader, shape: Shape) -> tuple[Grid, tuple[str, ...]]:
@@ -102,7 +120,8 @@ def new_header(
     large = isinstance(original, nibabel.Nifti2Header) or max(grid.shape) > MAX_NIFTI1_SIZE
     header = nibabel.Nifti2Header() if large else nibabel.Nifti1Header()
     header.set_data_dtype(dtype)
-    header.set_data_shape(grid.shape if channels is None else (*grid.shape, channels))
+    shape = grid.shape[:2] if source.is_flat else grid.shape
+    header.set_data_shape(shape if channels is None else (*grid.shape, channels))
     header.set_data_offset(header.single_vox_offset)
     if original is not None:
         for field in GEOMETRY_FIELDS:
@@ -114,3 +133,18 @@ def new_header(
     if not _forms_agree(_qform(header), grid.affine):
         header["qform_code"] = 0
     return header
+
+
+def shear_warnings(path: Path, grid: Grid, source: ScanSource) -> tuple[str, ...]:
+    """A warning if the file that is written to `path` will be a NIfTI that only an sform places.
+
+    ITK would read a qform too, but that holds no shear, so it would misplace the voxels unsaid.
+    """
+    if not suffix_among(path, NIFTI_SUFFIXES) or isinstance(source, NiftiSource):
+        return ()
+    if new_header(grid, source, np.uint8, None)["qform_code"]:
+        return ()
+    return (
+        "The scan's grid is sheared, as by gantry tilt. The NIfTI file holds that exactly, but "
+        "programs built on ITK, such as 3D Slicer and nnU-Net, may refuse it. For them write NRRD.",
+    )

@@ -132,3 +132,24 @@ def test_a_mask_with_a_plane_for_each_uneven_slice(tmp_path, align):
     path = save_nifti(tmp_path / "m.nii", ramp(), builders.series_affine(step_mm=4))
     mask = read_mask(path, scan.volume.grid, scan.source, align)
     assert_array_equal(mask.values.array, ramp()[:, :, [0, 1, 2, 2, 2, 3, 3]])
+
+
+def scaled_into(path, array, dtype):
+    """nibabel chooses a slope and an intercept that spread the values over the type's range."""
+    nibabel.Nifti1Image(array, AFFINE, dtype=dtype).to_filename(path)
+    return path
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])
+@pytest.mark.parametrize("values", [(0, 1, 2, 12), (0, 7, 116, 117), (0, 1, -1, 12)])
+def test_labels_that_were_scaled_into_integers(tmp_path, dtype, values):
+    labels = np.take(values, ramp() % 4)
+    path = scaled_into(tmp_path / "m.nii", labels.astype(float), dtype)
+    mask = read_mask(path, GRID, ScanSource(), ignore=-1)
+    assert_array_equal(mask.values.array, labels.astype(np.uint16))
+
+
+def test_a_fraction_that_was_scaled_into_integers_is_still_refused(tmp_path):
+    path = scaled_into(tmp_path / "m.nii", np.take([0, 1, 1.1, 12], ramp() % 4), np.uint8)
+    with pytest.raises(InputError, match=r"holds the value 1\.08"):
+        read_mask(path, GRID, ScanSource())
