@@ -26,7 +26,7 @@ def convert(
     grid = target.volume.grid
     if not io.is_annotation(source):
         scan = io.read_scan(source)
-        if scan.modality or not io.holds_labels(scan.volume):
+        if scan.modality or not io.holds_labels(scan):
             _report(source, scan.warnings, on_event)
             io.write_image(output, _resampled(source, scan.volume, like, grid), target.source)
             return [output]

@@ -10,7 +10,7 @@ import numpy as np
 
 from segtrain.discovery.listing import split_suffix
 from segtrain.errors import InputError
-from segtrain.io import is_junk, is_mask, is_scan, read_scan
+from segtrain.io import holds_labels, is_junk, is_mask, is_scan, read_scan
 
 MODALITIES = ("CT", "MR", "PT")
 MAX_PROBES = 6
@@ -57,11 +57,11 @@ def words(text: str) -> list[str]:
 def mask_values(path: Path) -> list[int] | None:
     """The values above zero in a file that holds labels; None for any other file."""
     try:
-        array = read_scan(path).volume.array
+        scan = read_scan(path)
     except InputError:
         return None
-    values = np.unique(array)
-    if len(values) > MAX_MASK_VALUES or not (values >= 0).all() or (values != values.round()).any():
+    values = np.unique(np.unique(scan.volume.array).round())
+    if len(values) > MAX_MASK_VALUES or not holds_labels(scan):
         return None
     return [int(value) for value in values if value]
 
