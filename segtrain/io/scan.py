@@ -70,6 +70,7 @@ class Mask:
     segments: tuple[Segment, ...] = ()
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    names: tuple[tuple[int, str], ...] = ()  # of the values, where the file gives any
 
 
 def describe_shape(shape: Sequence[int]) -> str:
