@@ -24,6 +24,8 @@ from segtrain.plan import DICOM_READING, DicomReading, Frozen, LabelSource, Moda
 STATS_VERSION = 2  # raise it when reading changes, so that cached statistics are not used
 INTENSITY_SAMPLES = 512
 SAMPLED_VOXELS = 200_000
+LOWEST_HU = -4000  # scanners pad with values above this, and other tools with any
+AIR_BAND_HU = (-1100, -800)
 Triple = tuple[float, ...]  # along LR, AP and SI
 
 
@@ -36,7 +38,7 @@ class Intensities(Frozen):
     @property
     def has_air(self) -> bool:
         """Whether the values reach down towards air's -1000 HU, as only a CT's do."""
-        return -4000 < self.low < -500
+        return LOWEST_HU < self.low < -500
 
 
 class RegionStats(Frozen):
@@ -60,6 +62,7 @@ class CaseStats(Frozen):
     channels: tuple[Intensities, ...]
     regions: tuple[RegionStats, ...]
     unwanted: tuple[tuple[LabelSource, int], ...]
+    names: tuple[tuple[int, str], ...]  # of the mask's values, in Slicer's files
     patient: str | None  # a digest of the patient's id, where the file has one
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
@@ -75,12 +78,22 @@ def image_digest(image: Volume) -> str:
     return _digest(image.oriented(AXES).array, np.float32)
 
 
-def intensities(channel: Array, modality: Modality | None = None) -> Intensities:
+def intensities(
+    channel: Array, modality: Modality | None = None, with_padding: bool = False
+) -> Intensities:
     step = max(1, round((channel.size / SAMPLED_VOXELS) ** (1 / 3)))
     sample = channel[::step, ::step, ::step]
-    low, high = np.percentile(sample.astype(np.float32), [0.5, 99.5]).tolist()
+    values = sample.astype(np.float32)
+    low, high = np.percentile(values if with_padding else _unpadded(values), [0.5, 99.5]).tolist()
     zero_share = float((sample == 0).mean())
     return Intensities(modality=modality, low=low, high=high, zero_share=zero_share)
+
+
+def _unpadded(values: Array) -> Array:
+    """Without what lies far below a CT's air. A signed MR has no such peak with a gap beneath."""
+    rest = values[values > LOWEST_HU]
+    between, air = np.histogram(rest, [LOWEST_HU, *AIR_BAND_HU])[0]
+    return rest if air - between > values.size / 200 else values
 
 
 def measure_case(
@@ -112,6 +125,7 @@ def measure_case(
         channels=tuple(map(intensities, image.array, modalities)),
         regions=tuple(_measure_regions(image, codes, regions)),
         unwanted=tuple(regions.unwanted.items()),
+        names=regions.names,
         patient=scan.source.patient_digest,
         warnings=tuple(dict.fromkeys(warnings)),
         notes=regions.notes,
@@ -145,7 +159,7 @@ def _stats_path(case: Case, reading: MaskReading, cache: Path, dicom: DicomReadi
     wanted = reading.wanted and sorted(map(repr, reading.wanted))
     files, how = (
         [case.images, case.labels],
-        [wanted, reading.ignore, reading.align, reading.names_first],
+        [wanted, reading.ignore, reading.align, reading.names_first, reading.by_value],
     )
     return cache / "statistics" / f"{short_hash([STATS_VERSION, files, stats, dicom, *how])}.json"
 

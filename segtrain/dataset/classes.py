@@ -71,7 +71,7 @@ def find_labelling(
             message = f"{first} and {second} overlap in {shared} voxels, which go to {second}."
             findings.append(Finding("warning", message, "Reorder data.classes to change that."))
 
-    values = _own_values(sources, inside) if by_value else list(range(1, len(names) + 1))
+    values = _own_values(sources, inside) if by_value else _named_values(sources, case_stats)
     arrangement: Arrangement = "exclusive"
     if overlapping or len(set(values)) < len(values):
         arrangement, inside, findings = "overlapping", [[] for _ in names], []
@@ -103,3 +103,13 @@ def _own_values(sources: list[tuple[LabelSource, ...]], inside: list[list[int]])
         taken = {s for n, outer in enumerate(inside) if number in outer for s in sources[n]}
         values.append(int(next((s for s in own if s not in taken), own[0])))
     return values
+
+
+def _named_values(
+    sources: list[tuple[LabelSource, ...]], case_stats: Collection[CaseStats]
+) -> list[int]:
+    """The values that Slicer's files give the classes, if they all agree. Otherwise 1 to N."""
+    named = {(value, folded([name])) for stats in case_stats for value, name in stats.names}
+    found = [{value for value, name in named if name <= folded(own)} for own in sources]
+    values = [min(own) for own in found if len(own) == 1]
+    return values if len(set(values)) == len(sources) else list(range(1, len(sources) + 1))

@@ -1,16 +1,20 @@
 """A case's mask, however it is stored, as regions; and regions as classes."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from segtrain.discovery.cases import LabelFiles
+from segtrain.discovery.cases import Case, LabelFiles
+from segtrain.errors import InputError, join_truncated
 from segtrain.geometry import Array, Grid
-from segtrain.io import Mask, Scan, read_mask
+from segtrain.io import Mask, Scan, is_slicer_file, read_mask
 from segtrain.io.mask_files import as_label
+from segtrain.io.names import volume_suffix
 from segtrain.labels import LabelMap, Painter, count_codes, look_up
 from segtrain.plan import Align, Labelling, LabelSource
 
@@ -30,6 +34,7 @@ class MaskReading:
     ignore: int | None = None
     align: Align = "world"
     names_first: bool = False  # every class has a name, so a segment's number is a last resort
+    by_value: bool = False  # with no classes given, the names in Slicer's files are not used
 
     @classmethod
     def of(
@@ -47,6 +52,18 @@ class MaskReading:
     def wants(self, source: LabelSource) -> bool:
         return self.wanted is None or bool(folded([source]) & self.wanted)
 
+    @property
+    def uses_names(self) -> bool:
+        if self.wanted is None:
+            return not self.by_value
+        return any(isinstance(source, str) for source in self.wanted)
+
+    def source_of(self, name: str, number: int, names: Collection[str]) -> LabelSource | None:
+        """What a segment is taken as, in a file whose segments have these `names`."""
+        by_name = self.names_first and any(map(self.wants, names))
+        own: list[LabelSource] = [name] if by_name else [name, number]
+        return next(filter(self.wants, own), None)
+
 
 @dataclass(frozen=True, eq=False)
 class Regions:
@@ -59,6 +76,7 @@ class Regions:
     unwanted: Mapping[LabelSource, int] = field(default_factory=dict)  # with its voxels, if counted
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    names: tuple[tuple[int, str], ...] = ()  # of the values that it holds, in Slicer's files
 
     def as_classes(self, labelling: Labelling) -> LabelMap:
         members = np.zeros((len(self.sources), len(labelling.classes)), bool)
@@ -72,6 +90,15 @@ class Regions:
                 claims = [claims[-1], *labelling.classes[claims[-1]].inside]
             members[code, claims] = True
         return LabelMap(self.codes, self.grid, members, self.ignored)
+
+
+def has_plain_masks(cases: Collection[Case]) -> bool:
+    """Whether any mask has values without names, which Slicer's files must then be matched by."""
+    for path in (case.labels for case in cases if isinstance(case.labels, Path)):
+        with suppress(InputError):  # Reading the case will say what is wrong.
+            if volume_suffix(path) and not is_slicer_file(path):
+                return True
+    return False
 
 
 def read_regions(
@@ -95,6 +122,8 @@ def read_regions(
         mask = read_mask(path, grid, scan.source, reading.align, reading.ignore, true_masks)
         if name is None and mask.values is not None:
             return _regions_of_values(mask, mask.values.array, grid, reading)
+        if name is None and volume_suffix(path):
+            _refuse_layers_by_value(path, mask, reading)
         warnings |= dict.fromkeys(mask.warnings)
         notes |= dict.fromkeys(mask.notes)
         for source, voxels in _parts(mask, name, reading, unwanted):
@@ -117,6 +146,16 @@ def read_regions(
     return Regions(codes, grid, found, ignored, unwanted, tuple(warnings), tuple(notes))
 
 
+def _refuse_layers_by_value(path: Path, mask: Mask, reading: MaskReading) -> None:
+    names = [segment.name for segment in mask.segments]
+    taken = (reading.source_of(segment.name, segment.number, names) for segment in mask.segments)
+    if not reading.uses_names or any(isinstance(source, int) for source in taken):
+        raise InputError(
+            f"{path} has overlapping segments in layers, each numbered by itself, so a value does "
+            f"not tell them apart. Give their names in data.classes: {join_truncated(names)}."
+        )
+
+
 def _parts(
     mask: Mask, name: LabelSource | None, reading: MaskReading, unwanted: dict[LabelSource, int]
 ) -> Iterator[tuple[LabelSource | None, NDArray[np.bool_]]]:
@@ -125,12 +164,11 @@ def _parts(
         yield name, mask.values.array != 0
         if reading.ignore is not None:
             yield None, mask.values.array == as_label(reading.ignore)
-    by_name = reading.names_first and any(reading.wants(each.name) for each in mask.segments)
+    names = [segment.name for segment in mask.segments]
     for segment in mask.segments:
-        own: list[LabelSource] = [segment.name] if by_name else [segment.name, segment.number]
-        options = own if name is None else [name]
-        if chosen := [option for option in options if reading.wants(option)]:
-            yield chosen[0], segment.fill()
+        source = reading.source_of(segment.name, segment.number, names) if name is None else name
+        if source is not None:
+            yield source, segment.fill()
         else:
             unwanted[segment.name] = 0
 
@@ -144,17 +182,29 @@ def _regions_of_values(mask: Mask, values: Array, grid: Grid, reading: MaskReadi
     counts = count_codes(values, len(distinct))
     table = np.zeros(len(distinct), np.uint8)
     sources: list[frozenset[LabelSource]] = [frozenset()]
-    unwanted: dict[LabelSource, int] = {}
+    unwanted: Counter[LabelSource] = Counter()
+    names = dict(mask.names) if reading.uses_names else {}
+    warnings: dict[str, None] = dict.fromkeys(mask.warnings)
     ignored = None
     for index in np.flatnonzero(counts):
         value = int(distinct[index])
         if value == as_label(reading.ignore):
             table[index] = ignored = len(sources)
             sources.append(frozenset())
-        elif value and reading.wants(value):
-            table[index] = len(sources)
-            sources.append(frozenset([value]))
         elif value:
-            unwanted[value] = int(counts[index])
+            source: LabelSource | None = value if reading.wants(value) else None
+            if value in names:
+                source = reading.source_of(names[value], value, names.values())
+                if source == value and reading.names_first:
+                    warnings[BY_NUMBER] = None
+            if source is None:
+                unwanted[names.get(value, value)] += int(counts[index])
+            else:
+                table[index] = len(sources)
+                sources.append(frozenset([source]))
+    held = set(distinct[counts > 0].tolist()) - {0, as_label(reading.ignore)}
+    named = tuple((value, name) for value, name in mask.names if value in held)
     codes = look_up(table, values)
-    return Regions(codes, grid, tuple(sources), ignored, unwanted, mask.warnings, mask.notes)
+    return Regions(
+        codes, grid, tuple(sources), ignored, unwanted, tuple(warnings), mask.notes, named
+    )

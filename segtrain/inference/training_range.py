@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from segtrain.dataset.case_stats import intensities
+from segtrain.dataset.case_stats import LOWEST_HU, intensities
 from segtrain.dataset.preprocessing import Frame
 from segtrain.geometry import AXES, Volume
 from segtrain.plan import Modality, Plan, format_axes
@@ -28,7 +28,9 @@ def differences(
 
     channels = zip(plan.preprocessing.channels, training_range.intensity, strict=True)
     for number, (channel, (least_low, most_low, least_high, most_high)) in enumerate(channels):
-        found = intensities(image.oriented(AXES).array[number])
+        # A range that was measured with a CT's padding is compared with it.
+        with_padding = least_low <= LOWEST_HU
+        found = intensities(image.oriented(AXES).array[number], with_padding=with_padding)
         modality = modalities[number] if modalities else None
         if modality is None and found.has_air and channel.modality != "ct" and least_low >= 0:
             modality = "ct"

@@ -7,6 +7,7 @@ from segtrain.io.names import is_junk, scan_stem, split_selector
 from segtrain.io.nifti import write_channels
 from segtrain.io.nifti_header import shear_warnings
 from segtrain.io.scan import Mask, Scan, ScanSource, Segment, is_invertible
+from segtrain.io.slicer import is_slicer_file
 from segtrain.io.writing import (
     all_or_none,
     check_writable,

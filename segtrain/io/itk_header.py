@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 
 from segtrain.geometry import Array
 from segtrain.io.scan import damaged
@@ -106,7 +106,7 @@ class ItkHeader:
                 pending = pending or file.read(CHUNK_BYTES)
                 try:
                     inflated = stream.decompress(pending, CHUNK_BYTES)
-                except isal_zlib.error as error:
+                except igzip_lib.IsalError as error:  # type: ignore[misc]
                     raise damaged(self.path, "its compressed data is corrupt") from error
                 if stream.eof:
                     pending = stream.unused_data + file.read(len(GZIP_MAGIC))

@@ -1,5 +1,8 @@
 """Reading a mask of any format, and putting it on its image's grid."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +14,8 @@ from segtrain.io.formats import read_scan, volume_format
 from segtrain.io.itk import ItkSource
 from segtrain.io.names import split_selector
 from segtrain.io.nifti import slabs
-from segtrain.io.scan import RESAMPLED, Mask, Scan, ScanSource, describe_shape, reading
+from segtrain.io.scan import RESAMPLED, Mask, Scan, ScanSource, Segment, describe_shape, reading
+from segtrain.io.slicer import SlicerSegment, is_empty_segmentation, slicer_segments
 from segtrain.plan import Align
 
 MAX_DISTINCT_VALUES = 255
@@ -45,7 +49,42 @@ def read_mask(
             from segtrain.io.dicom.annotations import read_annotation
 
             return read_annotation(*split_selector(path), grid, source, true_masks)
-        return _volume_mask(path, read_scan(path), grid, source, align, ignore)
+        scan = read_scan(path)
+        segments = slicer_segments(scan)
+        if is_empty_segmentation(scan):
+            mask = Mask(Volume(np.zeros(grid.shape, np.uint8, order="F"), grid))
+        elif segments and len(scan.volume.array) > 1:
+            layers = (Volume(layer[None], scan.volume.grid) for layer in scan.volume.array)
+            scans = (replace(scan, volume=layer) for layer in layers)
+            masks = [_volume_mask(path, each, grid, source, align, ignore) for each in scans]
+            return _layered_mask(path, masks, segments, ignore)
+        else:
+            mask = _volume_mask(path, scan, grid, source, align, ignore)
+    return replace(mask, names=tuple((segment.value, segment.name) for segment in segments))
+
+
+def _layered_mask(
+    path: Path, layers: Sequence[Mask], segments: Sequence[SlicerSegment], ignore: int | None
+) -> Mask:
+    arrays = [layer.values.array for layer in layers if layer.values]
+    if ignore is not None and any((array == as_label(ignore)).any() for array in arrays):
+        raise InputError(
+            f"{path} has layers, each numbered by itself, so data.ignore: {ignore} could mean any "
+            "segment. Save it with no overlap, or leave data.ignore out."
+        )
+    warnings = [warning for layer in layers for warning in layer.warnings]
+    listed = {(segment.layer, segment.value) for segment in segments}
+    for number, array in enumerate(arrays):
+        if any((number, value) not in listed for value in _distinct_values(path, array, 0)[1:]):
+            warnings.append("A layer holds a value that no segment has, which is left out.")
+    return Mask(
+        segments=tuple(
+            Segment(each.name, each.value, partial(np.equal, arrays[each.layer], each.value))
+            for each in segments
+        ),
+        warnings=tuple(dict.fromkeys(warnings)),
+        notes=layers[0].notes,
+    )
 
 
 def _volume_mask(
@@ -83,7 +122,7 @@ def holds_labels(scan: Scan) -> bool:
         _distinct_values(Path(), scan.volume.array[0], _tolerance(scan))
     except InputError:
         return False
-    return len(scan.volume.array) == 1
+    return len(scan.volume.array) == 1 or bool(slicer_segments(scan))
 
 
 def _tolerance(scan: Scan) -> float:
