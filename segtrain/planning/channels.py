@@ -36,7 +36,7 @@ def plan_channels(
 
     channels = []
     for number, name in enumerate(names):
-        found = [stats.channels[number] for stats in fingerprint.case_stats]
+        found = [stats.channels[number] for stats in fingerprint.usual]
         asked = (
             data.modality.get(name, "auto") if isinstance(data.modality, dict) else data.modality
         )

@@ -11,6 +11,7 @@ import numpy as np
 from segtrain.dataset.cache import working_geometry
 from segtrain.dataset.case_stats import CaseStats, RegionStats
 from segtrain.dataset.classes import regions_of
+from segtrain.dataset.outliers import Stated, usual_cases
 from segtrain.geometry import AXES, Array, Axis, working_axes
 from segtrain.plan import Labelling, TrainingRange
 
@@ -24,35 +25,39 @@ SIDED_AGREEMENT = 0.8
 class Fingerprint:
     case_stats: Sequence[CaseStats]
     labelling: Labelling
+    stated: Stated = ()
+
+    @cached_property
+    def usual(self) -> Sequence[CaseStats]:
+        """The cases that are planned for. One that stands apart must not move the plan."""
+        return usual_cases(self.case_stats, self.stated)
 
     @cached_property
     def slice_axis(self) -> Axis:
         """The axis that most scans allow. SI wins a tie, as it does when all are isotropic."""
-        votes = Counter(a for s in self.case_stats for a in AXES if s.grid.slice_axis(a) == a)
+        votes = Counter(a for s in self.usual for a in AXES if s.grid.slice_axis(a) == a)
         return max(reversed(AXES), key=lambda axis: votes[axis])
 
     @cached_property
     def spacings_mm(self) -> Array:
-        return np.array([working_geometry(stats, self.slice_axis)[1] for stats in self.case_stats])
+        return np.array([working_geometry(stats, self.slice_axis)[1] for stats in self.usual])
 
     @cached_property
     def extents_mm(self) -> Array:
-        shapes = [working_geometry(stats, self.slice_axis)[0] for stats in self.case_stats]
+        shapes = [working_geometry(stats, self.slice_axis)[0] for stats in self.usual]
         return np.asarray(self.spacings_mm * shapes)
 
-    @cached_property
-    def _regions(self) -> list[list[list[RegionStats]]]:
-        """By case and class."""
-        classes = self.labelling.classes
-        return [[regions_of(stats, c.sources) for c in classes] for stats in self.case_stats]
+    def _regions(self, stats: CaseStats) -> list[list[RegionStats]]:
+        """By class."""
+        return [regions_of(stats, target.sources) for target in self.labelling.classes]
 
     @cached_property
     def thinnest_mm(self) -> Array:
         """Along each axis, the mean length of a straight line through the thinnest class."""
         by_class: dict[int, list[Array]] = {}
-        for stats, classes in zip(self.case_stats, self._regions, strict=True):
+        for stats in self.usual:
             order = [AXES.index(a) for a in working_axes(stats.grid.slice_axis(self.slice_axis))]
-            for number, regions in enumerate(classes):
+            for number, regions in enumerate(self._regions(stats)):
                 if regions:
                     runs = np.sum([region.runs for region in regions], axis=0)
                     chords_mm = sum(r.voxels for r in regions) / runs * stats.spacing_mm
@@ -62,11 +67,11 @@ class Fingerprint:
     @cached_property
     def foreground_width_mm(self) -> float:
         """The side of a cube as large as all the classes of a usual scan that has any."""
-        volumes_ml = [sum(r.voxels for r in s.regions) * s.grid.voxel_ml for s in self.case_stats]
+        volumes_ml = [sum(r.voxels for r in s.regions) * s.grid.voxel_ml for s in self.usual]
         return float(10 * np.cbrt(np.median([volume for volume in volumes_ml if volume])))
 
     def foreground_values(self, channel: int) -> Array:
-        regions = (region for stats in self.case_stats for region in stats.regions)
+        regions = (region for stats in self.usual for region in stats.regions)
         return np.concatenate([region.samples[channel] for region in regions])
 
     @cached_property
@@ -91,8 +96,9 @@ class Fingerprint:
         """Centres by case and class, NaN where absent; and each class's usual width, as a cube."""
         shape = (len(self.case_stats), len(self.labelling.classes))
         centres_mm, widths_mm = np.full((*shape, 3), np.nan), dict[int, list[float]]()
+        by_case = list(map(self._regions, self.case_stats))
         for case, number in np.ndindex(shape):
-            if regions := self._regions[case][number]:
+            if regions := by_case[case][number]:
                 sizes = [region.voxels for region in regions]
                 centres_mm[case, number] = np.average([r.centre_mm for r in regions], 0, sizes)
                 volume_ml = sum(sizes) * self.case_stats[case].grid.voxel_ml
@@ -104,7 +110,7 @@ class Fingerprint:
         def ends(values: Array) -> tuple[tuple[float, ...], tuple[float, ...]]:
             return tuple(values.min(0).round(3).tolist()), tuple(values.max(0).round(3).tolist())
 
-        by_channel = zip(*(stats.channels for stats in self.case_stats), strict=True)
+        by_channel = zip(*(stats.channels for stats in self.usual), strict=True)
         ranges = [([c.low for c in own], [c.high for c in own]) for own in by_channel]
         return TrainingRange(
             spacing_mm=ends(self.spacings_mm),

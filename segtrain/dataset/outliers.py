@@ -1,0 +1,115 @@
+"""Cases that stand apart from the rest: `check` names them, and the planner leaves them out."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from statistics import median_low
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from segtrain.config import DataConfig
+from segtrain.dataset.case_stats import CaseStats, Intensities
+from segtrain.discovery.cases import Dataset
+from segtrain.errors import Finding
+from segtrain.geometry import Array
+from segtrain.plan import Modality, format_axes
+
+# Fat alone takes a CT below the first. An MR, or a scan that was normalised, is above the second.
+SIGNED_BELOW, UNSIGNED_ABOVE = -50, -10
+AIR_HU = -1000
+CT_RANGE_RATIO = 10
+# From a scan's finest axis to its coarsest. Slices of 0.5 and of 5 mm are both ordinary.
+SPACING_RATIOS = (4, 4, 12)
+# A header that has lost its spacing gives 1 mm. It is suspected in so few cases, so far off.
+LOST_SPACING_SHARE, LOST_SPACING_RATIO = 0.1, 2
+
+Stated = Sequence[Modality | None]  # by channel, as far as the config or dataset.json says
+
+
+def stated_modalities(data: DataConfig, dataset: Dataset) -> Stated:
+    stated = []
+    for name, declared in zip_longest(dataset.channels or ["image"], dataset.modalities):
+        asked = (
+            data.modality.get(name, "auto") if isinstance(data.modality, dict) else data.modality
+        )
+        stated.append(declared if asked == "auto" else asked)
+    return stated
+
+
+def usual_cases(case_stats: Sequence[CaseStats], stated: Stated) -> Sequence[CaseStats]:
+    """Those that do not stand apart, if they are most of the cases and any of them has a class."""
+    odd = {number for number, _, _ in _oddities(case_stats, stated)}
+    usual = [stats for number, stats in enumerate(case_stats) if number not in odd]
+    return usual if len(usual) > len(odd) and any(s.regions for s in usual) else case_stats
+
+
+def check_outliers(case_stats: Mapping[str, CaseStats], stated: Stated) -> Iterator[Finding]:
+    cases = list(case_stats)
+    for number, message, remedy in _oddities(list(case_stats.values()), stated):
+        yield Finding("warning", message, remedy, cases[number])
+
+
+def _oddities(case_stats: Sequence[CaseStats], stated: Stated) -> Iterator[tuple[int, str, str]]:
+    """A case's position, how it stands apart, and a remedy."""
+    usual_mm = np.percentile([s.spacing_mm for s in case_stats], 50, axis=0, method="lower")
+    for number in _odd_spacings(case_stats):
+        own, usual = (format_axes(mm[::-1]) for mm in (case_stats[number].spacing_mm, usual_mm))
+        message = f"The spacing is {own} mm, and the median {usual}."
+        yield number, message, "Mend its header and its unit, or leave it out with data.exclude."
+    # Cases with unlike numbers of channels are refused by another check.
+    by_channel = list(zip(*(stats.channels for stats in case_stats), strict=False))
+    for channel, found in enumerate(by_channel):
+        place = "The image" if len(by_channel) == 1 else f"Channel {channel} of the image"
+        modality = stated[channel] if channel < len(stated) else None
+        for number, how in _odd_intensities(found, modality).items():
+            yield number, f"{place} {how}.", "Check it, or leave it out with data.exclude."
+
+
+def _odd_intensities(found: Sequence[Intensities], stated: Modality | None) -> dict[int, str]:
+    """By position, the cases in which a channel is not of the others' kind, each with how."""
+    varied = [own for own in found if own.low < own.high]
+    if len(varied) < len(found) / 2:  # A channel of sparse marks is blank by nature.
+        return {}
+    in_files = Counter(own.modality for own in varied if own.modality)
+    modality = in_files.most_common(1)[0][0] if in_files else None
+    low, span = median_low(own.low for own in varied), median_low(map(_span, varied))
+    has_air = 2 * sum(own.has_air for own in varied) >= len(varied)
+    is_ct = (stated or modality) == "ct" if stated or modality else has_air
+
+    def oddity(own: Intensities) -> str | None:
+        if own.low == own.high:
+            return "is blank, or nearly so"
+        if own.modality and modality and own.modality != modality:
+            return f"is {own.modality.upper()} by its header, and most others {modality.upper()}"
+        if own.has_air and low > UNSIGNED_ABOVE:
+            return "reaches down to the Hounsfield value of air, and most others are not negative"
+        if not is_ct:  # Other modalities have no common scale.
+            return None
+        if low < SIGNED_BELOW and own.low > UNSIGNED_ABOVE:
+            return "has hardly a negative value, and most others are in Hounsfield units"
+        if not span / CT_RANGE_RATIO <= _span(own) <= span * CT_RANGE_RATIO:
+            return f"differs from most others over {CT_RANGE_RATIO} times in its range of values"
+        return None
+
+    return {number: how for number, own in enumerate(found) if (how := oddity(own))}
+
+
+def _span(own: Intensities) -> float:
+    """Scanners pad with different values below air."""
+    return own.high - (max(own.low, AIR_HU) if own.has_air and own.high > AIR_HU else own.low)
+
+
+def _odd_spacings(case_stats: Sequence[CaseStats]) -> list[int]:
+    """The positions of the cases whose voxels are of another size altogether."""
+    spacings_mm = np.sort([stats.spacing_mm for stats in case_stats], axis=1)
+    usual_mm = np.percentile(spacings_mm, 50, axis=0, method="lower")
+    is_odd = _is_apart(spacings_mm, usual_mm, SPACING_RATIOS)
+    is_one = (spacings_mm == 1).all(axis=1)
+    if is_one.sum() <= max(1, LOST_SPACING_SHARE * len(case_stats)):
+        is_odd |= is_one & _is_apart(spacings_mm, usual_mm, LOST_SPACING_RATIO)
+    return [int(number) for number in np.flatnonzero(is_odd)]
+
+
+def _is_apart(rows: Array, usual: Array, ratios: ArrayLike) -> Array:
+    return np.asarray(((rows > usual * ratios) | (rows * ratios < usual)).any(axis=1))
