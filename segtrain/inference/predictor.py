@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from segtrain.dataset.preprocessing import Frame
 from segtrain.dataset.images import finite, read_for_models
+from segtrain.dataset.preprocessing import Frame
 from segtrain.device import Device, Precision, find_device
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningEvent, log_event

@@ -8,6 +8,7 @@ from segtrain.config import Config
 from segtrain.dataset.cache import cached_bytes
 from segtrain.dataset.dataset_stats import DatasetStats, dicom_reading
 from segtrain.dataset.images import unlike_units
+from segtrain.dataset.outliers import stated_modalities
 from segtrain.dataset.value_units import units_by_channel
 from segtrain.device import Device
 from segtrain.events import Event, Note, OnEvent, WarningEvent
@@ -49,9 +50,9 @@ def make_plan(
         dataset_stats.case_stats[case]
         for case in sorted((*dataset_stats.split.train, *dataset_stats.split.val))
     ]
-    planner = _Planner(
-        config, dataset_stats, Fingerprint(case_stats, dataset_stats.labelling), source, ranks
-    )
+    stated = stated_modalities(config.data, dataset_stats.dataset)
+    fingerprint = Fingerprint(case_stats, dataset_stats.labelling, stated)
+    planner = _Planner(config, dataset_stats, fingerprint, source, ranks)
 
     can_shrink = source is None and config.train.patch == config.model.features == "auto"
     while True:
