@@ -11,8 +11,10 @@ from segtrain.config import Config
 from segtrain.dataset import checks
 from segtrain.dataset.case_stats import CaseStats, cached_stats
 from segtrain.dataset.classes import declared_classes, find_labelling, present_classes
+from segtrain.dataset.label_checks import check_labels
 from segtrain.dataset.leaks import check_leaks
-from segtrain.dataset.regions import MaskReading
+from segtrain.dataset.outliers import check_outliers, stated_modalities
+from segtrain.dataset.regions import MaskReading, has_plain_masks
 from segtrain.dataset.splits import Split, split_cases
 from segtrain.dataset.value_units import check_units
 from segtrain.discovery.cases import Case, Dataset
@@ -67,7 +69,8 @@ def mask_reading(config: Config, dataset: Dataset) -> MaskReading:
     """What to take from the masks, by the config or else by dataset.json."""
     classes = declared_classes(config.data, dataset) or {}
     ignore = dataset.ignore if config.data.ignore is None else config.data.ignore
-    return MaskReading.of(classes.values(), ignore, config.data.align)
+    reading = MaskReading.of(classes.values(), ignore, config.data.align)
+    return replace(reading, by_value=not classes and has_plain_masks(dataset.cases))
 
 
 def dicom_reading(config: Config, source: Plan | None = None) -> DicomReading:
@@ -126,6 +129,8 @@ def check_dataset(
         named = len(dataset.channels)
         findings += checks.check_channels(case_stats, named if named > 1 else None)
         findings += checks.check_unwanted(readable, case_stats, labelling, by_user)
+        findings += check_labels(readable, case_stats, labelling, bool(declared))
+        findings += check_outliers(case_stats, stated_modalities(config.data, dataset))
         try:
             split = _split(config, dataset, case_stats, labelling)
             if split.train:  # Or none could be read, which is said already.
