@@ -73,6 +73,8 @@ def _classes_of(case: Case) -> list[str] | dict[str, int]:
     mask = read_mask(case.labels, scan.volume.grid, scan.source)
     if mask.values is None:
         return [segment.name for segment in mask.segments]
+    if mask.names:
+        return [name for _, name in mask.names]
     return {f"class_{value}": int(value) for value in np.unique(mask.values.array) if value}
 
 
