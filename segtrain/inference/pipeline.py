@@ -28,6 +28,7 @@ from segtrain.io import (
     class_paths,
     mask_format,
     save_labels,
+    shear_warnings,
 )
 from segtrain.labels import LabelMap
 from segtrain.threads import submit_ahead
@@ -95,7 +96,8 @@ class Pipeline:
         check_writable(image.source, self.format)
         frame = self.segmenter.frame(image.volume)
         unlike = range_warnings(image.volume, frame, modalities, self.segmenter.plan)
-        return image, frame, image.warnings + unlike
+        sheared = shear_warnings(scan.output, image.volume.grid, image.source)
+        return image, frame, image.warnings + sheared + unlike
 
     def _segment(
         self, scan: PredictionInput, image: Scan, frame: Frame, warnings: Sequence[str]

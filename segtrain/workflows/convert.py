@@ -20,10 +20,12 @@ def convert(
     _refuse_overwriting([output], inputs)
     if like is None:
         scan = _read(source, on_event)
+        _report(source, io.shear_warnings(output, scan.volume.grid, scan.source), on_event)
         io.write_image(output, scan.volume, scan.source)
         return [output]
     target = _read(like, on_event)
     grid = target.volume.grid
+    _report(like, io.shear_warnings(output, grid, target.source), on_event)
     if not io.is_annotation(source):
         scan = io.read_scan(source)
         if scan.modality or not io.holds_labels(scan):
