@@ -1,7 +1,7 @@
 """NRRD and MetaImage files, through SimpleITK."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,8 @@ _LIBRARY_LOCK = threading.Lock()
 class ItkSource(ScanSource):
     header: ItkHeader
     dimensions: int
-    to_mm: Array  # along each axis, the factor from the positions that ITK gives to the grid's
+    itk_grid: Grid  # where ITK puts the voxels
+    to_mm: Array | None  # by axis, the factor from there to the scan's grid; None if left there
 
     @property
     def is_flat(self) -> bool:
@@ -66,13 +67,22 @@ def read_itk(path: Path) -> Scan:
     else:
         array = planes.reshape(-1, k, j, i).transpose(0, 3, 2, 1)
     to_mm, warnings = header.to_lps_mm()
-    affine = np.diag([*to_mm, 1]) @ _affine(image)
+    itk_grid = Grid((i, j, k), _affine(image))
+    affine = np.diag([*to_mm, 1]) @ itk_grid.affine
     if not is_invertible(affine):
         raise damaged(path, "its axes do not span a volume")
     if not header.has_orientation:
         warnings += (UNKNOWN_ORIENTATION,)
-    source = ItkSource(header, image.GetDimension(), to_mm)
+    source = ItkSource(header, image.GetDimension(), itk_grid, to_mm)
     return Scan(Volume(array, Grid((i, j, k), affine)), source, warnings=warnings)
+
+
+def at_itk_positions(scan: Scan) -> Scan:
+    """The scan as older models were trained on it, with its header's units and RAST unheeded."""
+    if not isinstance(source := scan.source, ItkSource):
+        return scan
+    volume = Volume(scan.volume.array, source.itk_grid)
+    return replace(scan, volume=volume, source=replace(source, to_mm=None))
 
 
 def itk_files(path: Path) -> list[Path]:

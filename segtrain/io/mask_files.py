@@ -11,7 +11,7 @@ from segtrain.errors import InputError
 from segtrain.geometry import AXES, Array, Grid, Orientation, Volume
 from segtrain.io.dicom.source import DicomSource, nearest
 from segtrain.io.formats import read_scan, volume_format
-from segtrain.io.itk import ItkSource
+from segtrain.io.itk import ItkSource, at_itk_positions
 from segtrain.io.names import split_selector
 from segtrain.io.nifti import slabs
 from segtrain.io.scan import RESAMPLED, Mask, Scan, ScanSource, Segment, describe_shape, reading
@@ -133,9 +133,11 @@ def _tolerance(scan: Scan) -> float:
 
 def _in_units_of(mask: Scan, grid: Grid, source: ScanSource) -> Grid:
     """The mask's grid. Tools that ignore units copy an image's positions without its unit."""
+    if isinstance(source, ItkSource) and source.to_mm is None:
+        mask = at_itk_positions(mask)
     own = mask.volume.grid
     image_mm, mask_mm = (
-        np.abs(each.to_mm) if isinstance(each, ItkSource) else np.ones(3)
+        np.abs(each.to_mm) if isinstance(each, ItkSource) and each.to_mm is not None else np.ones(3)
         for each in (source, mask.source)
     )
     copied = Grid(own.shape, np.diag([*(image_mm / mask_mm), 1]) @ own.affine)
