@@ -48,4 +48,4 @@ def _listed(header: ItkHeader) -> list[SlicerSegment]:
             layer = header.number(texts, prefix + "layer", own_layer)
             value = header.number(texts, prefix + "labelvalue", 1)
             segments.append(SlicerSegment(name.strip() or f"Segment_{value}", layer, value))
-    return segments
+    return [segment for segment in segments if segment.value > 0]
