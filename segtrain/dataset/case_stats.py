@@ -24,6 +24,7 @@ from segtrain.plan import DICOM_READING, DicomReading, Frozen, LabelSource, Moda
 STATS_VERSION = 2  # raise it when reading changes, so that cached statistics are not used
 INTENSITY_SAMPLES = 512
 SAMPLED_VOXELS = 200_000
+CONSTANT = "The image has the same value in every voxel."
 LOWEST_HU = -4000  # scanners pad with values above this, and other tools with any
 AIR_BAND_HU = (-1100, -800)
 Triple = tuple[float, ...]  # along LR, AP and SI
@@ -109,7 +110,7 @@ def measure_case(
     box = occupied_box(image.array)
     warnings = [*scan.warnings, *regions.warnings]
     if any(channel.min() == channel.max() for channel in image.array):
-        warnings.append("The image has the same value in every voxel.")
+        warnings.append(CONSTANT)
     if np.count_nonzero(codes[box]) < np.count_nonzero(codes):
         warnings.append("The mask reaches into the image's empty border, which is not trained on.")
 

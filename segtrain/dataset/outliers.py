@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from segtrain.config import DataConfig
-from segtrain.dataset.case_stats import CaseStats, Intensities
+from segtrain.dataset.case_stats import CONSTANT, CaseStats, Intensities
 from segtrain.discovery.cases import Dataset
 from segtrain.errors import Finding
 from segtrain.geometry import Array
@@ -23,6 +23,7 @@ CT_RANGE_RATIO = 10
 SPACING_RATIOS = (4, 4, 12)
 # A header that has lost its spacing gives 1 mm. It is suspected in so few cases, so far off.
 LOST_SPACING_SHARE, LOST_SPACING_RATIO = 0.1, 2
+BLANK = "is blank, or nearly so"
 
 Stated = Sequence[Modality | None]  # by channel, as far as the config or dataset.json says
 
@@ -47,7 +48,9 @@ def usual_cases(case_stats: Sequence[CaseStats], stated: Stated) -> Sequence[Cas
 def check_outliers(case_stats: Mapping[str, CaseStats], stated: Stated) -> Iterator[Finding]:
     cases = list(case_stats)
     for number, message, remedy in _oddities(list(case_stats.values()), stated):
-        yield Finding("warning", message, remedy, cases[number])
+        case = cases[number]
+        if not (BLANK in message and CONSTANT in case_stats[case].warnings):  # Said already.
+            yield Finding("warning", message, remedy, case)
 
 
 def _oddities(case_stats: Sequence[CaseStats], stated: Stated) -> Iterator[tuple[int, str, str]]:
@@ -79,7 +82,7 @@ def _odd_intensities(found: Sequence[Intensities], stated: Modality | None) -> d
 
     def oddity(own: Intensities) -> str | None:
         if own.low == own.high:
-            return "is blank, or nearly so"
+            return BLANK
         if own.modality and modality and own.modality != modality:
             return f"is {own.modality.upper()} by its header, and most others {modality.upper()}"
         if own.has_air and low > UNSIGNED_ABOVE:

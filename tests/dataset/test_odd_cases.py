@@ -48,12 +48,23 @@ def root(tmp_path):
         (ct(5) + 1024, THICK, "hardly a negative value"),
         ((ct(5) - ct(5).mean()) / ct(5).std(), THICK, "hardly a negative value"),
         (ct(5) * 100, THICK, "range of values"),
-        (ct(5) * 0, THICK, "is blank"),
+        (ct(5) * 0, THICK, "the same value in every voxel"),
+        (ct(5) * (ct(5) == ct(5).max()), THICK, "is blank, or nearly so"),
         (ct(5), np.diag([700, 700, 5000, 1]), "700 x 700 x 5000 mm, and the median 0.7 x 0.7 x 5"),
         (ct(5), np.diag([0.07, 0.07, 0.5, 1]), "The spacing is"),
         (ct(5), np.eye(4), "The spacing is 1 x 1 x 1 mm"),
     ],
-    ids=["MR", "offset", "z-scored", "scaled", "blank", "microns", "centimetres", "no spacing"],
+    ids=[
+        "MR",
+        "offset",
+        "z-scored",
+        "scaled",
+        "blank",
+        "speck",
+        "microns",
+        "centimetres",
+        "no spacing",
+    ],
 )
 def test_it_is_named_and_does_not_move_the_plan(root, image, affine, how):
     before = plan_of(root)[1]
