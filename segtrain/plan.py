@@ -80,14 +80,15 @@ class Channel(Frozen):
 
 
 class DicomReading(Frozen):
-    """How DICOM is read. The defaults are the first release's ways, which its runs keep."""
+    """How files are read. The defaults are the first release's ways, which its runs keep."""
 
     true_values: bool = False  # padding is blanked, and value mappings are applied
     suv: bool = False  # PET is converted to body-weight SUV
     true_masks: bool = False  # contours include their paths and unite; a SEG's background is found
+    true_positions: bool = False  # NRRD's and MetaImage's units and spaces are heeded
 
 
-DICOM_READING = DicomReading(true_values=True, true_masks=True)  # for all but those runs
+DICOM_READING = DicomReading(true_values=True, true_masks=True, true_positions=True)
 
 
 class Preprocessing(Frozen):

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -158,11 +159,8 @@ def _stats_path(case: Case, reading: MaskReading, cache: Path, dicom: DicomReadi
             for stat in map(Path.stat, scan_files(path)):
                 stats.append((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
     wanted = reading.wanted and sorted(map(repr, reading.wanted))
-    files, how = (
-        [case.images, case.labels],
-        [wanted, reading.ignore, reading.align, reading.names_first, reading.by_value],
-    )
-    return cache / "statistics" / f"{short_hash([STATS_VERSION, files, stats, dicom, *how])}.json"
+    files, how = [case.images, case.labels], asdict(reading) | {"wanted": wanted}
+    return cache / "statistics" / f"{short_hash([STATS_VERSION, files, stats, dicom, how])}.json"
 
 
 def _digest(array: Array, dtype: np.typing.DTypeLike) -> str:

@@ -74,8 +74,8 @@ def mask_reading(config: Config, dataset: Dataset) -> MaskReading:
 
 
 def dicom_reading(config: Config, source: Plan | None = None) -> DicomReading:
-    """For a new run. One that fine-tunes `source` keeps its values, but not its faults in masks."""
-    reading = source.preprocessing.dicom.replace(true_masks=True) if source else DICOM_READING
+    """For a new run. One that fine-tunes `source` keeps its values, but not its other faults."""
+    reading = source.preprocessing.dicom.replace(true_masks=True, true_positions=True) if source else DICOM_READING
     return reading.replace(true_values=True, suv=True) if config.data.suv else reading
 
 
@@ -98,13 +98,16 @@ def read_cases(
 
 
 def measure_dataset(
-    config: Config, dataset: Dataset, on_event: OnEvent, dicom: DicomReading | None = None
+    config: Config, dataset: Dataset, on_event: OnEvent, started: Plan | None = None, source: Plan | None = None
 ) -> DatasetStats:
     """Read every case that has no cached statistics, then check and split them.
 
-    A run that has a plan, or a source model, gives `dicom` from that.
+    A run that has been `started` reads them as its plan did. A new one may fine-tune a `source`.
     """
-    reading, dicom = mask_reading(config, dataset), dicom or dicom_reading(config)
+    reading, dicom = mask_reading(config, dataset), dicom_reading(config, source)
+    if started:
+        by_value = not MaskReading.for_classes(started.labelling, reading.align).uses_names
+        reading, dicom = replace(reading, by_value=by_value), started.preprocessing.dicom
     read = partial(cached_stats, reading=reading, cache=cache_folder(config), dicom=dicom)
     unreadable: list[Finding] = []
     measured = read_cases(dataset.cases, read, unreadable, on_event)

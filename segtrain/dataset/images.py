@@ -9,6 +9,7 @@ import numpy as np
 from segtrain.errors import InputError, join_truncated
 from segtrain.geometry import Volume
 from segtrain.io import Scan, read_scan
+from segtrain.io.itk import at_itk_positions
 from segtrain.plan import DicomReading, Modality, Preprocessing
 
 
@@ -17,6 +18,8 @@ def read_image(
 ) -> tuple[Scan, tuple[Modality | None, ...]]:
     """The image, and each channel's modality where its file names one."""
     scans = [_finite_scan(read_scan(path, dicom)) for path in paths]
+    if not dicom.true_positions:
+        scans = list(map(at_itk_positions, scans))
     modalities = tuple(scan.modality for scan in scans for _ in scan.volume.array)
     units = tuple(own for scan in scans for own in scan.units or ("",) * len(scan.volume.array))
     first = replace(scans[0], units=units)

@@ -80,7 +80,7 @@ def _earlier_plan(
     refuse_other_config(fold, config)
     # Other cases would make other folds, and the pooled result would mix the two.
     plan = fold.read_plan()
-    stats = measure_dataset(config, dataset, log)
+    stats = measure_dataset(config, dataset, log, started=plan)
     refuse_errors(stats.findings)
     refuse_other_data(fold, config, stats.resuming(plan.split, log).cohort)
     if not run.plan.exists():
@@ -93,7 +93,7 @@ def _new_plan(
 ) -> tuple[Plan, DatasetStats]:
     log = trainer.log
     source = read_source(config, log)
-    stats = measure_dataset(config, dataset, log)
+    stats = measure_dataset(config, dataset, log, source=source.plan if source else None)
     announce(stats.findings, log)
     if run.plan.exists():  # Another job has just made it.
         before, plan = load_config(run.config), run.read_plan()
