@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from segtrain.config import Config
-from segtrain.dataset.dataset_stats import dicom_reading, measure_dataset
+from segtrain.dataset.dataset_stats import measure_dataset, new_file_reading
 from segtrain.dataset.images import read_image
 from segtrain.dataset.regions import MaskReading, read_regions
 from segtrain.discovery.finder import find_cases
@@ -72,7 +72,7 @@ def write_cases(config: Config, folder: Path) -> dict[str, list[str]]:
     }
     reading, is_ct = MaskReading.for_classes(labelling, config.data.align), False
     for case in sides["train"] + sides["val"]:
-        scan, _ = read_image(case.images, dicom_reading(config))
+        scan, _ = read_image(case.images, new_file_reading(config))
         if len(scan.volume.array) > 1:
             sys.exit("The peers are set up for one channel.")
         is_ct |= dataset_stats.case_stats[case.id].channels[0].has_air or scan.modality == "ct"

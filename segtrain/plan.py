@@ -79,7 +79,7 @@ class Channel(Frozen):
     nonzero_only: bool = False  # zeros are outside the body: left out of the mean, and kept zero
 
 
-class DicomReading(Frozen):
+class FileReading(Frozen):
     """How files are read. The defaults are the first release's ways, which its runs keep."""
 
     true_values: bool = False  # padding is blanked, and value mappings are applied
@@ -88,14 +88,14 @@ class DicomReading(Frozen):
     true_positions: bool = False  # NRRD's and MetaImage's units and spaces are heeded
 
 
-DICOM_READING = DicomReading(true_values=True, true_masks=True, true_positions=True)
+TRUE_READING = FileReading(true_values=True, true_masks=True, true_positions=True)
 
 
 class Preprocessing(Frozen):
     channels: tuple[Channel, ...]
     slice_axis: Axis  # of scans with no coarsest axis
     spacing_mm: ByAxis[float | None]  # None keeps each scan's own
-    dicom: DicomReading = DicomReading()
+    reading: FileReading = FileReading()
     units: tuple[tuple[str, ...], ...] = ()  # by channel: those that training scans' headers gave
 
 

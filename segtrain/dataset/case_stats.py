@@ -20,7 +20,7 @@ from segtrain.errors import SegtrainError
 from segtrain.files import write_text
 from segtrain.geometry import AXES, Array, Grid, Volume
 from segtrain.io import Scan, scan_files
-from segtrain.plan import DICOM_READING, DicomReading, Frozen, LabelSource, Modality
+from segtrain.plan import TRUE_READING, FileReading, Frozen, LabelSource, Modality
 
 STATS_VERSION = 2  # raise it when reading changes, so that cached statistics are not used
 INTENSITY_SAMPLES = 512
@@ -99,13 +99,16 @@ def _unpadded(values: Array) -> Array:
 
 
 def measure_case(
-    case: Case, reading: MaskReading, cache: Path | None = None, dicom: DicomReading = DICOM_READING
+    case: Case,
+    reading: MaskReading,
+    cache: Path | None = None,
+    file_reading: FileReading = TRUE_READING,
 ) -> tuple[CaseStats, Scan, Regions]:
     """Read a case. Its statistics are also kept in the folder `cache`, for `cached_stats`."""
     # Named first, lest a file change meanwhile.
-    path = cache and _stats_path(case, reading, cache, dicom)
-    scan, modalities = read_image(case.images, dicom)
-    regions = read_regions(case.labels, scan, reading, dicom.true_masks)
+    path = cache and _stats_path(case, reading, cache, file_reading)
+    scan, modalities = read_image(case.images, file_reading)
+    regions = read_regions(case.labels, scan, reading, file_reading.true_masks)
     image = scan.volume.oriented(AXES)
     codes = Volume(regions.codes, regions.grid).oriented(AXES).array
     box = occupied_box(image.array)
@@ -140,19 +143,21 @@ def measure_case(
 
 
 def cached_stats(
-    case: Case, reading: MaskReading, cache: Path, dicom: DicomReading = DICOM_READING
+    case: Case, reading: MaskReading, cache: Path, file_reading: FileReading = TRUE_READING
 ) -> CaseStats:
     """The case's statistics. It is read again only if one of its files has been touched."""
     with suppress(OSError, ValidationError):
-        return CaseStats.model_validate_json(_stats_path(case, reading, cache, dicom).read_bytes())
-    return measure_case(case, reading, cache, dicom)[0]
+        return CaseStats.model_validate_json(
+            _stats_path(case, reading, cache, file_reading).read_bytes()
+        )
+    return measure_case(case, reading, cache, file_reading)[0]
 
 
 def short_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:24]
 
 
-def _stats_path(case: Case, reading: MaskReading, cache: Path, dicom: DicomReading) -> Path:
+def _stats_path(case: Case, reading: MaskReading, cache: Path, file_reading: FileReading) -> Path:
     stats: list[object] = []
     with suppress(OSError):  # Reading the case will say what is wrong.
         for path in case.paths:
@@ -160,7 +165,11 @@ def _stats_path(case: Case, reading: MaskReading, cache: Path, dicom: DicomReadi
                 stats.append((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
     wanted = reading.wanted and sorted(map(repr, reading.wanted))
     files, how = [case.images, case.labels], asdict(reading) | {"wanted": wanted}
-    return cache / "statistics" / f"{short_hash([STATS_VERSION, files, stats, dicom, how])}.json"
+    return (
+        cache
+        / "statistics"
+        / f"{short_hash([STATS_VERSION, files, stats, file_reading, how])}.json"
+    )
 
 
 def _digest(array: Array, dtype: np.typing.DTypeLike) -> str:

@@ -20,7 +20,7 @@ from segtrain.dataset.value_units import check_units
 from segtrain.discovery.cases import Case, Dataset
 from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.events import OnEvent, Progress, WarningEvent
-from segtrain.plan import DICOM_READING, Cohort, DicomReading, Labelling, Plan
+from segtrain.plan import TRUE_READING, Cohort, FileReading, Labelling, Plan
 from segtrain.threads import READERS, submit_ahead
 
 T = TypeVar("T")
@@ -73,9 +73,9 @@ def mask_reading(config: Config, dataset: Dataset) -> MaskReading:
     return replace(reading, by_value=not classes and has_plain_masks(dataset.cases))
 
 
-def dicom_reading(config: Config, source: Plan | None = None) -> DicomReading:
-    """For a new run. One that fine-tunes `source` keeps its values, but not its other faults."""
-    reading = source.preprocessing.dicom.replace(true_masks=True, true_positions=True) if source else DICOM_READING
+def new_file_reading(config: Config, source: Plan | None = None) -> FileReading:
+    """For a new run. One that fine-tunes `source` keeps its values, but not its faults in masks."""
+    reading = source.preprocessing.reading.replace(true_masks=True) if source else TRUE_READING
     return reading.replace(true_values=True, suv=True) if config.data.suv else reading
 
 
@@ -98,17 +98,23 @@ def read_cases(
 
 
 def measure_dataset(
-    config: Config, dataset: Dataset, on_event: OnEvent, started: Plan | None = None, source: Plan | None = None
+    config: Config,
+    dataset: Dataset,
+    on_event: OnEvent,
+    started: Plan | None = None,
+    source: Plan | None = None,
 ) -> DatasetStats:
     """Read every case that has no cached statistics, then check and split them.
 
     A run that has been `started` reads them as its plan did. A new one may fine-tune a `source`.
     """
-    reading, dicom = mask_reading(config, dataset), dicom_reading(config, source)
+    reading, file_reading = mask_reading(config, dataset), new_file_reading(config, source)
     if started:
         by_value = not MaskReading.for_classes(started.labelling, reading.align).uses_names
-        reading, dicom = replace(reading, by_value=by_value), started.preprocessing.dicom
-    read = partial(cached_stats, reading=reading, cache=cache_folder(config), dicom=dicom)
+        reading, file_reading = replace(reading, by_value=by_value), started.preprocessing.reading
+    read = partial(
+        cached_stats, reading=reading, cache=cache_folder(config), file_reading=file_reading
+    )
     unreadable: list[Finding] = []
     measured = read_cases(dataset.cases, read, unreadable, on_event)
     return check_dataset(config, dataset, {case.id: stats for case, stats in measured}, unreadable)

@@ -10,15 +10,15 @@ from segtrain.errors import InputError, join_truncated
 from segtrain.geometry import Volume
 from segtrain.io import Scan, read_scan
 from segtrain.io.itk import at_itk_positions
-from segtrain.plan import DicomReading, Modality, Preprocessing
+from segtrain.plan import FileReading, Modality, Preprocessing
 
 
 def read_image(
-    paths: Sequence[Path], dicom: DicomReading
+    paths: Sequence[Path], file_reading: FileReading
 ) -> tuple[Scan, tuple[Modality | None, ...]]:
     """The image, and each channel's modality where its file names one."""
-    scans = [_finite_scan(read_scan(path, dicom)) for path in paths]
-    if not dicom.true_positions:
+    scans = [_finite_scan(read_scan(path, file_reading)) for path in paths]
+    if not file_reading.true_positions:
         scans = list(map(at_itk_positions, scans))
     modalities = tuple(scan.modality for scan in scans for _ in scan.volume.array)
     units = tuple(own for scan in scans for own in scan.units or ("",) * len(scan.volume.array))
@@ -45,7 +45,7 @@ def read_for_models(
     paths: Sequence[Path], specs: Sequence[Preprocessing]
 ) -> tuple[Scan, tuple[Modality | None, ...]]:
     """`read_image`, with the values that models of these preprocessings were trained on."""
-    first, *others = dict.fromkeys(spec.dicom for spec in specs)
+    first, *others = dict.fromkeys(spec.reading for spec in specs)
     scan, modalities = read_image(paths, first)
     for other in others:
         if not np.array_equal(read_image(paths, other)[0].volume.array, scan.volume.array):

@@ -13,7 +13,7 @@ from segtrain.io.dicom.source import DicomSource
 from segtrain.io.names import ITK_SUFFIXES, NIFTI_SUFFIXES, split_selector, suffix_among
 from segtrain.io.scan import Scan, ScanSource, reading
 from segtrain.labels import LabelMap
-from segtrain.plan import DICOM_READING, DicomReading
+from segtrain.plan import TRUE_READING, FileReading
 
 MaskFormat = Literal["nifti", "nrrd", "seg", "rtstruct"]
 
@@ -80,7 +80,7 @@ def volume_format(path: Path) -> VolumeFormat | None:
     return None
 
 
-def read_scan(path: Path, dicom: DicomReading = DICOM_READING) -> Scan:
+def read_scan(path: Path, file_reading: FileReading = TRUE_READING) -> Scan:
     """Read a NIfTI, NRRD or MetaImage file, or a DICOM series with an optional `#SELECTOR`."""
     base, selector = split_selector(path)
     with reading(path):
@@ -88,4 +88,4 @@ def read_scan(path: Path, dicom: DicomReading = DICOM_READING) -> Scan:
             return format.read(base)
         from segtrain.io.dicom.series import read_series
 
-        return read_series(base, selector, dicom)
+        return read_series(base, selector, file_reading)

@@ -42,7 +42,7 @@ def read_mask(
     """Read the mask of the image that has this grid and source.
 
     No label is negative but `ignore`, which comes back as `as_label(ignore)`.
-    `true_masks` is that of a plan's `DicomReading`.
+    `true_masks` is that of a plan's `FileReading`.
     """
     with reading(path):
         if not volume_format(path):

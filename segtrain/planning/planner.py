@@ -6,7 +6,7 @@ import numpy as np
 
 from segtrain.config import Config
 from segtrain.dataset.cache import cached_bytes
-from segtrain.dataset.dataset_stats import DatasetStats, dicom_reading
+from segtrain.dataset.dataset_stats import DatasetStats, new_file_reading
 from segtrain.dataset.images import unlike_units
 from segtrain.dataset.outliers import stated_modalities
 from segtrain.dataset.value_units import units_by_channel
@@ -108,7 +108,9 @@ class _Planner:
         units = units_by_channel(self.dataset_stats.case_stats)
         for warning in unlike_units([own[0] if own else "" for own in units], preprocessing.units):
             on_event(WarningEvent(warning))
-        preprocessing = preprocessing.replace(dicom=dicom_reading(config, self.source), units=units)
+        preprocessing = preprocessing.replace(
+            reading=new_file_reading(config, self.source), units=units
+        )
         self._explain(size, preprocessing, effort, reasons, on_event)
 
         steps = effort.steps(size.step_flops)

@@ -92,7 +92,9 @@ def prepare(
     state = saved.state.with_budget(state.budget) if saved else state
     source = None if saved else read_source(config, on_event)
     started = run.read_plan() if saved else shared_plan
-    stats = stats or measure_dataset(config, dataset, on_event, started, source.plan if source else None)
+    stats = stats or measure_dataset(
+        config, dataset, on_event, started, source.plan if source else None
+    )
     announce(stats.findings, on_event)
     if saved and started:
         plan, stats = started, stats.resuming(started.split, on_event)

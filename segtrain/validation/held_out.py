@@ -117,8 +117,8 @@ def _validate(
         # A fine-tuned model has also seen all that its source saw.
         plans[part], trained_on[part] = model.plan, model.trained_on
     plan, cases, owners = next(iter(plans.values())), held_out_cases(run, parts), _owners(parts)
-    align, dicom = stored_config(run).data.align, plan.preprocessing.dicom
-    scorer = CaseScorer(plan.labelling, align, folder, log, preview, dicom)
+    align, file_reading = stored_config(run).data.align, plan.preprocessing.reading
+    scorer = CaseScorer(plan.labelling, align, folder, log, preview, file_reading)
     largest_only = () if choose_filter else plan.largest_component_only
     scores: Scores | None = None
     seen = []

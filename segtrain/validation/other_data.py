@@ -25,13 +25,17 @@ from segtrain.events import Note, OnEvent, WarningEvent, announce
 from segtrain.inference.training_range import differences
 from segtrain.io.names import volume_suffix
 from segtrain.model.modelfile import Model
-from segtrain.plan import DicomReading, Labelling
+from segtrain.plan import FileReading, Labelling
 from segtrain.validation.held_out import warn_of_trained_on
 from segtrain.validation.scoring import LoadedCase, unscored
 
 
 def read_other_data(
-    config: Config, models: Sequence[Model], model_runs: bool, log: OnEvent, dicom: DicomReading
+    config: Config,
+    models: Sequence[Model],
+    model_runs: bool,
+    log: OnEvent,
+    file_reading: FileReading,
 ) -> tuple[list[Case], Labelling, Iterator[LoadedCase]]:
     """The cases to score, their classes, and an iterator that reads and checks each case once."""
     dataset = find_cases(config.data)
@@ -48,7 +52,7 @@ def read_other_data(
         channels = [channel.name for channel in models[0].plan.preprocessing.channels]
         cases = _with_channels_in_order(cases, dataset.channels, channels, log)
     running = models if model_runs else []
-    loaded = _checked(cases, labelling, reading, [*dataset.findings], running, log, dicom)
+    loaded = _checked(cases, labelling, reading, [*dataset.findings], running, log, file_reading)
     return cases, labelling, loaded
 
 
@@ -59,12 +63,12 @@ def _checked(
     findings: list[Finding],
     models: Sequence[Model],
     log: OnEvent,
-    dicom: DicomReading,
+    file_reading: FileReading,
 ) -> Iterator[LoadedCase]:
     """After an error it yields no more, reads on, and raises one that lists every problem."""
     case_stats, unlike = {}, {}
     unfit: list[Finding] = []
-    read = partial(measure_case, reading=reading, dicom=dicom)
+    read = partial(measure_case, reading=reading, file_reading=file_reading)
     for case, (stats, scan, regions) in read_cases(cases, read, findings, log, ahead=1):
         case_stats[case.id] = stats
         if models:

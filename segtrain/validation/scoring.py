@@ -16,7 +16,7 @@ from segtrain.files import staged
 from segtrain.inference.components import classes_that_gain, keep_largest
 from segtrain.io import SUFFIXES, Scan, class_paths, save_labels
 from segtrain.labels import LabelMap
-from segtrain.plan import DICOM_READING, Align, DicomReading, Labelling
+from segtrain.plan import TRUE_READING, Align, FileReading, Labelling
 from segtrain.threads import map_ahead
 
 Predict = Callable[[Case, Scan], LabelMap]
@@ -61,7 +61,7 @@ class CaseScorer:
     folder: Path
     log: WarningLog
     preview: bool = False
-    dicom: DicomReading = DICOM_READING  # for the images: that of the model which sees them
+    file_reading: FileReading = TRUE_READING  # for the images: that of the model which sees them
 
     def score(
         self,
@@ -126,7 +126,7 @@ class CaseScorer:
 
     def _load(self, case: Case) -> LoadedCase:
         try:
-            scan, _ = read_image(case.images, self.dicom)
+            scan, _ = read_image(case.images, self.file_reading)
             reading = MaskReading.for_classes(self.labelling, self.align)
             return case, scan, read_regions(case.labels, scan, reading).as_classes(self.labelling)
         except InputError as error:

@@ -15,8 +15,8 @@ from segtrain.dataset.dataset_stats import (
     DatasetStats,
     cache_folder,
     check_dataset,
-    dicom_reading,
     mask_reading,
+    new_file_reading,
     read_cases,
 )
 from segtrain.dataset.regions import folded
@@ -56,8 +56,10 @@ def check(config: Config, on_event: OnEvent) -> CheckResult:
     declared = declared_classes(config.data, dataset) or {}
     names, sources = list(declared), [folded(own) for own in declared.values()]
     sheets = ContactSheets(config.output / f"{config.name}.check", names)
-    reading, dicom = mask_reading(config, dataset), dicom_reading(config)
-    read = partial(measure_case, reading=reading, cache=cache_folder(config), dicom=dicom)
+    reading, file_reading = mask_reading(config, dataset), new_file_reading(config)
+    read = partial(
+        measure_case, reading=reading, cache=cache_folder(config), file_reading=file_reading
+    )
     case_stats = {}
     unreadable: list[Finding] = []
     for case, (stats, scan, regions) in read_cases(dataset.cases, read, unreadable, on_event):

@@ -42,7 +42,9 @@ class PlanReport:
 def plan(config: Config, on_event: OnEvent) -> PlanReport:
     device = find_device(config.engine.device, config.engine.memory, on_event, may_be_absent=True)
     source, dataset = read_source(config, on_event), find_cases(config.data)
-    dataset_stats = measure_dataset(config, dataset, on_event, source=source.plan if source else None)
+    dataset_stats = measure_dataset(
+        config, dataset, on_event, source=source.plan if source else None
+    )
     announce(dataset_stats.findings, on_event)
     planned = make_plan(config, dataset_stats, device, on_event, source)
     fit = fit_to_memory(planned, config.engine, device, ranks=1)

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from segtrain.config import Config, load_config
-from segtrain.dataset.dataset_stats import dicom_reading
+from segtrain.dataset.dataset_stats import new_file_reading
 from segtrain.discovery.cases import Case
 from segtrain.discovery.predictions import find_predictions
 from segtrain.errors import Finding, InputError
@@ -16,7 +16,7 @@ from segtrain.inference.segmenter import Segmenter
 from segtrain.io import Scan
 from segtrain.labels import LabelMap
 from segtrain.model.modelfile import Model
-from segtrain.plan import DICOM_READING
+from segtrain.plan import TRUE_READING
 from segtrain.runs.folder import Run, find_run
 from segtrain.runs.resuming import stored_config
 from segtrain.validation.held_out import held_out_cases, validate_run
@@ -48,18 +48,22 @@ def validate(
     models = load_models(path, log) if path else []
     label = Path(predictions).resolve().name if predictions else config.name if config else None
     folder = _output_folder(path, output, label)
-    dicom = DICOM_READING
+    file_reading = TRUE_READING
     if models and not predictions:
-        dicom = (
-            dicom_reading(config, models[0].plan) if config else models[0].plan.preprocessing.dicom
+        file_reading = (
+            new_file_reading(config, models[0].plan)
+            if config
+            else models[0].plan.preprocessing.reading
         )
     if config:
-        cases, labelling, loaded = read_other_data(config, models, not predictions, log, dicom)
+        cases, labelling, loaded = read_other_data(
+            config, models, not predictions, log, file_reading
+        )
     else:
         assert path is not None
         cases, labelling, loaded = _own_cases(path), models[0].plan.labelling, None
         config = stored_config(Run(path))
-    scorer = CaseScorer(labelling, config.data.align, folder, log, preview, dicom)
+    scorer = CaseScorer(labelling, config.data.align, folder, log, preview, file_reading)
     if predictions:
         return _score_files(Path(predictions).expanduser(), cases, loaded, scorer)
 

@@ -11,7 +11,7 @@ from segtrain.dataset import dataset_stats
 from segtrain.dataset.images import read_for_models
 from segtrain.errors import InputError
 from segtrain.inference.segmenter import Segmenter
-from segtrain.plan import DICOM_READING, DicomReading, Preprocessing
+from segtrain.plan import TRUE_READING, FileReading, Preprocessing
 from segtrain.runs.folder import Run
 from segtrain.workflows.check import check
 from tests.io.builders import images, pet_attributes, rtstruct, save, save_all, to_lps
@@ -54,7 +54,7 @@ def test_unlike_units_and_corrections_are_named(root):
 
 def test_models_that_read_other_values_do_not_predict_together(root):
     old = Preprocessing(channels=(), slice_axis="SI", spacing_mm=(1, 1, 1))
-    specs = [old, old.replace(dicom=DICOM_READING, units=(("SUV",),))]
+    specs = [old, old.replace(reading=TRUE_READING, units=(("SUV",),))]
     with pytest.raises(InputError, match="Predict with each on its own"):
         read_for_models([root / "p0" / "pet"], specs)
     plain = save_all(images(np.ones(SHAPE, np.int16), **pet_attributes()), root / "plain")
@@ -75,11 +75,11 @@ def test_every_command_reads_as_the_plan_says(root, monkeypatch, is_old):
     monkeypatch.setattr(Segmenter, "segment", watched)
     with monkeypatch.context() as patch:
         if is_old:
-            patch.setattr(dataset_stats, "DICOM_READING", DicomReading())
+            patch.setattr(dataset_stats, "TRUE_READING", FileReading())
         run = Run(segtrain.train(configured(root, *settings), on_event=Heard()).run)
     if is_old:
         stored = json.loads(run.plan.read_text())
-        del stored["preprocessing"]["dicom"], stored["preprocessing"]["units"]
+        del stored["preprocessing"]["reading"], stored["preprocessing"]["units"]
         run.plan.write_text(json.dumps(stored))
 
     heard, scan, commands = Heard(), root / "p0" / "pet", {"device": "cpu", "on_event": Heard()}
@@ -97,5 +97,5 @@ def test_every_command_reads_as_the_plan_says(root, monkeypatch, is_old):
     corners = [raw[: 2 * count].view(np.float16).min() for raw in cached]
     assert_allclose(corners, 3**0.5 if is_old else 0, atol=1e-3)
 
-    tuning = dataset_stats.dicom_reading(configured(root, *LAYOUT), run.read_plan())
-    assert tuning == DicomReading(true_values=not is_old, suv=not is_old, true_masks=True)
+    tuning = dataset_stats.new_file_reading(configured(root, *LAYOUT), run.read_plan())
+    assert tuning == FileReading(true_values=not is_old, suv=not is_old, true_masks=True)

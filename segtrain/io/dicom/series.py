@@ -21,13 +21,13 @@ from segtrain.io.dicom.values import (
     unapplied_mappings,
 )
 from segtrain.io.scan import Scan
-from segtrain.plan import DicomReading, Modality
+from segtrain.plan import FileReading, Modality
 
 MODALITIES: dict[str, Modality] = {"CT": "ct", "MR": "mr", "PT": "pet"}
 TABLE_NOT_APPLIED = "The series has a modality look-up table, which is not applied."
 
 
-def read_series(path: Path, selector: str | None, reading: DicomReading) -> Scan:
+def read_series(path: Path, selector: str | None, reading: FileReading) -> Scan:
     instances, warnings = choose_series(path, selector)
     with parsing(path):
         for instance in instances:
@@ -68,7 +68,7 @@ def _source(instance: Instance, stack: Stack) -> DicomSource:
 
 
 def _values(
-    path: Path, frames: Sequence[DicomFrame], reading: DicomReading
+    path: Path, frames: Sequence[DicomFrame], reading: FileReading
 ) -> tuple[Array, str, tuple[str, ...]]:
     """The planes, their units if the header gives any, and warnings."""
     first = frames[0]

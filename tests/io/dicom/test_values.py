@@ -6,15 +6,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from segtrain.errors import InputError
 from segtrain.io import read_scan
-from segtrain.plan import DICOM_READING, DicomReading
+from segtrain.plan import TRUE_READING, FileReading
 from tests.io import builders
 from tests.io.builders import images, item, pet_attributes, ramp, save, save_all, save_series
 
-FIRST_RELEASE, AS_SUV = DicomReading(), DICOM_READING.replace(suv=True)
+FIRST_RELEASE, AS_SUV = FileReading(), TRUE_READING.replace(suv=True)
 CORNER = np.indices(ramp().shape)[:2].sum(axis=0) < 2
 
 
-def values(path, reading=DICOM_READING):
+def values(path, reading=TRUE_READING):
     return read_scan(path, reading).volume.array[0]
 
 
