@@ -61,9 +61,9 @@ def scans_read(monkeypatch):
 
     counts = Counter()
 
-    def counting(path):
+    def counting(path, *how):
         counts[path.name] += 1
-        return read_scan(path)
+        return read_scan(path, *how)
 
     monkeypatch.setattr("segtrain.dataset.images.read_scan", counting)
     return counts

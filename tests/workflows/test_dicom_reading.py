@@ -68,9 +68,9 @@ def test_every_command_reads_as_the_plan_says(root, monkeypatch, is_old):
     settings = [*LAYOUT, "data.window={center: 0, width: 12}"] + ["data.suv=true"] * (not is_old)
     peaks, segment = [], Segmenter.segment
 
-    def watched(self, image, *arguments):
+    def watched(self, image, *arguments, **options):
         peaks.append(image.array.max())
-        return segment(self, image, *arguments)
+        return segment(self, image, *arguments, **options)
 
     monkeypatch.setattr(Segmenter, "segment", watched)
     with monkeypatch.context() as patch:
