@@ -133,7 +133,7 @@ def check_dataset(
         by_user = config.data.classes is not None
         findings += overlaps
         findings += checks.check_reading(case_stats)
-        findings += check_units(case_stats)
+        findings += check_units(case_stats, config.data, dataset.channels)
         # One name may stand for a 4D file of any number of channels.
         named = len(dataset.channels)
         findings += checks.check_channels(case_stats, named if named > 1 else None)

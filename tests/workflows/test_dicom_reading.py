@@ -18,6 +18,7 @@ from tests.io.builders import images, pet_attributes, rtstruct, save, save_all, 
 from tests.workflows.sites import SHAPE, Heard, configured, measured, said
 
 PADDING, PEAK = 30000, 8000
+WINDOW = "data.window={center: 0, width: 12}"
 LAYOUT = ("data.images='{p}/pet'", "data.labels='{p}/RS'", "data.folds=2", "train.steps=1")
 
 
@@ -46,9 +47,11 @@ def test_unlike_units_and_corrections_are_named(root):
     assert [w.split(". ")[0] for w in said(measured(root, *LAYOUT), "warning")] == [
         "p3: The image's units are SUV, and those of other cases Bq/ml"
     ]
-    assert check(configured(root, *LAYOUT, "data.suv=true"), Heard()).findings == []
+    [error] = said(measured(root, *LAYOUT, WINDOW), "error")
+    assert "No data.window fits both" in error
+    assert check(configured(root, *LAYOUT, WINDOW, "data.suv=true"), Heard()).findings == []
     write_patient(root, 3, CorrectedImage=["DECY", "SCAT"])
-    [warning] = said(measured(root, *LAYOUT), "warning")
+    [warning] = said(measured(root, *LAYOUT, WINDOW), "warning")
     assert "p3: The image's units are Bq/ml without attenuation correction" in warning
 
 
@@ -65,7 +68,7 @@ def test_models_that_read_other_values_do_not_predict_together(root):
 
 @pytest.mark.parametrize("is_old", [True, False])
 def test_every_command_reads_as_the_plan_says(root, monkeypatch, is_old):
-    settings = [*LAYOUT, "data.window={center: 0, width: 12}"] + ["data.suv=true"] * (not is_old)
+    settings = [*LAYOUT, WINDOW] + ["data.suv=true"] * (not is_old)
     peaks, segment = [], Segmenter.segment
 
     def watched(self, image, *arguments, **options):
