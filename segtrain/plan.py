@@ -22,7 +22,7 @@ from pydantic import (
 from segtrain.errors import InputError
 from segtrain.geometry import Axis
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 T = TypeVar("T")
 Modality = Literal["ct", "mr", "pet"]
@@ -229,7 +229,8 @@ class Plan(Frozen):
     def parse(cls, text: str, origin: object) -> Self:
         try:
             check_format(json.loads(text)["format_version"], origin)
-            return cls.model_validate_json(text)
+            # What an older format lacks has defaults that keep its behaviour.
+            return cls.model_validate_json(text).replace(format_version=FORMAT_VERSION)
         except (ValidationError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{origin} is damaged: its plan cannot be read. Restore it from a copy, "
