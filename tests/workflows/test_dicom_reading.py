@@ -101,4 +101,6 @@ def test_every_command_reads_as_the_plan_says(root, monkeypatch, is_old):
     assert_allclose(corners, 3**0.5 if is_old else 0, atol=1e-3)
 
     tuning = dataset_stats.new_file_reading(configured(root, *LAYOUT), run.read_plan())
-    assert tuning == FileReading(true_values=not is_old, suv=not is_old, true_masks=True)
+    assert tuning == FileReading(
+        true_values=not is_old, suv=not is_old, true_masks=True, true_positions=not is_old
+    )
