@@ -13,7 +13,9 @@ from segtrain.discovery.cases import Case, Dataset, Side
 from segtrain.discovery.grouping import id_pattern_for
 from segtrain.errors import Finding, join_truncated
 
-PATIENT_IN_NAME = re.compile(r"(?<![a-z])(?:patient|subject|sub|pat)[-_ ]?[a-z]*\d+", re.IGNORECASE)
+PATIENT_IN_NAME = re.compile(
+    r"(?<![a-z])((patient|subject)(?!s)[-_ ]?[a-z]*|(sub|pat)([-_ ][a-z]*)?)\d+", re.IGNORECASE
+)
 BY_NAME = "seems, by its name, to be the same patient as"
 KEEP_TOGETHER = "Set data.group to keep such cases together."
 MAX_PAIRS = 5

@@ -36,6 +36,7 @@ _VISIT = (
     r"(?![a-z])"
 )
 MAX_MARK_WORDS = 3
+MAX_SCANS_A_PATIENT = 15
 
 
 def marked_sides(texts: Mapping[str, str]) -> dict[str, Side]:
@@ -85,7 +86,8 @@ def patients_by_name(names: Mapping[str, str]) -> dict[str, str]:
         scans = Counter(patients.values())
         rests = (names[case].removeprefix(patient) for case, patient in patients.items())
         are_visits = all(re.match(f"{_VISIT}|$", rest, re.IGNORECASE) for rest in rests)
-        if 1 < len(scans) < len(names) and (are_visits or max(scans.values()) <= len(scans)):
+        are_few = max(scans.values()) <= min(len(scans), MAX_SCANS_A_PATIENT)
+        if 1 < len(scans) < len(names) and (are_visits or are_few):
             return patients
     return {}
 

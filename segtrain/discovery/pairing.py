@@ -78,7 +78,7 @@ class _Pairing:
         with suppress(InputError):
             matches = self.channels[0].matches({}, self.listings)
             others = self._one_a_case([match for match in matches if match.path not in used])
-            found = [self._complete(match, {}) for match in others]
+            found = [self._complete(match, {}) for match in others if self._masks(match.fields)]
             return [replace(c, lacks="row") for c in found if c.labels and not c.problems]
         return []
 

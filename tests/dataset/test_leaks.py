@@ -184,3 +184,19 @@ def test_no_leak_and_no_loss_goes_unsaid(tmp_path, seed):
             assert re.search("`(set|usage)` seems to hold out", warned)
     apart = {(patients[case], side) for case, side in sides.items()}
     assert (len(apart) > len(dict(apart))) == ("The scores will be too high" in warned)
+
+
+@pytest.mark.parametrize(
+    ("folder", "is_patient"),
+    [("patient0{}", True), ("sub-a{}", True), ("subset{}", False), ("patients202{}", False)],
+)
+def test_a_folder_may_name_the_patient(tmp_path, folder, is_patient):
+    for number, name in enumerate("abcdef"):
+        touch(tmp_path, f"{folder.format(number % 2)}/{name}.nii", f"masks/{name}.mha")
+    findings = split_and_findings(tmp_path, images="*/{id}.nii", labels="masks/{id}.mha")[2]
+    assert ["same patient" in str(finding) for finding in findings] == [True] * is_patient
+
+
+def test_one_numbered_site_among_many_other_cases_is_no_patient(tmp_path):
+    names = [f"Brats18_{site}_{n}_1" for site in ("TCIA01", "CBICA") for n in range(20)]
+    assert warnings(tmp_path, names) == []
