@@ -85,7 +85,7 @@ class DataConfig(Section):
     exclude: values.Exclude = Field(default_factory=dict)
     """Cases to leave out, by column or field; a plain list is of case ids."""
     group: values.Text | None = None
-    """A column or field. Cases that share it stay on one side of every split."""
+    """A column, a field, or an id's pattern such as "{patient}_*". It is never split."""
     classes: values.Classes | None = None
     """Each class's mask values, or ROI or segment names. Default: all that are found."""
     ignore: Annotated[int, Field(ge=-(2**31), le=2**31 - 1), NUMBER] | None = None
