@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import tempfile
+import unicodedata
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,9 +16,10 @@ from segtrain.errors import InputError, SegtrainError
 from segtrain.events import WarningEvent, log_event
 
 PARTIAL_PREFIX = ".partial-"
+PARTIAL_ENDING_CHARACTERS = 50  # so that a name of any valid length leaves room for the prefix
 TEXT_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
-# File systems allow 255; the rest is room for suffixes and for the prefix of a partial file.
+# File systems allow 255; the rest is room for numbers and suffixes.
 MAX_NAME_BYTES = 180
 
 
@@ -29,10 +31,25 @@ def safe_name(text: str) -> str:
     return f"_{name}" if not name or WINDOWS_DEVICE.match(name) else name
 
 
+def name_key(name: str) -> str:
+    """Equal for names that are one file on some disk: macOS ignores case and Unicode's forms."""
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())
+
+
+def check_folder(folder: Path) -> None:
+    """Fail now, as a write to `folder` would after the work."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise SegtrainError(
+            f"cannot write to {folder}: {nearest} is not a writable folder. Choose another output."
+        )
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a hidden path with `path`'s suffixes, which replaces `path` if the block succeeds."""
-    partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:8]}-{path.name}")
+    ending = path.name[-PARTIAL_ENDING_CHARACTERS:]
+    partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:8]}-{ending}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial

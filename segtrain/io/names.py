@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from segtrain.files import safe_name
+from segtrain.files import name_key, safe_name
 
 NIFTI_SUFFIXES = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img")
 ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
@@ -52,12 +52,12 @@ def scan_stem(path: Path) -> str:
 
 
 def unique_names(texts: Iterable[str]) -> list[str]:
-    """Safe names that differ even where the file system ignores case."""
+    """Safe names that differ even where the file system ignores case or Unicode's forms."""
     names: dict[str, str] = {}
     for text in texts:
         name, copy = safe_name(text), 1
-        while name.casefold() in names:
+        while name_key(name) in names:
             copy += 1
             name = f"{safe_name(text)}_{copy}"
-        names[name.casefold()] = name
+        names[name_key(name)] = name
     return list(names.values())

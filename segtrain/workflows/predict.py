@@ -1,12 +1,12 @@
 """`segtrain predict`: a mask for each scan."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from segtrain.discovery.inputs import find_inputs
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, Progress, log_event
+from segtrain.files import check_folder
 from segtrain.inference.pipeline import Pipeline, Prediction
 from segtrain.inference.predictor import Runs, load_models, open_device
 from segtrain.inference.segmenter import DEFAULT_OVERLAP, Segmenter
@@ -38,7 +38,7 @@ def predict(
     """
     suffix = mask_format(format).written[0]
     folder, models = Path(output).expanduser(), load_models(run, on_event)
-    _check_folder(folder)
+    check_folder(folder)
     hardware = open_device(device, precision, memory, on_event)
     segmenter = Segmenter(models, *hardware, on_event, tta=tta, overlap=overlap, scratch=folder)
     pipeline = Pipeline(segmenter, format, probabilities, preview)
@@ -64,15 +64,6 @@ def predict(
     if failures:
         raise _one_error(failures, len(scans))
     return predictions
-
-
-def _check_folder(folder: Path) -> None:
-    """Refuse now what would otherwise fail only after the network's work."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise InputError(
-            f"cannot write to {folder}: {nearest} is not a writable folder. Choose another with -o."
-        )
 
 
 def _one_error(failures: Mapping[str, SegtrainError], count: int) -> SegtrainError:

@@ -10,7 +10,7 @@ from segtrain.discovery.cases import Case
 from segtrain.discovery.predictions import find_predictions
 from segtrain.errors import Finding, InputError
 from segtrain.events import OnEvent, WarningLog, announce, log_event
-from segtrain.files import safe_name
+from segtrain.files import check_folder, safe_name
 from segtrain.inference.predictor import load_models, open_device
 from segtrain.inference.segmenter import Segmenter
 from segtrain.io import Scan
@@ -55,6 +55,7 @@ def validate(
             if config
             else models[0].plan.preprocessing.reading
         )
+    check_folder(folder)
     if config:
         cases, labelling, loaded = read_other_data(
             config, models, not predictions, log, file_reading

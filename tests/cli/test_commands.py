@@ -67,6 +67,14 @@ def test_check_reports_as_json_even_when_it_finds_no_case(project, capsys):
         ("validate --precision fp7", 2, "fp7"),
         ("demo site/cases.csv", 2, "Name a new folder"),
         ("validate -o site/cases.csv/out", 1, "cannot write"),
+        ("validate --data site -o site/cases.csv", 1, "cannot write"),
+        ("predict site/images -o site/cases.csv/out", 1, "cannot write"),
+        ("convert site/images/c0.nii.gz site/cases.csv/a.nii", 1, "cannot write"),
+        ("export -o site/cases.csv/a.onnx", 1, "cannot write"),
+        ("check site output=site/cases.csv/runs", 1, "cannot write"),
+        ("train site output=site/cases.csv/runs", 1, "cannot write"),
+        ("init site -o site/cases.csv/a.yaml", 1, "cannot write"),
+        ("demo site/cases.csv/demo", 1, "cannot write"),
     ],
 )
 def test_a_failure_gives_its_status_and_a_message(project, capsys, arguments, status, message):

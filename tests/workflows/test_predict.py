@@ -287,7 +287,6 @@ def test_probabilities_take_the_place_of_no_input_or_mask(predict, tmp_path, out
         (["four.nii"], "has 2 channels, and the model takes 1"),
         (["huge.nii"], "over the limit"),
         (["metres.nii"], "Check its spacing and units"),
-        (["scan.nii.gz", "-o", "scan.nii.gz/masks"], "is not a writable folder"),
         (["nowhere.nii"], "found no scan"),
         (["scan.nii.gz", "--format", "seg"], "this scan is not DICOM"),
         (["scan.nii.gz", "--overlap", "1"], "from 0 to 0.9"),
@@ -301,6 +300,11 @@ def test_bad_input_is_refused_with_nothing_written(predict, tmp_path, arguments,
     save_raw_nifti(tmp_path / "huge.nii", HU, dim=[3, 30000, 30000, 30000, 1, 1, 1, 1])
     save_raw_nifti(tmp_path / "metres.nii", HU, xyzt_units=1)
     assert message in predict(*arguments, status=2)
+    assert not (tmp_path / "predictions").exists()
+
+
+def test_an_unwritable_folder_fails_as_any_write_does(predict, tmp_path):
+    assert "is not a writable folder" in predict("scan.nii.gz", "-o", "scan.nii.gz/masks", status=1)
     assert not (tmp_path / "predictions").exists()
 
 
