@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from segtrain.files import name_key, safe_name
@@ -11,6 +11,10 @@ NIFTI_SUFFIXES = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img")
 ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
 VOLUME_SUFFIXES = NIFTI_SUFFIXES + ITK_SUFFIXES
 DICOM_SUFFIXES = (".seg.dcm", ".rtstruct.dcm", ".dcm", ".dicom", ".ima")
+
+# PS3.5 section 6.2 counts a Long String in characters, whatever their encoding.
+MAX_LABEL_CHARACTERS = 64
+LABEL_END_CHARACTERS = 20
 
 JUNK_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
@@ -61,3 +65,24 @@ def unique_names(texts: Iterable[str]) -> list[str]:
             name = f"{safe_name(text)}_{copy}"
         names[name_key(name)] = name
     return list(names.values())
+
+
+def dicom_labels(names: Sequence[str]) -> list[str]:
+    """Classes' names as DICOM Long Strings that all differ. A valid name stays as it is."""
+    plain = [re.sub(r"[\x00-\x1f\x7f\\\ud800-\udfff]", "_", name).strip() or "_" for name in names]
+    labels: dict[int, str] = {}
+    for index in sorted(range(len(names)), key=lambda n: _shortened(plain[n]) != names[n]):
+        label, copy = _shortened(plain[index]), 1
+        while label.casefold() in map(str.casefold, labels.values()):
+            copy += 1
+            label = _shortened(f"{plain[index]}_{copy}")
+        labels[index] = label
+    return [labels[index] for index in range(len(names))]
+
+
+def _shortened(label: str) -> str:
+    """The middle goes, since a side or a number often stands at the end."""
+    if len(label) <= MAX_LABEL_CHARACTERS:
+        return label
+    start = label[: MAX_LABEL_CHARACTERS - LABEL_END_CHARACTERS - 3]
+    return f"{start}...{label[-LABEL_END_CHARACTERS:]}"

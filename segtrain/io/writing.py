@@ -16,7 +16,7 @@ from segtrain.io.formats import (
     VolumeFormat,
     mask_format,
 )
-from segtrain.io.names import suffix_among, unique_names
+from segtrain.io.names import dicom_labels, suffix_among, unique_names
 from segtrain.io.scan import ScanSource
 from segtrain.labels import LabelMap
 from segtrain.plan import Labelling
@@ -52,7 +52,7 @@ def write_mask(
     codes = Volume(labels.codes, labels.grid)
     if isinstance(writer, DicomMaskFormat):
         assert isinstance(source, DicomSource)
-        writer.write(path, labels, names, source)
+        writer.write(path, labels, dicom_labels(names), source)
     elif overlapping:
         named = path if suffix_among(path, writer.written) else Path(f"{path}{writer.written[0]}")
         with all_or_none() as written:

@@ -20,7 +20,6 @@ PRODUCT = "segtrain"
 DESCRIPTION = "Automatic segmentation by segtrain"
 SERIES_NUMBER = 900
 UTF8 = "ISO_IR 192"
-MAX_LABEL_BYTES = 64
 GOLDEN_RATIO = 0.618034
 # Anonymisers leave words in these attributes, and old scanners put separators.
 VALID_VALUES = {
@@ -70,12 +69,6 @@ def reference(image: Slice) -> Dataset:
 def instance_references(source: DicomSource) -> list[Dataset]:
     classes = {image.instance_uid: image.class_uid for image in source.slices}
     return [item(ReferencedSOPClassUID=c, ReferencedSOPInstanceUID=i) for i, c in classes.items()]
-
-
-def label(name: str) -> str:
-    """A class's name as a valid Long String."""
-    plain = re.sub(r"[\x00-\x1f\x7f\\]", "_", name).encode(errors="replace")
-    return plain[:MAX_LABEL_BYTES].decode(errors="ignore").strip() or "_"
 
 
 def colour(class_index: int) -> list[int]:

@@ -29,7 +29,7 @@ def write_rtstruct(path: Path, labels: LabelMap, names: Sequence[str], source: D
         item(
             ROINumber=number,
             ReferencedFrameOfReferenceUID=dataset.FrameOfReferenceUID,
-            ROIName=derived.label(name),
+            ROIName=name,
             ROIGenerationAlgorithm="AUTOMATIC",
         )
         for number, name in enumerate(names, start=1)

@@ -120,7 +120,7 @@ def _first_image(grid: Grid, source: DicomSource) -> Dataset:
 def _description(class_index: int, name: str) -> highdicom.seg.SegmentDescription:
     return highdicom.seg.SegmentDescription(
         segment_number=class_index + 1,
-        segment_label=derived.label(name),
+        segment_label=name,
         segmented_property_category=TISSUE,
         segmented_property_type=TISSUE,
         algorithm_type="AUTOMATIC",

@@ -117,3 +117,27 @@ def test_a_series_with_no_uids_cannot_be_referred_to(tmp_path):
     scan = io.read_scan(save_series(tmp_path, ramp(), SeriesInstanceUID=None))
     with pytest.raises(InputError, match="UIDs"):
         io.check_writable(scan.source, "seg")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_no_two_classes_share_a_label(tmp_path, format):
+    scan = io.read_scan(save_series(tmp_path, ramp()))
+    names = [
+        "肝" * 63 + "左",
+        "肝" * 63 + "右",
+        "a\\b",
+        "a_b",
+        *("x" * 60 + n + "y" * 30 for n in "12"),
+    ]
+    labels = builders.exclusive_labels(np.zeros((5, 6, 4), np.uint8), scan.volume.grid, 6)
+    classes = [(name, value) for value, name in enumerate(names, start=1)]
+    written = pydicom.dcmread(
+        io.write_mask(tmp_path / "m", labels, classes, scan.source, format)[0]
+    )
+    if format == "seg":
+        found = [segment.SegmentLabel for segment in written.SegmentSequence]
+    else:
+        found = [roi.ROIName for roi in written.StructureSetROISequence]
+    assert found[:4] == [*names[:2], "a_b_2", "a_b"]
+    assert len(set(found)) == 6
+    assert max(map(len, found)) == 64
