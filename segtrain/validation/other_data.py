@@ -19,6 +19,7 @@ from segtrain.dataset.dataset_stats import mask_reading, read_cases
 from segtrain.dataset.images import unlike_units
 from segtrain.dataset.regions import MaskReading, folded
 from segtrain.discovery.cases import Case
+from segtrain.discovery.channel_names import by_position, misplaced, order_by_name
 from segtrain.discovery.finder import find_cases
 from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.events import Note, OnEvent, WarningEvent, announce
@@ -100,18 +101,26 @@ def _checked(
 def _with_channels_in_order(
     cases: list[Case], given: Sequence[str], wanted: Sequence[str], on_event: OnEvent
 ) -> list[Case]:
-    """Channels that have the model's names are matched by name, and any others by position."""
-    ours, theirs = ([name.casefold() for name in names] for names in (given, wanted))
-    if ours == theirs or sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):
+    order = order_by_name(given, wanted)
+    if order is None and len(given) == len(wanted):
+        if moved := misplaced(given, wanted):
+            raise InputError(
+                f"the data's channels are {join_truncated(given)} and the model's are "
+                f"{join_truncated(wanted)}, so {moved[0]} fits by name but not by position. Give "
+                "them all the model's names in data.images, or list them in the model's order."
+            )
+        if warning := by_position(given, wanted):
+            on_event(WarningEvent(warning))
+    if order is None or order == sorted(order):
         return cases
-    if any(len(case.images) != len(ours) for case in cases):
+    if any(len(case.images) != len(order) for case in cases):
         raise InputError(
             f"the data's files hold the channels {join_truncated(given)}, "
             "and the model takes them as "
             f"{join_truncated(wanted)}. Save them in that order, or as a file each."
         )
     on_event(Note(f"Taking the channels in the model's order: {join_truncated(wanted)}."))
-    return [replace(c, images=tuple(c.images[ours.index(n)] for n in theirs)) for c in cases]
+    return [replace(c, images=tuple(c.images[index] for index in order)) for c in cases]
 
 
 def _in_this_data(
