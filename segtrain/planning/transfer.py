@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from segtrain.config import Config
+from segtrain.discovery.channel_names import by_position, misplaced, order_by_name
 from segtrain.errors import InputError
-from segtrain.events import Note, OnEvent
+from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.model.modelfile import Model, read_model
 from segtrain.model.network import SegmentationNetwork
 from segtrain.plan import Channel, Plan, Preprocessing, format_axes
@@ -33,11 +34,11 @@ def refuse_misfit(config: Config, channels: tuple[Channel, ...], source: Plan) -
 
 def _differences(config: Config, channels: tuple[Channel, ...], source: Plan) -> Iterator[str]:
     theirs = source.preprocessing.channels
-    names, its_names = ([c.name.casefold() for c in own] for own in (channels, theirs))
+    order = order_by_name([c.name for c in channels], [c.name for c in theirs])
     if [c.modality for c in channels] != [c.modality for c in theirs]:
         ours, its = (", ".join(c.modality for c in own) for own in (channels, theirs))
         yield f"its channels are [{its}], and the data's are [{ours}]"
-    elif names != its_names and sorted(names) == sorted(its_names):
+    elif order and order != sorted(order):
         yield f"it takes its channels in the order {', '.join(c.name for c in theirs)}"
     elif config.data.window and [c.scaling for c in channels] != [c.scaling for c in theirs]:
         yield "its data.window is another"
@@ -73,6 +74,7 @@ def reuse_weights(
     network: SegmentationNetwork, plan: Plan, source: Model, on_event: OnEvent
 ) -> None:
     """Copy all but the head, and of the head, the classes that have the same name."""
+    _warn_of_other_channels(plan, source.plan, on_event)
     weights = source.network.state_dict()
     head = {name: t.clone() for name, t in network.state_dict().items() if name.startswith("head.")}
     ours, theirs = _outputs(plan), _outputs(source.plan)
@@ -94,6 +96,19 @@ def reuse_weights(
             f"{', '.join(reused) or 'none'}. Outputs that start afresh: {', '.join(new) or 'none'}."
         )
     )
+
+
+def _warn_of_other_channels(plan: Plan, source: Plan, on_event: OnEvent) -> None:
+    """A misplaced channel is no error here: training adapts, and the model takes the new names."""
+    ours, theirs = ([c.name for c in own.preprocessing.channels] for own in (plan, source))
+    if moved := misplaced(ours, theirs):
+        message = (
+            f"The source's channels are {', '.join(theirs)}, so {moved[0]} starts from another "
+            "channel's weights. List the channels in the source's order in data.images."
+        )
+        on_event(WarningEvent(message))
+    elif warning := by_position(ours, theirs):
+        on_event(WarningEvent(warning))
 
 
 def _outputs(plan: Plan) -> list[str | None]:

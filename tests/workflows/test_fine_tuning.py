@@ -44,12 +44,15 @@ def test_a_source_that_does_not_fit_is_refused(site_run, tmp_path, overrides, me
 def test_channels_take_the_new_names_and_are_never_swapped(tmp_path):
     root = sites.write_site(tmp_path / "site", range(2))
 
+    heard = Heard()
+
     def tuned(first, second, *overrides):
         images = (f"data.images.{name}=images/{{id}}" for name in (first, second))
         settings = "data.labels=masks/{id}", "train.steps=1", "data.fold=all", f"name={first}"
-        return trained(root, *images, *settings, *overrides).run
+        return trained(root, *images, *settings, *overrides, on_event=heard).run
 
     source = f"train.init_from={tuned('flair', 't1')}"
     with pytest.raises(InputError, match="its channels in the order flair, t1"):
         tuned("T1", "flair", source)
     assert Predictor(tuned("t2", "flair", source)).channels == ("t2", "flair")
+    assert heard.warnings("so flair starts from another channel's weights")
