@@ -1,6 +1,6 @@
 """A trained model, loaded once, for scans that are already in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from segtrain.dataset.images import finite, read_for_models
 from segtrain.dataset.preprocessing import Frame
 from segtrain.device import Device, Precision, find_device
+from segtrain.discovery.channel_names import order_by_name
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningEvent, log_event
 from segtrain.geometry import Grid, Volume
@@ -92,13 +93,18 @@ class Predictor:
             self._segmenter.on_event(WarningEvent(warning))
         return np.moveaxis(scan.volume.array, 0, 3), scan.volume.grid.affine
 
-    def predict(self, image: ArrayLike, affine: ArrayLike) -> NDArray[Any]:
+    def predict(
+        self, image: ArrayLike | Mapping[str, ArrayLike], affine: ArrayLike
+    ) -> NDArray[Any]:
         """The mask of a scan, as nibabel would hold both.
 
-        `image` is (i, j, k), or (i, j, k, channel). `affine` is 4x4, from voxel indices to RAS
-        millimetres. The mask is (i, j, k) and holds the classes' values. If classes overlap
-        without nesting, it is (i, j, k, class) and holds 0 and 1.
+        `image` is (i, j, k), or (i, j, k, channel) in the order of `channels`, or an (i, j, k)
+        array for each channel's name. `affine` is 4x4, from voxel indices to RAS millimetres. The
+        mask is (i, j, k) and holds the classes' values. If classes overlap without nesting, it is
+        (i, j, k, class) and holds 0 and 1.
         """
+        if isinstance(image, Mapping):
+            image = _stacked(image, self.channels)
         segmenter = self._segmenter
         volume, warnings = finite(_as_volume(np.asarray(image), np.asarray(affine, float)))
         frame = segmenter.frame(volume)
@@ -112,6 +118,17 @@ class Predictor:
         return look_up(
             value_of_each_code(labels.members, list(self.classes.values())), labels.codes
         )
+
+
+def _stacked(image: Mapping[str, ArrayLike], channels: Sequence[str]) -> NDArray[Any]:
+    arrays = [np.asarray(array) for array in image.values()]
+    order = order_by_name(list(map(str, image)), channels)
+    if order is None or len({array.shape for array in arrays}) > 1 or arrays[0].ndim != 3:
+        given = ", ".join(f"{name} {a.shape}" for name, a in zip(image, arrays, strict=True))
+        raise InputError(
+            f"the image has the channels {given}. Give {', '.join(channels)}, of one 3D shape."
+        )
+    return np.stack([arrays[index] for index in order], axis=-1)
 
 
 def _as_volume(image: NDArray[Any], affine: NDArray[Any]) -> Volume:

@@ -1,0 +1,53 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import segtrain
+from segtrain.errors import InputError
+from tests.inference.builders import blobs, saved, thresholding
+from tests.workflows import sites
+from tests.workflows.test_predict import mask_of
+
+HU = blobs((9, 8, 6))
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """Its second channel, t2, decides the mask."""
+    monkeypatch.chdir(tmp_path)
+    for name, array in {"t1": -HU, "t2": HU, "mask": mask_of(HU).astype(np.uint8)}.items():
+        sites.save(Path(f"data/a/{name}.nii"), array)
+    return saved(thresholding(channels=("t1", "t2")), Path("model.safetensors"))
+
+
+def validated(model, **files):
+    images = {name: f"{{id}}/{file}.nii" for name, file in files.items()}
+    data = {"root": "data", "images": images, "labels": "{id}/mask.nii"}
+    result = segtrain.validate(
+        model, segtrain.load_config({"data": data}), on_event=(heard := sites.Heard())
+    )
+    return result.mean_dice, heard.warnings("by position")
+
+
+def test_the_models_names_go_by_name(model):
+    assert validated(model, T2="t2", t1="t1") == (1, [])
+
+
+def test_another_name_goes_by_position_with_a_warning(model):
+    dice, [warning] = validated(model, t1w="t1", t2="t2")
+    assert dice == 1
+    assert "t1w as the model's t1," in warning
+
+
+def test_a_name_that_contradicts_its_position_is_refused(model):
+    with pytest.raises(InputError, match=r"t2, t1w .* t2 fits by name but not by position"):
+        validated(model, t2="t2", t1w="t1")
+
+
+def test_arrays_go_by_name(model):
+    predictor = segtrain.Predictor(model)
+    assert np.array_equal(predictor.predict({"T2": HU, "t1": -HU}, sites.AFFINE), mask_of(HU))
+    for image in ({"t2": HU, "t1w": HU}, {"t1": HU, "t2": HU[1:]}, {}):
+        with pytest.raises(InputError, match="Give t1, t2, of one 3D shape"):
+            predictor.predict(image, sites.AFFINE)
