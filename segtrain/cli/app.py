@@ -132,6 +132,9 @@ def predict(
         raise InputError("there is no scan to predict. Give one: segtrain predict volume.nii.gz")
     if malformed := [text for text in channel or () if "=" not in text]:
         raise InputError(f"--channel {malformed[0]} has no name. Write it as NAME=PATTERN.")
+    channels = dict(text.split("=", 1) for text in channel or ())
+    if len(channels) < len(channel or ()):
+        raise InputError("--channel gives one name twice. Give each channel once.")
     from segtrain.workflows.predict import predict
 
     with displaying() as display:
@@ -140,7 +143,7 @@ def predict(
             run,
             output,
             format=format,
-            channels=dict(text.split("=", 1) for text in channel or ()),
+            channels=channels,
             tta=tta,
             overlap=overlap,
             probabilities=probabilities,
@@ -219,8 +222,8 @@ def export(
     from segtrain.workflows.export import export
 
     with displaying() as display:
-        export(run, output, display)
-    tables.print_path("Wrote", output)
+        written = export(run, output, display)
+    tables.print_path("Wrote", written)
 
 
 @app.command()

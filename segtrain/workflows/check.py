@@ -24,7 +24,12 @@ from segtrain.dataset.splits import Split
 from segtrain.discovery.finder import find_cases
 from segtrain.errors import Finding, InputError
 from segtrain.evaluation.figures import ContactSheets, cut_views
+from segtrain.evaluation.figures.pages import SHEET_NAME
 from segtrain.events import OnEvent
+from segtrain.files import check_folder
+from segtrain.io.marks import Origin, is_own, origin_of_folders, write_mark
+from segtrain.io.replacing import in_the_way, kept, numbered
+from segtrain.io.unmarked import is_old_output
 from segtrain.labels import LabelMap
 
 
@@ -55,11 +60,12 @@ def check(config: Config, on_event: OnEvent) -> CheckResult:
         return CheckResult([Finding("error", str(error))], _counts(0, 0, Split((), (), ())), [])
     declared = declared_classes(config.data, dataset) or {}
     names, sources = list(declared), [folded(own) for own in declared.values()]
-    sheets = ContactSheets(config.output / f"{config.name}.check", names)
     reading, file_reading = mask_reading(config, dataset), new_file_reading(config)
     read = partial(
         measure_case, reading=reading, cache=cache_folder(config), file_reading=file_reading
     )
+    origin = origin_of_folders([config.data.root], config.output)
+    sheets = ContactSheets(_sheets_folder(config, origin, on_event), names)
     case_stats = {}
     unreadable: list[Finding] = []
     for case, (stats, scan, regions) in read_cases(dataset.cases, read, unreadable, on_event):
@@ -73,7 +79,23 @@ def check(config: Config, on_event: OnEvent) -> CheckResult:
         sheets.add(case.id, cut_views(scan.volume, labels, None))
         del scan, regions, labels  # Or they would wait in memory beside the next case.
     checked = check_dataset(config, dataset, case_stats, unreadable)
-    return CheckResult(checked.findings, _summary(checked), sheets.close())
+    paths = sheets.close()
+    for path in paths:
+        write_mark(path, "check", origin)
+    return CheckResult(checked.findings, _summary(checked), paths)
+
+
+def _sheets_folder(config: Config, origin: Origin, on_event: OnEvent) -> Path:
+    def obstacle(folder: Path) -> Path | None:
+        sheets = sorted(folder.glob(SHEET_NAME.format("[0-9]" * 3)))
+        return in_the_way(sheets, lambda old: is_own(old, "check", origin) or is_old_output(old))
+
+    usual = config.output / f"{config.name}.check"
+    folder = next(f for f in map(usual.with_name, numbered(usual.name)) if not obstacle(f))
+    check_folder(folder)
+    if old := obstacle(usual):
+        on_event(kept(old, folder))
+    return folder
 
 
 def _counts(cases: int, readable: int, split: Split) -> dict[str, Any]:

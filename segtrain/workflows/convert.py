@@ -1,5 +1,6 @@
 """`segtrain convert`: write an image or a mask as segtrain reads it."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,15 +10,31 @@ from segtrain import io
 from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent, WarningEvent, ignore_event
 from segtrain.geometry import Array, Grid, Volume
+from segtrain.io.marks import origin_of
+from segtrain.io.names import suffix_among
+from segtrain.io.replacing import deliver, staging
+
+# The readers' last sentence may offer a key of the config, and this command has no config.
+CONFIG_REMEDY = re.compile(r"(?<=\. )[^.]*\b[Ss]et data\.\w+.*")
+OWN_REMEDY = "Check that it belongs to the image, and save it again with the image's geometry."
 
 
 def convert(
     source: Path, output: Path, like: Path | None = None, on_event: OnEvent = ignore_event
 ) -> list[Path]:
     """Write `source` in the format of `output`'s suffix, on the grid of `like` if that is given."""
-    io.image_format(output)
-    inputs = [file for path in (source, like) if path for file in io.scan_files(path)]
-    _refuse_overwriting([output], inputs)
+    suffix = suffix_among(output, io.image_format(output).written)
+    inputs = [source, like] if like else [source]
+    _refuse_overwriting(output, [file for path in inputs for file in io.scan_files(path)])
+    with staging(output.parent) as stage:
+        try:
+            files = _convert(source, stage / output.name, like, on_event)
+        except InputError as error:
+            raise InputError(CONFIG_REMEDY.sub(OWN_REMEDY, str(error))) from error
+        return deliver(files, output, suffix, "convert", origin_of(inputs), on_event)
+
+
+def _convert(source: Path, output: Path, like: Path | None, on_event: OnEvent) -> list[Path]:
     if like is None:
         scan = _read(source, on_event)
         _report(source, io.shear_warnings(output, scan.volume.grid, scan.source), on_event)
@@ -39,7 +56,7 @@ def convert(
     if mask.values is not None:
         io.write_image(output, mask.values, target.source)
         return [output]
-    return _write_segments(output, mask.segments, target, inputs, on_event)
+    return _write_segments(output, mask.segments, target, on_event)
 
 
 def _read(path: Path, on_event: OnEvent) -> io.Scan:
@@ -58,10 +75,9 @@ def _report(path: Path, warnings: Sequence[str], on_event: OnEvent) -> None:
         on_event(WarningEvent(f"{path}: {warning}"))
 
 
-def _refuse_overwriting(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
-    for output in outputs:
-        if output.exists() and any(file.exists() and output.samefile(file) for file in inputs):
-            raise InputError(f"{output} is one of the inputs. Choose another output.")
+def _refuse_overwriting(output: Path, inputs: Sequence[Path]) -> None:
+    if output.exists() and any(file.exists() and output.samefile(file) for file in inputs):
+        raise InputError(f"{output} is one of the inputs. Choose another output.")
 
 
 def _resampled(path: Path, image: Volume, like: Path, grid: Grid) -> Volume:
@@ -77,7 +93,6 @@ def _write_segments(
     output: Path,
     segments: Sequence[io.Segment],
     target: io.Scan,
-    inputs: Sequence[Path],
     on_event: OnEvent,
 ) -> list[Path]:
     grid = target.volume.grid
@@ -87,12 +102,9 @@ def _write_segments(
         on_event(Note(f"The values are {names}." if names else "The mask has no segments."))
         return [output]
     paths = io.class_paths(output, [segment.name for segment in segments])
-    _refuse_overwriting(paths, inputs)
-    with io.all_or_none() as written:
-        for path, segment in zip(paths, segments, strict=True):
-            io.write_image(path, Volume(segment.fill(), grid), target.source)
-            written.append(path)
-    on_event(Note(f"The segments overlap, so each has a file of its own in {paths[0].parent}."))
+    for path, segment in zip(paths, segments, strict=True):
+        io.write_image(path, Volume(segment.fill(), grid), target.source)
+    on_event(Note("The segments overlap, so each has a file of its own."))
     return paths
 
 

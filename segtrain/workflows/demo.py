@@ -8,6 +8,8 @@ from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent
 from segtrain.files import read_text, write_text
 from segtrain.inference.pipeline import Prediction
+from segtrain.io.marks import write_mark
+from segtrain.io.replacing import move_all, staging
 from segtrain.validation.reporting import Result
 from segtrain.workflows.predict import predict
 from segtrain.workflows.train import train
@@ -24,7 +26,7 @@ def demo(folder: Path, on_event: OnEvent) -> tuple[Result, Prediction]:
         if folder.is_file() or path.exists() or (folder / "phantoms").exists():
             raise InputError(f"the demo would write over files in {folder}. Name a new folder.")
         write_text(path, CONFIG)
-    write_phantoms(folder / "phantoms", CASES)
+    _add_phantoms(folder / "phantoms")
     on_event(Note(f"Made {CASES} phantom CT scans, and {path}."))
     config = load_config(path, [f"output={folder / 'runs'}"])
     result = train(config, on_event=on_event)
@@ -33,3 +35,14 @@ def demo(folder: Path, on_event: OnEvent) -> tuple[Result, Prediction]:
         scan, result.run, folder / "predictions", preview=True, on_event=on_event
     )
     return result, prediction
+
+
+def _add_phantoms(folder: Path) -> None:
+    """Those of an earlier demo stay as they are, since the user may have changed them."""
+    with staging(folder) as stage:
+        write_phantoms(stage, CASES)
+        for file in stage.rglob("*.nii.gz"):
+            write_mark(file, "demo")
+        files = {folder / file.relative_to(stage): file for file in sorted(stage.rglob("*.*"))}
+        missing = {path: file for path, file in files.items() if not path.exists()}
+        move_all(missing.values(), missing)

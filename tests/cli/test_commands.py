@@ -60,6 +60,7 @@ def test_check_reports_as_json_even_when_it_finds_no_case(project, capsys):
         ("train site --nonsense", 2, "No such option"),
         ("predict", 2, "no scan to predict"),
         ("predict --channel ct.nii", 2, "NAME=PATTERN"),
+        ("predict --channel ct=a.nii --channel ct=b.nii", 2, "one name twice"),
         ("validate site", 2, "is not a run folder"),
         ("validate site.yaml", 2, "--data site.yaml"),
         ("validate --memory lots", 2, "lots"),

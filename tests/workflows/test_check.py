@@ -83,3 +83,15 @@ def test_what_check_has_read_is_not_read_again_until_it_changes(root, scans_read
     save(root / "masks/c2.nii.gz", blocks(2, count=1))
     assert len(sites.measured(root).case_stats["c2"].regions) == 1
     assert scans_read == {"c2.nii.gz": 1}
+
+
+def test_the_sheets_of_other_data_of_the_same_name_are_kept(tmp_path):
+    def sheets(site):
+        root = sites.write_site(tmp_path / site / "data", range(2))
+        return check(sites.configured(root, f"output={tmp_path}"), heard).contact_sheets
+
+    heard = sites.Heard()
+    assert sheets("a") == sheets("a") == [tmp_path / "data.check/contact-sheet-001.png"]
+    assert not heard.warnings()
+    assert sheets("b") == [tmp_path / "data.check_2/contact-sheet-001.png"]
+    assert heard.warnings("contact-sheet-001.png is kept")

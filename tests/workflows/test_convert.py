@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from segtrain.errors import InputError
 from segtrain.events import Note, WarningEvent
+from segtrain.io import read_scan
 from segtrain.workflows.convert import convert
 from tests.io.builders import (
     ramp,
@@ -74,3 +75,37 @@ def test_refusals_write_nothing(tmp_path, series):
             convert(*arguments)
     assert {path.name for path in tmp_path.iterdir()} == {"ct", "a.nii", "RS"}
     assert image.read_bytes() == content
+
+
+@pytest.mark.parametrize("suffix", [".nii", ".nii.gz", ".nrrd", ".MHA"])
+def test_only_a_conversion_of_the_same_input_is_replaced(tmp_path, suffix):
+    first, second = (save_nifti(tmp_path / f"{n}.nii", n * ramp()) for n in (1, 2))
+    output, events = tmp_path / "out" / f"a{suffix}", []
+    assert convert(first, output) == [output]
+    save_nifti(first, 3 * ramp())
+    assert convert(first, output) == [output]
+    assert convert(second, output, on_event=events.append) == [output.with_name(f"a_2{suffix}")]
+    assert ["is kept" in event.message for event in events] == [True]
+    assert_array_equal(read_scan(output).volume.array[0], 3 * ramp())
+    assert len(list(output.parent.iterdir())) == 2
+
+
+def test_a_folder_of_segments_takes_the_place_of_no_file(tmp_path, series):
+    rois = {"a": [rectangle((0, 3), (0, 6), 1)], "c": [rectangle((2, 4), (0, 6), 1)]}
+    (tmp_path / "m").mkdir()
+    (tmp_path / "m/c.nii").write_text("mine")
+    paths = convert(save(rtstruct(rois), tmp_path / "RS"), tmp_path / "m.nii", series)
+    assert paths == [tmp_path / "m_2/a.nii", tmp_path / "m_2/c.nii"]
+    assert [path.read_text() for path in (tmp_path / "m").iterdir()] == ["mine"]
+
+
+def test_a_name_of_the_greatest_length_is_written(tmp_path, series):
+    [path] = convert(series, tmp_path / f"{'é' * 125}.nii")
+    assert_array_equal(nibabel.load(path).dataobj, ramp())
+
+
+def test_a_refusal_offers_no_key_of_a_config(tmp_path, series):
+    mask = save_nifti(tmp_path / "m.nii", np.ones((5, 6, 4), np.uint8), np.eye(4))
+    with pytest.raises(InputError, match=r"another affine.*save it again") as refusal:
+        convert(mask, tmp_path / "a.nii", series)
+    assert "data.align" not in str(refusal.value)

@@ -16,6 +16,12 @@ def test_the_demo_finds_the_organ_in_a_new_scan(tmp_path, monkeypatch, capsys):
     mask = load(tmp_path / "segtrain-demo/predictions/new_scan.nii.gz")
     assert dice(mask > 0, phantom(3)[1].array > 0) > 0.7
 
+    edited = tmp_path / "segtrain-demo/phantoms/dataset.json"
+    edited.write_text(text := edited.read_text() + "\n")
+    assert run(["demo"]) == 0
+    assert edited.read_text() == text
+    assert "is kept" not in capsys.readouterr().err
+
 
 @pytest.mark.parametrize("name", ["config.yaml", "phantoms"])
 def test_the_demo_writes_over_nothing_of_the_users(tmp_path, name):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from segtrain.cli.main import run
+from segtrain.files import write_text
 from tests.inference.builders import saved, thresholding, untrained
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -32,6 +33,22 @@ def test_onnx_scores_equal_torchs_and_carry_the_recipe(tmp_path, slices, folds):
     assert preprocessing["channels"][1]["scaling"]["deviation"] == 100
     assert json.loads(metadata["segtrain.classes"]) == {"organ": 3, "lesion": 7}
     assert b"unet.py" not in path.read_bytes()
+
+
+def test_only_an_export_of_the_same_run_is_replaced(tmp_path, monkeypatch, capsys):
+    def export_onnx(models, path):
+        write_text(path, f"\x08\x0a{models[0].plan.patch}")
+        return 0
+
+    monkeypatch.setattr("segtrain.workflows.export.export_onnx", export_onnx)
+    monkeypatch.chdir(tmp_path)
+    for name, size in (("a", 4), ("b", 6), ("a", 8)):
+        saved(untrained(patch=(size,) * 3), tmp_path / name / "model.safetensors")
+        assert run(["export", name, "-o", "out/m.onnx"]) == 0
+    endings = {path.name: path.read_text()[-9:] for path in (tmp_path / "out").iterdir()}
+    assert endings == {"m.onnx": "(8, 8, 8)", "m_2.onnx": "(6, 6, 6)"}
+    printed = capsys.readouterr()
+    assert printed.err.count("is kept") == printed.out.count("Wrote out/m_2.onnx") == 1
 
 
 def test_a_conversion_that_changes_the_scores_is_not_written(tmp_path, monkeypatch, capsys):
