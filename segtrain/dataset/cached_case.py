@@ -11,17 +11,16 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import numpy as np
-from isal.isal_zlib import crc32
 
 from segtrain.errors import SegtrainError
 from segtrain.geometry import Array, Axis
+from segtrain.io.marks import checksum
 from segtrain.plan import Frozen
 
 T = TypeVar("T")
 Stamp = tuple[int, int, int]  # It changes whenever a file does.
 POSITIONS_A_CLASS = 1000
 POSITION_BYTES = 12  # three int32
-CHUNK_BYTES = 2**22
 
 
 class CacheHeader(Frozen):
@@ -138,8 +137,4 @@ def _stamp(stat: os.stat_result) -> Stamp:
 
 @cache
 def _checksum(path: Path, _stamp: Stamp) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while chunk := file.read(CHUNK_BYTES):
-            value = crc32(chunk, value)
-    return value
+    return checksum([path])

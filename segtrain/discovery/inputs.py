@@ -1,11 +1,13 @@
 """What `predict` is pointed at: which scans there are, and where each one's mask goes."""
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from segtrain.discovery.channel_names import order_by_name
 from segtrain.discovery.layouts import CHANNEL_NUMBER
 from segtrain.discovery.listing import (
     Listings,
@@ -16,10 +18,17 @@ from segtrain.discovery.listing import (
     split_suffix,
 )
 from segtrain.discovery.patterns import FIELD, Match, Pattern, stars_as_fields
-from segtrain.errors import InputError
-from segtrain.events import OnEvent, ignore_event
-from segtrain.files import safe_name
+from segtrain.errors import InputError, join_truncated
+from segtrain.events import Note, OnEvent, WarningEvent, ignore_event
+from segtrain.files import name_key, safe_name
 from segtrain.io import find_scans, scan_stem, split_selector
+from segtrain.io.marks import read_mark
+from segtrain.io.replacing import numbered
+from segtrain.io.unmarked import is_old_output
+
+NNUNET_IMAGES = re.compile("imagesT[rs]")
+# Files that are numbered further than this are cases, and not one case's channels.
+MAX_CHANNEL_FILES = 10
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,28 @@ class PredictionInput:
 class _Found:
     parts: tuple[str, ...]  # the folders and the stem that its mask would have
     images: tuple[Path, ...]
+    is_among_outputs: bool = False  # a search from further up found it in the output folder
+
+
+class ReservedPaths:
+    """Files, and the folders that they lie in, compared as the least exacting disk does."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._files: set[Path] = set()
+        self._folders: set[Path] = set()
+        self.add(files)
+
+    def add(self, files: Iterable[Path]) -> None:
+        for key in map(self._key, files):
+            self._files.add(key)
+            self._folders.update(key.parents)
+
+    def is_free(self, files: Iterable[Path]) -> bool:
+        return not any(key in self._files or key in self._folders for key in map(self._key, files))
+
+    @staticmethod
+    def _key(path: Path) -> Path:
+        return Path(name_key(os.path.realpath(path)))
 
 
 def find_inputs(
@@ -48,28 +79,30 @@ def find_inputs(
 ) -> list[PredictionInput]:
     """Each scan once, with an output path of its own that is no input's.
 
-    `companions` are the suffixes of further files that each scan gets, and are kept free too.
+    `companions` are the endings of further files that each scan gets, and are kept free too.
     A path that is missing, or holds no scan, is returned too, so that it fails alone later.
     """
     if "" in inputs:
         raise InputError("one input is empty text. Give a path, or . for the working directory.")
     found = [
-        _with_siblings(scan, len(channels))
+        scan
         for text in inputs
         for scan in _scans_of(text, _real(output), on_event) or [_as_named(Path(text))]
     ]
+    found = _without_outputs(found, _real(output), on_event)
+    _check_numbered(found, len(channels), on_event)
+    found = [_with_siblings(scan, len(channels)) for scan in found]
     if channel_patterns:
-        found += _scans_by_channel(_in_model_order(channel_patterns, channels), _real(output))
+        by_channel = _scans_by_channel(_in_model_order(channel_patterns, channels), _real(output))
+        found += _without_outputs(by_channel, _real(output), on_event)
     if not any(exists(image) and not _is_barren(image) for scan in found for image in scan.images):
         given = ", ".join([*inputs, *channel_patterns.values()]) or "an empty list of inputs"
         raise InputError(
             f"found no scan in {given}. Give a NIfTI, NRRD or MHA file, a DICOM folder, "
             "a folder of scans or a pattern that exists."
         )
-    unique: dict[tuple[Path, ...], _Found] = {}
-    for scan in found:
-        unique.setdefault(tuple(map(_real, scan.images)), scan)
-    return list(_with_outputs(_told_apart(list(unique.values())), output, [suffix, *companions]))
+    scans = _told_apart(_once_each(found, on_event))
+    return _with_outputs(scans, output, [suffix, *companions], on_event)
 
 
 def _real(path: Path) -> Path:
@@ -94,21 +127,64 @@ def _scans_of(text: str, output: Path, on_event: OnEvent) -> list[_Found]:
     for match in pattern.matches({}, Listings()):
         if _is_barren(match.path):
             find_scans(split_selector(match.path)[0], on_event)  # It names what is left out.
-    matches = _image_matches(pattern, output, Listings())
-    return [_Found(_name_of_match(pattern, match), (match.path,)) for match in matches]
+    searched = _fixed_folder(pattern)
+    return [
+        _Found(_name_of_match(pattern, m), (m.path,), _is_among_outputs(m.path, searched, output))
+        for m in _image_matches(pattern, Listings())
+    ]
 
 
 def _scans_in_tree(folder: Path, output: Path, on_event: OnEvent) -> list[_Found]:
-    scans = [s for s in find_scans(folder, on_event) if not _is_earlier_output(s, folder, output)]
+    scans = [
+        _Found(_parts_below(folder, scan), (scan,), _is_among_outputs(scan, folder, output))
+        for scan in find_scans(folder, on_event)
+    ]
     # A folder of DICOM files is one scan. If it holds several series, its reader asks which.
-    if scans and all(split_selector(scan)[0] == folder for scan in scans):
-        return [_as_named(folder)]
-    return [_Found(_parts_below(folder, scan), (scan,)) for scan in scans]
+    others = [scan for scan in scans if split_selector(scan.images[0])[0] != folder]
+    if len(others) < len(scans) and all(
+        scan.is_among_outputs or _is_output(scan.images[0], output) for scan in others
+    ):
+        return [_as_named(folder), *others]
+    return scans
 
 
-def _is_earlier_output(scan: Path, searched: Path, output: Path) -> bool:
+def _is_among_outputs(scan: Path, searched: Path, output: Path) -> bool:
     place = _real(scan.parent) / split_selector(scan)[0].name
     return place.is_relative_to(output) and not _real(searched).is_relative_to(output)
+
+
+def _is_output(path: Path, output: Path) -> bool:
+    if mark := read_mark(path):
+        return mark.kind in ("mask", "class", "extra", "validate")
+    return _real(path.parent).is_relative_to(output) and is_old_output(path)
+
+
+def _without_outputs(found: list[_Found], output: Path, on_event: OnEvent) -> list[_Found]:
+    """Earlier predictions are no scans, unless nothing else is given."""
+    files = {scan: list(filter(exists, scan.images)) for scan in found}
+    own = {s for s in found if files[s] and all(_is_output(file, output) for file in files[s])}
+    if len(own) == len(files):
+        own = {scan for scan in own if scan.is_among_outputs}
+    if own:
+        paths = join_truncated((scan.images[0] for scan in found if scan in own), 3)
+        on_event(Note(f"Left out as segtrain's own output: {paths}."))
+    found = [scan for scan in found if scan not in own]
+    if inside := [scan.images[0] for scan in found if scan.is_among_outputs]:
+        message = f"Left out for lying in the output folder: {join_truncated(inside)}."
+        on_event(WarningEvent(f"{message} To predict them, choose another with -o."))
+    return [scan for scan in found if not scan.is_among_outputs]
+
+
+def _once_each(found: list[_Found], on_event: OnEvent) -> list[_Found]:
+    unique: dict[tuple[Path, ...], _Found] = {}
+    links = []
+    for scan in found:
+        first = unique.setdefault(tuple(map(_real, scan.images)), scan).images[0]
+        if os.path.abspath(first) != os.path.abspath(scan.images[0]):  # noqa: PTH100
+            links.append(f"{scan.images[0]} is {first}")
+    if links:
+        on_event(WarningEvent(f"A scan with two paths gets one mask: {join_truncated(links)}."))
+    return list(unique.values())
 
 
 def _parts_below(folder: Path, scan: Path) -> tuple[str, ...]:
@@ -121,13 +197,8 @@ def _fixed_folder(pattern: Pattern) -> Path:
     return next(p for p in path.parents if "*" not in str(p) and not FIELD.search(str(p)))
 
 
-def _image_matches(pattern: Pattern, output: Path, listings: Listings) -> list[Match]:
-    searched = _fixed_folder(pattern)
-    return [
-        match
-        for match in pattern.matches({}, listings)
-        if not _is_earlier_output(match.path, searched, output) and may_be_image(match.path)
-    ]
+def _image_matches(pattern: Pattern, listings: Listings) -> list[Match]:
+    return [match for match in pattern.matches({}, listings) if may_be_image(match.path)]
 
 
 def _name_of_match(pattern: Pattern, match: Match) -> tuple[str, ...]:
@@ -136,33 +207,54 @@ def _name_of_match(pattern: Pattern, match: Match) -> tuple[str, ...]:
     return _parts_below(_fixed_folder(pattern), match.path)
 
 
+def _check_numbered(found: list[_Found], channels: int, on_event: OnEvent) -> None:
+    """More files `x_0000`, `x_0001`... than the model has channels are cases, or a mistake."""
+    numbers = defaultdict(set)
+    for path in (scan.images[0] for scan in found):
+        stem, suffix = split_suffix(path.name)
+        if suffix and (match := CHANNEL_NUMBER.fullmatch(stem)):
+            numbers[path.absolute().parent, match[1]].add(int(match[2]))
+    doubtful = defaultdict(list)
+    for (folder, case), own in numbers.items():
+        if own == set(range(len(own))) and channels < len(own) <= MAX_CHANNEL_FILES:
+            doubtful[folder].append(f"{case}_0000 to {case}_{len(own) - 1:04}")
+    for folder, runs in doubtful.items():
+        seen = (
+            f"In {folder}, {join_truncated(runs, 3)} are named as one scan's channels, "
+            f"and the model takes only {channels}."
+        )
+        remedy = "Use a model of those channels, or give one number's files, such as '*_0000.*'."
+        if len(runs) > 1 or NNUNET_IMAGES.fullmatch(folder.name):
+            raise InputError(f"{seen} {remedy}")
+        on_event(WarningEvent(f"{seen} Each is taken as a scan. If that is wrong: {remedy}"))
+
+
 def _with_siblings(scan: _Found, channels: int) -> _Found:
     """Join nnU-Net's `case_0000`, `case_0001` and so on, unless the numbers count cases."""
     path = scan.images[0]
     stem, suffix = split_suffix(path.name)
-    numbered = CHANNEL_NUMBER.fullmatch(stem)
+    match = CHANNEL_NUMBER.fullmatch(stem)
     channels = max(channels, 1)
-    if not numbered or not suffix or int(numbered[2]) >= channels:
+    if not match or not suffix or int(match[2]) >= channels:
         return scan
-    case = path.with_name(numbered[1] + suffix)
+    case = path.with_name(match[1] + suffix)
     *siblings, one_too_many = (channel_file(case, number) for number in range(channels + 1))
     if exists(one_too_many):
         return scan
-    parts = (*scan.parts[:-1], scan.parts[-1].removesuffix(f"_{numbered[2]}"))
+    parts = (*scan.parts[:-1], scan.parts[-1].removesuffix(f"_{match[2]}"))
     if sum(map(exists, siblings)) < 2:
-        return _Found(parts, scan.images) if int(numbered[2]) == 0 else scan
+        return _Found(parts, scan.images) if int(match[2]) == 0 else scan
     return _Found(parts, tuple(siblings))
 
 
 def _in_model_order(patterns: Mapping[str, str], channels: Sequence[str]) -> list[str]:
-    by_name = {name.casefold(): text for name, text in patterns.items()}
-    if len(by_name) != len(patterns) or set(by_name) != {name.casefold() for name in channels}:
+    if (order := order_by_name(list(patterns), channels)) is None:
         wanted = " ".join(f"--channel {name}=PATTERN" for name in channels)
         raise InputError(
             f"--channel names {', '.join(patterns)}, but the model's channels are "
             f"{', '.join(channels)}. Give {wanted}."
         )
-    return [patterns.get(name) or by_name[name.casefold()] for name in channels]
+    return [list(patterns.values())[index] for index in order]
 
 
 def _scans_by_channel(texts: Sequence[str], output: Path) -> list[_Found]:
@@ -171,12 +263,16 @@ def _scans_by_channel(texts: Sequence[str], output: Path) -> list[_Found]:
         return [_Found((scan_stem(paths[0]),), tuple(paths))]
     patterns, listings = [Pattern(text, Path()) for text in stars_as_fields(texts)], Listings()
     cases: dict[tuple[str, ...], Match] = {}
+    outputs = []
     # Every channel proposes cases, so that one without its first channel fails and is not lost.
     for pattern in patterns:
         if set(pattern.fields) == set(patterns[0].fields):
-            for match in _image_matches(pattern, output, listings):
-                cases.setdefault(tuple(match.fields[key] for key in patterns[0].fields), match)
-    return [
+            for match in _image_matches(pattern, listings):
+                if _is_among_outputs(match.path, _fixed_folder(pattern), output):
+                    outputs.append(_Found((), (match.path,), is_among_outputs=True))
+                else:
+                    cases.setdefault(tuple(match.fields[key] for key in patterns[0].fields), match)
+    return outputs + [
         _Found(
             ("_".join(values) or scan_stem(match.path),),
             tuple(_only_match(pattern, match, listings) for pattern in patterns),
@@ -199,7 +295,7 @@ def _told_apart(scans: list[_Found]) -> list[_Found]:
     """Scans with one name take in front of it the folders in which their paths differ."""
     namesakes = defaultdict(list)
     for index, scan in enumerate(scans):
-        namesakes["/".join(scan.parts).casefold()].append(index)
+        namesakes[name_key("/".join(scan.parts))].append(index)
     renamed = list(scans)
     for indices in namesakes.values():
         folders = [scans[index].images[0].absolute().parent for index in indices]
@@ -211,23 +307,22 @@ def _told_apart(scans: list[_Found]) -> list[_Found]:
 
 
 def _with_outputs(
-    scans: list[_Found], output: Path, suffixes: Sequence[str]
-) -> Iterator[PredictionInput]:
-    def key(path: Path) -> str:
-        return str(_real(path)).casefold()
+    scans: list[_Found], output: Path, endings: Sequence[str], on_event: OnEvent
+) -> list[PredictionInput]:
+    def files(name: str) -> list[Path]:
+        return [output / (name + ending) for ending in endings]
 
-    def keys(name: str) -> set[str]:
-        return {key(output / (name + suffix)) for suffix in suffixes}
-
-    inputs = {key(image) for scan in scans for image in scan.images}
-    taken = set(inputs)
-    for scan in scans:
-        wanted = "/".join(map(safe_name, scan.parts))
-        if keys(wanted) & inputs:
-            wanted += "_pred"
-        name, copy = wanted, 1
-        while keys(name) & taken:
-            copy += 1
-            name = f"{wanted}_{copy}"
-        taken |= keys(name)
-        yield PredictionInput(name, scan.images, output / (name + suffixes[0]))
+    images = [image for scan in scans for image in scan.images]
+    inputs, taken = ReservedPaths(images), ReservedPaths(images)
+    usual = ["/".join(map(safe_name, scan.parts)) for scan in scans]
+    names = list(usual)
+    # Folders are settled first, since a file can give way to a folder but not the reverse.
+    for index in sorted(range(len(scans)), key=lambda index: -len(scans[index].parts)):
+        wanted = usual[index] if inputs.is_free(files(usual[index])) else f"{usual[index]}_pred"
+        names[index] = next(name for name in numbered(wanted) if taken.is_free(files(name)))
+        taken.add(files(names[index]))
+    rows = list(zip(scans, usual, names, strict=True))
+    if renamed := [f"{name} for {scan.images[0]}" for scan, own, name in rows if name != own]:
+        message = "An input or another mask has the usual name, so the mask's is"
+        on_event(WarningEvent(f"{message} {join_truncated(renamed)}."))
+    return [PredictionInput(name, scan.images, files(name)[0]) for scan, _, name in rows]

@@ -1,49 +1,173 @@
 """Finding each case's mask in a folder that any tool wrote."""
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from segtrain.discovery.cases import Case, LabelFiles
-from segtrain.errors import InputError, join_truncated
-from segtrain.files import safe_name
-from segtrain.io import is_mask, scan_stem
+from segtrain.discovery.listing import composed, distinct_names
+from segtrain.errors import Finding, InputError, join_truncated
+from segtrain.events import OnEvent, announce
+from segtrain.files import name_key, safe_name
+from segtrain.io import is_mask, scan_stem, split_selector
+from segtrain.io.dicom.sniffing import walk_files
+from segtrain.io.marks import Mark, origin_of, read_mark
+from segtrain.io.names import unique_names
 from segtrain.plan import Labelling
 
 
+@dataclass(frozen=True, order=True)
+class _Option:
+    """What may be a case's mask."""
+
+    paths: tuple[Path, ...]
+    is_by_class: bool = False
+
+    def files(self, classes: Mapping[str, str]) -> LabelFiles:
+        if not self.is_by_class:
+            return self.paths[0]
+        return {classes[key]: path for path in self.paths if (key := _class_key(path)) in classes}
+
+
 def find_predictions(
-    folder: Path, cases: Sequence[Case], labelling: Labelling
+    folder: Path, cases: Sequence[Case], labelling: Labelling, on_event: OnEvent
 ) -> dict[str, LabelFiles]:
-    """Each case's mask: a file named as the case, or the masks in a folder of its name."""
+    """Each case's mask: that which `predict` marked as its scan's, or else that of its name."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give --predictions a folder of masks.")
-    named: dict[str, Path] = {}
-    below: defaultdict[str, list[Path]] = defaultdict(list)
-    for path in sorted(folder.rglob("*")):
-        if path.is_file() and ".probabilities." not in path.name and is_mask(path):
-            parts = path.relative_to(folder).parent.parts
-            stem = scan_stem(path).removesuffix(".seg").removesuffix(".rtstruct")
-            named["/".join([*parts, stem])] = path
-            for depth in range(1, len(parts) + 1):
-                below["/".join(parts[:depth])].append(path)
+    marks = _masks_in(folder, cases)
+    classes = dict(zip(map(name_key, unique_names(labelling.names)), labelling.names, strict=True))
+    marked = _by_mark(marks, cases)
+    claimed = {path for options in marked.values() for one in options for path in one.paths}
+    named = _ByName(folder, [path for path in marks if path not in claimed], classes)
 
-    found: dict[str, LabelFiles] = {}
-    image_stems = Counter(scan_stem(case.images[0]) for case in cases)
-    for case in cases:
-        keys = [case.id, case.file_stem]
-        if image_stems[stem := scan_stem(case.images[0])] == 1:
-            keys.append(stem)
-        for key in keys:
-            stems = {scan_stem(path).casefold(): path for path in below[key]}
-            by_class = {name: stems.get(safe_name(name).casefold()) for name in labelling.names}
-            class_files = {name: path for name, path in by_class.items() if path}
-            only_file = below[key][0] if len(below[key]) == 1 else None
-            if files := named.get(key) or class_files or only_file:
-                found.setdefault(case.id, files)
-    if missing := [case for case in cases if case.id not in found]:
+    chosen: dict[str, _Option] = {}
+    findings = []
+    for case, names in zip(cases, _names_of(cases), strict=True):
+        options = next(filter(None, map(named.options, names)), [])
+        if own := marked.get(case.id):
+            chosen[case.id] = max(own, key=lambda option: option.paths[0].stat().st_mtime)
+            if len(own) + len(options) > 1:
+                message = "Of several masks, the one that predict wrote last is scored."
+                remedy = "To score another, give it a folder of its own."
+                findings.append(Finding("warning", message, remedy, case.id))
+        elif options:
+            chosen[case.id] = options[0]
+            if len(options) > 1:
+                paths = join_truncated(option.paths[0] for option in options)
+                message = f"its mask may be any of {paths}."
+                findings.append(Finding("error", message, "Keep one in the folder.", case.id))
+            elif (mark := marks[options[0].paths[0]]) and mark.kind in ("mask", "class"):
+                message = "The mask has the case's name, but was predicted from other files."
+                findings.append(Finding("warning", message, "Check that it belongs.", case.id))
+        if case.id in chosen and not chosen[case.id].files(classes):
+            message = (
+                f"Its mask has a file a class, and none is of {join_truncated(labelling.names)}."
+            )
+            findings.append(Finding("error", message, "Name them in data.classes.", case.id))
+    if missing := [case for case in cases if case.id not in chosen]:
         raise InputError(
             f"{folder} has no mask for {join_truncated(case.id for case in missing)}. "
-            "Name each as its "
-            f"case, such as {missing[0].file_stem}.nii.gz."
+            f"Name each as its case, such as {missing[0].file_stem}.nii.gz."
         )
+    announce([*findings, *_shared({c: o for c, o in chosen.items() if c not in marked})], on_event)
+    return {case: option.files(classes) for case, option in chosen.items()}
+
+
+def _masks_in(folder: Path, cases: Sequence[Case]) -> dict[Path, Mark | None]:
+    """The masks may lie among the scans."""
+    images = {os.path.realpath(image) for case in cases for image in case.images}
+    return {
+        path: read_mark(path)
+        for path in walk_files(folder)
+        if ".probabilities." not in path.name
+        and os.path.realpath(path) not in images
+        and is_mask(path)
+    }
+
+
+def _by_mark(marks: Mapping[Path, Mark | None], cases: Sequence[Case]) -> dict[str, list[_Option]]:
+    alike = defaultdict(list)
+    for path in marks:
+        alike[path.parent, path.suffix].append(path)
+    by_digest = defaultdict(set)
+    for path, mark in marks.items():
+        if mark and mark.kind in ("mask", "class"):
+            option = _Option((path,))
+            if mark.kind == "class":  # A file that was corrected has lost its mark, and belongs.
+                files = (p for p in alike[path.parent, path.suffix] if marks[p] in (mark, None))
+                option = _Option(tuple(files), is_by_class=True)
+            for digest in mark.origin:
+                by_digest[digest].add((mark, option))
+    found = {}
+    for case in cases if by_digest else ():
+        with suppress(InputError):  # An unreadable scan is reported when it is read.
+            origin = origin_of(case.images)
+            matches = {pair for digest in origin for pair in by_digest[digest]}
+            # Two cases may be copies of one scan. Each then takes the mask from its own place.
+            exact = [option for mark, option in matches if mark.origin == origin]
+            if matches:
+                found[case.id] = sorted(exact or (option for _, option in matches))
     return found
+
+
+class _ByName:
+    """A name's mask is a file of that name, or a folder with a file a class or with one mask."""
+
+    def __init__(self, folder: Path, masks: Sequence[Path], classes: Mapping[str, str]) -> None:
+        self._classes = classes
+        self._files: defaultdict[str, list[Path]] = defaultdict(list)
+        self._below: defaultdict[str, list[Path]] = defaultdict(list)
+        for path in masks:
+            parts = [composed(part) for part in path.relative_to(folder).parent.parts]
+            self._files["/".join([*parts, _stem(path)])].append(path)
+            for depth in range(1, len(parts) + 1):
+                self._below["/".join(parts[:depth])].append(path)
+
+    def options(self, name: str) -> list[_Option]:
+        files, below = self._files[composed(name)], self._below[composed(name)]
+        if files:
+            return [_Option((path,)) for path in files]
+        by_class = tuple(path for path in below if _class_key(path) in self._classes)
+        if not by_class:
+            return [_Option((path,)) for path in below]
+        if len(set(map(_class_key, by_class))) < len(by_class):
+            return [_Option((path,)) for path in by_class]
+        return [_Option(by_class, is_by_class=True)]
+
+
+def _stem(path: Path) -> str:
+    return composed(scan_stem(path).removesuffix(".seg").removesuffix(".rtstruct"))
+
+
+def _class_key(path: Path) -> str:
+    return name_key(_stem(path))
+
+
+def _names_of(cases: Sequence[Case]) -> Iterator[list[str]]:
+    """For each case its id, and then the names of its first image that are no other case's."""
+    images = [split_selector(case.images[0])[0].absolute() for case in cases]
+    prefixes = distinct_names([image.parent for image in images])
+    of_images = []
+    for case, image, prefix in zip(cases, images, prefixes, strict=True):
+        folders, stem = image.parent.parts[1:], scan_stem(case.images[0])
+        starts = ["".join(f"{part}/" for part in folders[n:]) for n in range(len(folders) + 1)]
+        stems = dict.fromkeys([stem, stem.removesuffix("_0000")])
+        of_images.append([start + safe_name(s) for start in (*starts, f"{prefix}_") for s in stems])
+    users = Counter(composed(name) for names in of_images for name in names)
+    for case, names in zip(cases, of_images, strict=True):
+        own = [case.id, case.file_stem, *(name for name in names if users[composed(name)] == 1)]
+        yield [*own, *(f"{name}_pred" for name in own)]
+
+
+def _shared(chosen: Mapping[str, _Option]) -> Iterator[Finding]:
+    users = defaultdict(list)
+    for case, option in chosen.items():
+        users[option.paths[0]].append(case)
+    for path, ids in users.items():
+        if len(ids) > 1:
+            message = f"{path} may be the mask of any of {join_truncated(ids)}."
+            yield Finding("error", message, "Name each mask as its case.")

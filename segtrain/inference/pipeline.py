@@ -1,7 +1,7 @@
 """Many scans through one model, with reading and writing overlapping the network."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -30,7 +30,9 @@ from segtrain.io import (
     save_labels,
     shear_warnings,
 )
+from segtrain.io.marks import Kind
 from segtrain.labels import LabelMap
+from segtrain.plan import Labelling
 from segtrain.threads import submit_ahead
 
 OnFailure = Callable[[str, SegtrainError], None]  # with the scan's name
@@ -46,24 +48,34 @@ class Prediction:
     volumes_ml: dict[str, float]
 
 
+def file_endings(
+    labelling: Labelling, format: MaskFormat, probabilities: bool, preview: bool
+) -> dict[str, Kind]:
+    """What follows a scan's name in each of its files, and that file's kind. Masks come first."""
+    endings: dict[str, Kind] = {SUFFIXES[format]: "mask"}
+    if labelling.arrangement == "overlapping" and isinstance(mask_format(format), VolumeFormat):
+        paths = class_paths(Path(f"scan{SUFFIXES[format]}"), labelling.names)
+        endings = {f"/{path.name}": "class" for path in paths}
+    if probabilities:
+        endings[PROBABILITIES] = "extra"
+    if preview:
+        endings[PREVIEW] = "extra"
+    return endings
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """While one scan is in the network, the next is read and the last is written."""
 
     segmenter: Segmenter
+    deliver: Callable[[Prediction], Prediction]  # takes a scan's files to their final place
     format: MaskFormat = "nifti"
     probabilities: bool = False
     preview: bool = False
 
-    @property
-    def companions(self) -> list[str]:
-        """The suffixes of the files that are written beside each mask."""
-        wanted = {PROBABILITIES: self.probabilities, PREVIEW: self.preview}
-        return [suffix for suffix, is_wanted in wanted.items() if is_wanted]
-
     def predictions(
         self, scans: Sequence[PredictionInput], on_failure: OnFailure
-    ) -> Iterator[Prediction]:
+    ) -> Generator[Prediction, None, None]:
         """The scans that succeed, in order. Each of the others goes to `on_failure`."""
         writing: deque[tuple[str, Future[Prediction]]] = deque()
 
@@ -80,16 +92,6 @@ class Pipeline:
                     writing.append((scan.name, writer.submit(write)))
                 yield from finished(leaving=1)
             yield from finished(leaving=0)
-
-    def is_written(self, scan: PredictionInput) -> bool:
-        labelling = self.segmenter.plan.labelling
-        paths = [scan.output]
-        if labelling.arrangement == "overlapping" and isinstance(
-            mask_format(self.format), VolumeFormat
-        ):
-            paths = class_paths(scan.output, labelling.names)
-        paths += [self._beside(scan, suffix) for suffix in self.companions]
-        return all(path.exists() for path in paths)
 
     def _read(self, scan: PredictionInput) -> tuple[Scan, Frame, tuple[str, ...]]:
         image, modalities = read_for_models(scan.images, self.segmenter.preprocessings)
@@ -124,7 +126,8 @@ class Pipeline:
         labelling = self.segmenter.plan.labelling
         masks = save_labels(scan.output, labels, labelling, source, self.format)
         volumes_ml = (labels.class_voxels * labels.grid.voxel_ml).tolist()
-        return Prediction(scan.name, masks, dict(zip(labelling.names, volumes_ml, strict=True)))
+        volumes = dict(zip(labelling.names, volumes_ml, strict=True))
+        return self.deliver(Prediction(scan.name, masks, volumes))
 
     def _beside(self, scan: PredictionInput, suffix: str) -> Path:
         return scan.output.with_name(scan.output.name.removesuffix(SUFFIXES[self.format]) + suffix)

@@ -15,6 +15,8 @@ from segtrain.events import Progress, WarningLog
 from segtrain.files import staged
 from segtrain.inference.components import classes_that_gain, keep_largest
 from segtrain.io import SUFFIXES, Scan, class_paths, save_labels
+from segtrain.io.marks import write_mark
+from segtrain.io.names import dicom_labels
 from segtrain.labels import LabelMap
 from segtrain.plan import TRUE_READING, Align, FileReading, Labelling
 from segtrain.threads import map_ahead
@@ -30,9 +32,11 @@ def read_labels(
     # Where the reference masks number the classes in another way, a prediction's own values hold.
     taken = {c.value for c in labelling.classes if labelling.arrangement != "overlapping"}
     targets = []
+    labels = dicom_labels(labelling.names)
     for number, target in enumerate(labelling.classes):
         others = (source for source in target.sources if source not in taken)
-        targets.append(target.replace(sources=(*others, target.name, *labelling.values_of(number))))
+        own = (target.name, labels[number], *labelling.values_of(number))
+        targets.append(target.replace(sources=(*others, *own)))
     predicted = labelling.replace(classes=tuple(targets), ignore=None)
     regions = read_regions(files, scan, MaskReading.for_classes(predicted, align))
     unwanted = (unscored(regions.unwanted),) if regions.unwanted else ()
@@ -91,13 +95,14 @@ class CaseScorer:
                     every_class = range(len(self.labelling.classes))
                     tried.append(dice_scores(keep_largest(raw, every_class), truth))
                 if save:
-                    save_labels(
-                        _mask_path(folder, case), labels, self.labelling, scan.source, "nifti"
-                    )
+                    path = _mask_path(folder, case)
+                    for file in save_labels(path, labels, self.labelling, scan.source, "nifti"):
+                        write_mark(file, "validate")
                 if self.preview:
-                    path = folder / "previews" / f"{case.file_stem}.png"
+                    path = _preview_path(folder, case)
                     views = cut_views(scan.volume, truth, labels)
                     write_preview(path, views, case.id, self.labelling.names)
+                    write_mark(path, "validate")
                 self.log(Progress("Validating", done, len(cases)))
         dices = [[score.dice for score in case.classes] for case in final]
         return Scores(cases, final, unfiltered, classes_that_gain(dices, tried) if tried else ())
@@ -110,6 +115,17 @@ class CaseScorer:
             names = self.labelling.names
             files = dict(zip(names, class_paths(path, names), strict=True))
         return read_labels(files, scan, self.labelling, "world")[0]
+
+    def files(self, cases: Sequence[Case], save: bool) -> Iterator[Path]:
+        """The files that `score` writes."""
+        for case in cases:
+            path = _mask_path(self.folder, case)
+            if save and self.labelling.arrangement == "overlapping":
+                yield from class_paths(path, self.labelling.names)
+            elif save:
+                yield path
+            if self.preview:
+                yield _preview_path(self.folder, case)
 
     def examples(self, scores: Scores, predict: Predict) -> list[tuple[str, CaseScore, Views]]:
         """The worst, the median and the best case, or as many of them as differ."""
@@ -135,3 +151,7 @@ class CaseScorer:
 
 def _mask_path(folder: Path, case: Case) -> Path:
     return folder / "masks" / f"{case.file_stem}{SUFFIXES['nifti']}"
+
+
+def _preview_path(folder: Path, case: Case) -> Path:
+    return folder / "previews" / f"{case.file_stem}.png"

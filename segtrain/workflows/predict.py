@@ -1,16 +1,21 @@
 """`segtrain predict`: a mask for each scan."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
+from segtrain.discovery.destinations import Destinations
 from segtrain.discovery.inputs import find_inputs
 from segtrain.errors import InputError, SegtrainError
-from segtrain.events import Note, OnEvent, Progress, log_event
+from segtrain.events import Note, OnEvent, Progress, WarningEvent, log_event
 from segtrain.files import check_folder
-from segtrain.inference.pipeline import Pipeline, Prediction
+from segtrain.inference.pipeline import Pipeline, Prediction, file_endings
 from segtrain.inference.predictor import Runs, load_models, open_device
 from segtrain.inference.segmenter import DEFAULT_OVERLAP, Segmenter
-from segtrain.io import MaskFormat, mask_format
+from segtrain.io import MaskFormat, VolumeFormat, mask_format
+from segtrain.io.names import dicom_labels
+from segtrain.io.replacing import staging
 
 
 def predict(
@@ -33,6 +38,7 @@ def predict(
 ) -> list[Prediction]:
     """Write a mask for each scan in `inputs`: files, DICOM folders, trees of scans or patterns.
 
+    Only a scan's own earlier files are replaced. Beside any other, the new ones get a number.
     If some scans fail, the rest are written, and then a `SegtrainError` lists the failures.
     `on_prediction` is called as each mask is written.
     """
@@ -41,12 +47,14 @@ def predict(
     check_folder(folder)
     hardware = open_device(device, precision, memory, on_event)
     segmenter = Segmenter(models, *hardware, on_event, tta=tta, overlap=overlap, scratch=folder)
-    pipeline = Pipeline(segmenter, format, probabilities, preview)
+    _warn_of_labels(segmenter.plan.labelling.names, format, on_event)
+    endings = file_endings(segmenter.plan.labelling, format, probabilities, preview)
     names = [channel.name for channel in models[0].plan.preprocessing.channels]
     texts = [str(inputs)] if isinstance(inputs, (str, Path)) else list(map(str, inputs))
-    scans = find_inputs(texts, channels or {}, names, folder, suffix, pipeline.companions, on_event)
+    scans = find_inputs(texts, channels or {}, names, folder, suffix, list(endings), on_event)
+    destinations = Destinations(folder, endings, scans)
     if skip_existing:
-        count, scans = len(scans), [scan for scan in scans if not pipeline.is_written(scan)]
+        count, scans = len(scans), [scan for scan in scans if not destinations.is_done(scan)]
         on_event(Note(f"Skipping {count - len(scans)} of {count} scans, whose masks exist."))
 
     predictions: list[Prediction] = []
@@ -56,14 +64,32 @@ def predict(
         failures[name] = error
         on_event(Progress("Predicting", len(predictions) + len(failures), len(scans)))
 
-    for prediction in pipeline.predictions(scans, fail):
-        predictions.append(prediction)
-        if on_prediction:
-            on_prediction(prediction)
-        on_event(Progress("Predicting", len(predictions) + len(failures), len(scans)))
+    def deliver(staged: Prediction) -> Prediction:
+        name = destinations.deliver(stage, staged.name)
+        masks = [folder / (name + ending) for ending, kind in endings.items() if kind != "extra"]
+        return replace(staged, name=name, masks=masks)
+
+    pipeline = Pipeline(segmenter, deliver, format, probabilities, preview)
+    with staging(folder) as stage:
+        scans = [replace(scan, output=stage / (scan.name + suffix)) for scan in scans]
+        with closing(pipeline.predictions(scans, fail)) as written:
+            for prediction in written:
+                predictions.append(prediction)
+                while destinations.warnings:
+                    on_event(destinations.warnings.popleft())
+                if on_prediction:
+                    on_prediction(prediction)
+                on_event(Progress("Predicting", len(predictions) + len(failures), len(scans)))
     if failures:
         raise _one_error(failures, len(scans))
     return predictions
+
+
+def _warn_of_labels(names: Sequence[str], format: MaskFormat, on_event: OnEvent) -> None:
+    pairs = zip(names, dicom_labels(names), strict=True)
+    changed = [f"{name!r} is written as {label!r}" for name, label in pairs if name != label]
+    if changed and not isinstance(mask_format(format), VolumeFormat):
+        on_event(WarningEvent(f"DICOM cannot hold every class's name: {'; '.join(changed)}."))
 
 
 def _one_error(failures: Mapping[str, SegtrainError], count: int) -> SegtrainError:

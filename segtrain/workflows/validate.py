@@ -22,6 +22,7 @@ from segtrain.runs.resuming import stored_config
 from segtrain.validation.held_out import held_out_cases, validate_run
 from segtrain.validation.other_data import read_other_data
 from segtrain.validation.reporting import Result, publish
+from segtrain.validation.results_folder import ResultsFolder
 from segtrain.validation.scoring import CaseScorer, LoadedCase, read_labels
 
 
@@ -50,11 +51,8 @@ def validate(
     folder = _output_folder(path, output, label)
     file_reading = TRUE_READING
     if models and not predictions:
-        file_reading = (
-            new_file_reading(config, models[0].plan)
-            if config
-            else models[0].plan.preprocessing.reading
-        )
+        plan = models[0].plan
+        file_reading = new_file_reading(config, plan) if config else plan.preprocessing.reading
     check_folder(folder)
     if config:
         cases, labelling, loaded = read_other_data(
@@ -65,32 +63,39 @@ def validate(
         cases, labelling, loaded = _own_cases(path), models[0].plan.labelling, None
         config = stored_config(Run(path))
     scorer = CaseScorer(labelling, config.data.align, folder, log, preview, file_reading)
-    if predictions:
-        return _score_files(Path(predictions).expanduser(), cases, loaded, scorer)
-
-    assert path is not None
-    _refuse_writing_over(folder, cases)
-    hardware = open_device(device, precision, memory, log)
+    masks = Path(predictions).expanduser() if predictions else None
+    if not masks:
+        _refuse_writing_over(folder, cases)
+    results = ResultsFolder.of(folder, path, config.data, masks, cases, is_held_out=data is None)
+    # A run's own results are the run's to replace.
+    is_runs_own = not label and path and folder.resolve() == Run(path).validation.resolve()
+    if not is_runs_own:
+        scorer = results.choose(scorer, is_given=output is not None)
 
     def make_segmenter(models: Sequence[Model]) -> Segmenter:
-        return Segmenter(models, *hardware, log, scratch=folder)
+        return Segmenter(models, *hardware, log, scratch=scorer.folder)
 
+    if masks:
+        return results.marked(_score_files(masks, cases, loaded, scorer))
+    assert path is not None
+    hardware = open_device(device, precision, memory, log)
     if data is None:
         # With another folder for the results, the run is only read, and may be read-only.
         with Run(path).locked(log) if folder.resolve().parent == path.resolve() else nullcontext():
-            return validate_run(Run(path), folder, make_segmenter, log, preview=preview)
+            result = validate_run(Run(path), scorer.folder, make_segmenter, log, preview=preview)
+        return result if is_runs_own else results.marked(result)
     segmenter = make_segmenter(models)
     largest_only = segmenter.largest_component_only
     scores = scorer.score(
         cases, lambda _, scan: segmenter.segment(scan.volume), largest_only, loaded
     )
-    return publish(scorer, path, scores, largest_only, scorer.saved)
+    return results.marked(publish(scorer, path, scores, largest_only, scorer.saved))
 
 
 def _score_files(
     masks: Path, cases: Sequence[Case], loaded: Iterator[LoadedCase] | None, scorer: CaseScorer
 ) -> Result:
-    files = find_predictions(masks, cases, scorer.labelling)
+    files = find_predictions(masks, cases, scorer.labelling, scorer.log)
     findings: list[Finding] = []
 
     def read(case: Case, scan: Scan) -> LabelMap:

@@ -5,6 +5,7 @@ import pytest
 from segtrain.discovery.inputs import find_inputs
 from segtrain.errors import InputError
 from tests.discovery.trees import touch, write_series
+from tests.workflows.sites import Heard
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +82,21 @@ def test_numbered_siblings_are_channels(tmp_path, inputs):
 def test_one_channel_drops_its_number_unless_the_numbers_count_cases(tmp_path):
     touch(tmp_path, "in/a_0000.nii", "in/case_0000.nii", "in/case_0001.nii")
     assert list(outputs("in")) == [f"out/{n}.nii.gz" for n in ("a", "case_0000", "case_0001")]
+
+
+@pytest.mark.parametrize(("folder", "cases"), [("in", "ab"), ("imagesTs", "a")])
+def test_more_channel_files_than_the_model_takes_are_refused(tmp_path, folder, cases):
+    touch(tmp_path, *(f"{folder}/{case}_000{n}.nii" for case in cases for n in range(2)))
+    with pytest.raises(InputError, match=r"a_0000 to a_0001.* the model takes only 1"):
+        outputs(folder)
+    assert list(outputs(f"{folder}/*_0000.*")) == [f"out/{case}_0000.nii.gz" for case in cases]
+
+
+@pytest.mark.parametrize(("count", "warnings"), [(1, 0), (2, 1), (30, 0)])
+def test_numbers_that_may_count_channels_or_cases_raise_a_warning(tmp_path, count, warnings):
+    touch(tmp_path, *(f"in/a_{n:04}.nii" for n in range(count)))
+    found = find_inputs(["in"], {}, ["ct"], Path("out"), ".nii.gz", on_event=(heard := Heard()))
+    assert (len(found), len(heard.warnings("one scan's channels"))) == (count, warnings)
 
 
 @pytest.mark.parametrize("field", ["{patient}", "*"])
