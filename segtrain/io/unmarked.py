@@ -56,8 +56,8 @@ def lies_on(path: Path, scan: Scan) -> bool:
         if path.suffix == ".dcm":
             slices = scan.source.slices if isinstance(scan.source, DicomSource) else ()
             return bool(_referenced_images(path) & {each.instance_uid for each in slices})
-        volume = read_scan(path).volume
-        return holds_labels(volume) and volume.reordered_like(scan.volume.grid) is not None
+        mask = read_scan(path)
+        return holds_labels(mask) and mask.volume.reordered_like(scan.volume.grid) is not None
     return False
 
 
@@ -73,16 +73,16 @@ def _is_old_nifti(path: Path) -> bool:
     scan = read_scan(path)
     dtype = scan.volume.array.dtype
     own = new_header(scan.volume.grid, scan.source, dtype, None).binaryblock
-    return dtype.kind == "u" and own.startswith(_nifti_header(path)) and holds_labels(scan.volume)
+    return dtype.kind == "u" and own.startswith(_nifti_header(path)) and holds_labels(scan)
 
 
 def _is_old_nrrd(path: Path) -> bool:
     """Its header is that of any ITK program, so only the compressed voxels can tell."""
-    volume = read_scan(path).volume
-    if volume.array.dtype.kind != "u" or not holds_labels(volume):
+    scan = read_scan(path)
+    if scan.volume.array.dtype.kind != "u" or not holds_labels(scan):
         return False
     with tempfile.TemporaryDirectory() as folder:
-        write_image(again := Path(folder, "again.nrrd"), volume)
+        write_image(again := Path(folder, "again.nrrd"), scan.volume)
         header, _, voxels = path.read_bytes().partition(b"\n\n")
         return b":=" not in header and again.read_bytes().partition(b"\n\n")[2] == voxels
 
