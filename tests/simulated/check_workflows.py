@@ -86,7 +86,8 @@ def test_failure_2_the_peak_of_validation_does_not_grow_with_the_scan(trained, t
         gc.collect()
         DEVICE.reset_peak()
         before = card.used_bytes
-        predict(tmp_path / f"{slices}/imagesTr", run.folder, tmp_path / "out", precision="fp16")
+        scans, masks = tmp_path / f"{slices}/imagesTr", tmp_path / f"masks_{slices}"
+        predict(scans, run.folder, masks, precision="fp16")
         peaks.append(card.peak_bytes - before)
     assert peaks[1] == pytest.approx(peaks[0], rel=0.02)
 
@@ -104,7 +105,7 @@ def test_failure_2_the_peak_of_validation_does_not_grow_with_the_scan(trained, t
     )
     assert "Out of memory. Going on" in events.notes
     (scored,) = (capped.folder / "masks").iterdir()
-    roomy = nibabel.load(next((tmp_path / "out").glob("long*"))).get_fdata()
+    roomy = nibabel.load(next(masks.glob("long*"))).get_fdata()
     assert (nibabel.load(scored).get_fdata() == roomy).mean() > 0.999
 
 
