@@ -219,6 +219,7 @@ class Plan(Frozen):
     largest_component_only: tuple[int, ...] = ()  # classes; chosen after training
     decisions: tuple[Decision, ...] = ()
     split: Cohort | None = None  # left out of model files
+    folds: int = 0  # of a cross-validation, so that one that has gone is missed
 
     @property
     def label_layers(self) -> int:

@@ -11,7 +11,7 @@ from segtrain.discovery.inputs import PredictionInput, ReservedPaths
 from segtrain.errors import InputError
 from segtrain.events import WarningEvent
 from segtrain.io import read_scan
-from segtrain.io.marks import Kind, is_own, origin_of, read_mark, write_mark
+from segtrain.io.marks import Kind, is_own, origin_of, place_and_content, read_mark, write_mark
 from segtrain.io.replacing import in_the_way, kept, move_all, numbered
 from segtrain.io.unmarked import is_old_twin, lies_on
 
@@ -79,5 +79,5 @@ class Destinations:
 
 def _is_mask_of(path: Path, scan: PredictionInput) -> bool:
     if mark := read_mark(path):
-        return mark.kind in ("mask", "class") and bool(mark.origin & origin_of(scan.images))
+        return mark.kind in ("mask", "class") and place_and_content(scan.images)[1] in mark.origin
     return lies_on(path, read_scan(scan.images[0]))

@@ -14,7 +14,7 @@ from segtrain.events import OnEvent, announce
 from segtrain.files import name_key, safe_name
 from segtrain.io import is_mask, scan_stem, split_selector
 from segtrain.io.dicom.sniffing import walk_files
-from segtrain.io.marks import Mark, origin_of, read_mark
+from segtrain.io.marks import Mark, place_and_content, read_mark
 from segtrain.io.names import unique_names
 from segtrain.plan import Labelling
 
@@ -50,7 +50,7 @@ def find_predictions(
         options = next(filter(None, map(named.options, names)), [])
         if own := marked.get(case.id):
             chosen[case.id] = max(own, key=lambda option: option.paths[0].stat().st_mtime)
-            if len(own) + len(options) > 1:
+            if len(own) > 1 or any(not marks[option.paths[0]] for option in options):
                 message = "Of several masks, the one that predict wrote last is scored."
                 remedy = "To score another, give it a folder of its own."
                 findings.append(Finding("warning", message, remedy, case.id))
@@ -105,10 +105,10 @@ def _by_mark(marks: Mapping[Path, Mark | None], cases: Sequence[Case]) -> dict[s
     found = {}
     for case in cases if by_digest else ():
         with suppress(InputError):  # An unreadable scan is reported when it is read.
-            origin = origin_of(case.images)
-            matches = {pair for digest in origin for pair in by_digest[digest]}
+            place, content = place_and_content(case.images)
+            matches = by_digest[content]
             # Two cases may be copies of one scan. Each then takes the mask from its own place.
-            exact = [option for mark, option in matches if mark.origin == origin]
+            exact = [option for mark, option in matches if place in mark.origin]
             if matches:
                 found[case.id] = sorted(exact or (option for _, option in matches))
     return found

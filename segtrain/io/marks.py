@@ -44,8 +44,13 @@ def digest(*parts: object) -> str:
 
 def origin_of(paths: Iterable[Path]) -> Origin:
     """Scans are the same if they lie in the same place, or have the same content."""
+    return frozenset(place_and_content(paths))
+
+
+def place_and_content(paths: Iterable[Path]) -> tuple[str, str]:
+    """A mask may replace another of the same place, but is up to date only for the same content."""
     places, contents = zip(*map(_place_and_content, paths), strict=True)
-    return frozenset([digest(*sorted(places)), digest(*sorted(contents))])
+    return digest(*sorted(places)), digest(*sorted(contents))
 
 
 def origin_of_folders(folders: Sequence[Path | None], output: Path, *settings: object) -> Origin:
@@ -65,10 +70,12 @@ def _place_and_content(path: Path) -> tuple[str, str]:
             from segtrain.io.dicom.series_selection import choose_series
 
             instances = choose_series(base, selector)[0] if selector else read_instances(files)
-            if first := next((each for each in instances if each.kind == "image"), None):
-                # A drive or an inbox holds one patient after another.
+            if images := [each for each in instances if each.kind == "image"]:
+                first = images[0]
+                # A drive or an inbox holds one patient after another. A series arrives in parts.
                 place = digest(place, first.series_uid, first.header.get("PatientID"))
-                files = [first.path]
+                count = sum(each.series_uid == first.series_uid for each in images)
+                return place, digest(checksum([first.path]), count)
         return place, digest(checksum(files))
 
 

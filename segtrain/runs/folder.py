@@ -142,6 +142,9 @@ def model_files(path: Path, on_event: OnEvent) -> list[Path]:
         return [path]
     run = Run(path)
     parts = run.folds() or [run]
+    with suppress(InputError):  # The model files need no plan beside them.
+        planned = map(run.fold, range(run.read_plan().folds if run.folds() else 0))
+        parts = list(dict.fromkeys([*parts, *planned]))
     unfinished = [part.folder.name for part in parts if not part.model.exists()]
     if len(unfinished) == len(parts):
         cause = "has not finished training" if run.plan.exists() else "is not a run folder"

@@ -49,9 +49,8 @@ def cross_validate(
                         pass
                 run.set_aside(log)
             for number in range(max(count, len(run.folds()))):
-                if run.fold(number).checkpoint.exists() and not (
-                    restart and number == config.data.fold
-                ):
+                fold, starts_over = run.fold(number), restart and number == config.data.fold
+                if (fold.checkpoint.exists() or fold.model.exists()) and not starts_over:
                     own = fold_config(config, number, count)
                     plan, measured[number] = _earlier_plan(run, own, number, dataset, log)
                     write_text(run.config, dump_config(config))
@@ -101,6 +100,7 @@ def _new_plan(
         if is_same and set(changed_keys(before, config)) <= {"data.fold"}:
             return plan, stats
     plan = make_plan(config, stats, trainer.device, log, source, trainer.ranks.count)
+    plan = plan.replace(folds=folds)
     write_text(run.config, dump_config(config))
     Status(warnings=tuple(log.warnings)).write(run)  # for the reports, which any job may write
     run.write_plan(plan.replace(split=None))

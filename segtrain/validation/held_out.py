@@ -92,7 +92,14 @@ def pool_folds(run: Run, log: WarningLog) -> Result:
     labelling, owners = run.read_plan().labelling, _owners(_finished(run))
 
     def saved(case: Case, scan: Scan) -> LabelMap:
-        return CaseScorer(labelling, "world", owners[case.id].validation, log).saved(case, scan)
+        fold = owners[case.id]
+        try:
+            return CaseScorer(labelling, "world", fold.validation, log).saved(case, scan)
+        except InputError as error:
+            raise InputError(
+                f"{fold.folder.name} has lost its mask of {case.id}: {error} To write it again, "
+                f"run `segtrain validate {fold.folder}`."
+            ) from error
 
     # Once it is chosen, `validate` on a fold saves filtered masks, which cannot show its gain.
     filters = {read_model(fold.model).plan.largest_component_only for fold in run.folds()}

@@ -163,3 +163,23 @@ def test_every_fold_of_a_splits_file_is_trained_or_refused_before_any_work(tmp_p
     write_json(root / "splits_final.json", folds)
     trained(root, cv=True)
     assert held_out == names
+
+
+def test_folds_that_kept_only_their_models_are_not_planned_over(copied):
+    run = copied.parent / "runs/site"
+    for checkpoint in run.glob("fold_*/checkpoint.pt"):
+        checkpoint.unlink()
+    before = contents(run)
+    with pytest.raises(InputError, match=r"model\.features was"):
+        trained(copied, FOLDS, "model.features=[4,4]", cv=True)
+    assert contents(run) == before
+
+
+def test_a_deleted_fold_is_missed_and_lost_masks_name_their_remedy(copied):
+    run = copied.parent / "runs/site"
+    shutil.rmtree(run / "fold_0/validation/masks")
+    with pytest.raises(InputError, match=r"fold_0 has lost its mask .* `segtrain validate"):
+        trained(copied, FOLDS, cv=True)
+    shutil.rmtree(run / "fold_1")
+    validate(run, on_event=(heard := Heard()))
+    assert heard.warnings("left out: fold_1")

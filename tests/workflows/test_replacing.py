@@ -116,6 +116,30 @@ def test_a_scan_that_was_moved_or_edited_is_the_same_input():
     assert np.array_equal(load("out/a.nii.gz"), mask_of(-HU))
 
 
+def test_a_mask_is_out_of_date_once_its_scan_has_changed_or_grown():
+    save("scans/a.nii.gz", HU)
+    save_series(Path("scans/b"), HU)
+    last = max(
+        Path("scans/b").iterdir(), key=lambda path: pydicom.dcmread(path).ImagePositionPatient[2]
+    )
+    last.rename("late.dcm")
+    predict("scans")
+    assert predict("scans", skip_existing=True) == ([], [])
+    save("scans/a.nii.gz", -HU)
+    Path("late.dcm").rename(last)
+    assert predict("scans", skip_existing=True) == (["a", "b"], [])
+    assert load(Path("out/b.nii.gz")).shape == HU.shape
+
+
+def test_validate_says_when_a_mask_is_of_an_earlier_scan_at_the_same_place():
+    sites.write_case(Path("data"), "a", HU, mask_of(HU))
+    predict("data/images")
+    sites.write_case(Path("data"), "a", -HU, mask_of(-HU))
+    cases = find_cases(segtrain.load_config("data").data).cases
+    find_predictions(Path("out"), cases, make_plan().labelling, heard := Heard())
+    assert heard.warnings("was predicted from other files")
+
+
 def test_another_patient_on_the_same_drive_is_another_input():
     predict(save_series(Path("cd"), HU))
     assert predict(save_series(Path("cd"), -HU, PatientID="008"))[0] == ["cd_2"]
