@@ -7,6 +7,7 @@ values the other way round, in-plane axes first, so they are reversed on their w
 import json
 import math
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -14,6 +15,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     PlainSerializer,
     ValidationError,
     ValidationInfo,
@@ -61,6 +63,27 @@ class Frozen(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+
+class Factory(Frozen):
+    """A function or class that makes a network or a loss, and its arguments."""
+
+    reference: str  # `package.module:name` or `/path/file.py:name`
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    checksum: str = ""  # of the file, when training began
+
+    @property
+    def file(self) -> Path | None:
+        home = self.reference.rpartition(":")[0]
+        return Path(home) if home.endswith(".py") else None
+
+    @property
+    def name(self) -> str:
+        """The reference without its folder, which changes when a project moves."""
+        return self.reference.replace("\\", "/").rpartition("/")[2]
+
+    def __hash__(self) -> int:
+        return hash(self.reference)
 
 
 class Scaling(Frozen):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from segtrain.config.factories import FACTORY_KEYS, anchored, is_reference
 from segtrain.config.models import BUDGET_KEYS
 from segtrain.config.values import absolute_path
 from segtrain.config.yaml_text import Document, KeyPath
@@ -20,7 +21,7 @@ _RELATIVE_TO_SOURCE = (
     ("engine", "cache"),
 )
 _TEXT_KEYS = {("name",), ("output",), ("data",), ("data", "images"), ("data", "labels")}
-_TEXT_KEYS |= {("data", "group"), *_RELATIVE_TO_SOURCE}
+_TEXT_KEYS |= {("data", "group"), *_RELATIVE_TO_SOURCE, *FACTORY_KEYS}
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,9 @@ class Draft:
                 among_scans = absolute_path(text, root)
                 path = among_scans if os.path.lexists(among_scans) else path
             self.put(key, path)
+        for key in FACTORY_KEYS:
+            if is_reference(given := self.get(key)):
+                self.put(key, anchored(given, self.origin(key).folder))
 
 
 def _override_value(key: KeyPath, raw: str, place: str) -> Any:
@@ -119,4 +123,4 @@ def _override_value(key: KeyPath, raw: str, place: str) -> Any:
         raw = f"[{raw}]"
     if not raw:
         raise InputError(f"{place} has no value. Give one, or null for the default.")
-    return Document(place, numbered=False).parse(raw)
+    return Document(place, numbered=False).parse(raw, key)

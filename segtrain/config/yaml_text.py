@@ -2,6 +2,7 @@
 
 YAML 1.1 makes `017` fifteen, `no` false, `1:30` ninety and `1e-3` text. Here only plain integers
 and null are converted; all else stays text until the key that takes it says what it is.
+The options of the user's own code have no such key, and are read as Python reads them.
 """
 
 import re
@@ -11,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from segtrain.config.factories import python_value
 from segtrain.errors import InputError
 
 KeyPath = tuple[str, ...]
@@ -43,7 +45,8 @@ class Document:
     def place(self, line: int) -> str:
         return f"{self.source}, line {line}" if self.numbered else self.source
 
-    def parse(self, text: str) -> Any:
+    def parse(self, text: str, key: KeyPath = ()) -> Any:
+        """`key` is where the text belongs in a config."""
         text = text.translate(_PASTED)
         try:
             node = yaml.compose(text, _Loader)
@@ -53,7 +56,7 @@ class Document:
             raise InputError(
                 f"{self.source} is not a YAML config. Give a text file such as `data: FOLDER`."
             ) from error
-        return None if node is None else self._plain(node, (), 0)
+        return None if node is None else self._plain(node, key, 0)
 
     def _plain(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
         self.values_read += 1
@@ -66,7 +69,10 @@ class Document:
             return self._mapping(node, path, depth)
         if isinstance(node, yaml.SequenceNode):
             return [self._plain(item, path, depth + 1) for item in node.value]
-        return _scalar(node)
+        value = _scalar(node)
+        if isinstance(value, str) and path[1:2] == ("options",) and not getattr(node, "style", ""):
+            return python_value(value)
+        return value
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
         result: dict[str, Any] = {}

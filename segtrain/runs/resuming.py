@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from segtrain.config import Config, apply_overrides, load_config
+from segtrain.config.factories import FACTORY_KEYS
 from segtrain.errors import InputError, join_truncated
-from segtrain.plan import Cohort
+from segtrain.plan import Cohort, Factory
 from segtrain.runs.folder import Run
 
 # Data is known by its content, so these may change as long as they lead to the same cases.
@@ -24,8 +25,12 @@ def changed_keys(before: Config, now: Config) -> dict[str, str]:
         sections = ("data", "model", "loss", "train")
         values = {f"{name}.{key}": value for name in sections for key, value in dump[name].items()}
         # Channels and classes are numbered by their order.
-        ordered = {k: list(v.items()) if isinstance(v, dict) else v for k, v in values.items()}
-        return {"seed": config.seed} | ordered
+        for key, value in values.items():
+            if isinstance(value, dict) and key.startswith("data."):
+                values[key] = list(value.items())
+        for key in values.keys() & map(".".join, FACTORY_KEYS):  # A project may move.
+            values[key] = Factory(reference=values[key]).name
+        return {"seed": config.seed} | values
 
     old, new = flat(before), flat(now)
     changed = (key for key in old if old[key] != new[key] and key not in FREE_TO_CHANGE)

@@ -1,0 +1,96 @@
+"""Imports the user's own code, and reports its failures by the user's own line."""
+
+import importlib
+import importlib.util
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from isal.isal_zlib import crc32
+
+from segtrain.errors import InputError
+from segtrain.plan import Factory
+
+_OURS = (Path(__file__).parents[1], Path(torch.__file__).parent)
+_LIBRARIES = tuple(Path(sysconfig.get_path(name)) for name in ("purelib", "stdlib"))
+
+
+def load_factory(factory: Factory) -> Callable[..., Any]:
+    """Import it. This runs the user's code, so the caller must know that it is trusted."""
+    home, _, name = factory.reference.rpartition(":")
+    if factory.file and not factory.file.is_file():
+        raise InputError(f"{factory.reference} cannot be imported: there is no file {home}.")
+    # As `python file.py` and `python -m module` would, but never ahead of an installed package.
+    if (folder := str(factory.file.parent if factory.file else Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    remedy = "Mend it." if factory.file else "Install or mend it, or name its file: net.py:build."
+    with blaming(f"{factory.reference} cannot be imported", remedy):
+        if factory.file:
+            module = _import_file(factory.file, file_checksum(factory))
+        else:
+            module = importlib.import_module(home)
+    with blaming(f"{factory.reference} cannot be imported", "Name a function or a class in it."):
+        found: Callable[..., Any] = attrgetter(name)(module)
+    if isinstance(found, torch.nn.Module) or not callable(found):
+        raise InputError(
+            f"{factory.reference} is an object of the type {type(found).__name__}. Name a "
+            "function or a class that makes one."
+        )
+    return found
+
+
+def file_checksum(factory: Factory) -> str:
+    """Of the file's lines, however they end. Empty for a module, or a file that is not there."""
+    if factory.file is None or not factory.file.is_file():
+        return ""
+    return f"{crc32(b' '.join(factory.file.read_bytes().splitlines())):08x}"
+
+
+@cache
+def _import_file(path: Path, checksum: str) -> ModuleType:
+    """The checksum is in the module's name, so a file that has been edited is imported anew."""
+    spec = importlib.util.spec_from_file_location(f"_segtrain_{checksum}", path)
+    assert spec is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))  # Cached bytecode can be stale.
+    return module
+
+
+@contextmanager
+def blaming(what: str, remedy: str) -> Iterator[None]:
+    """Inside, any failure is the user's code's, and is refused with its line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        cause = traceback.format_exception_only(error)[-1].strip()
+        raise InputError(
+            "\n".join([f"{what}:", *_own_line(error), f"  {cause}", remedy])
+        ) from error
+
+
+def _own_line(error: BaseException) -> list[str]:
+    """The innermost frame of the user's own files, or else of the library that they named."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, SyntaxError):
+        frames.append(
+            traceback.FrameSummary(str(error.filename), error.lineno, "", line=error.text)
+        )
+
+    def outside(folders: tuple[Path, ...]) -> list[traceback.FrameSummary]:
+        files = (frame for frame in frames if not frame.filename.startswith("<"))
+        return [f for f in files if not any(map(Path(f.filename).is_relative_to, folders))]
+
+    installed = [f for f in outside(_OURS) if Path(f.filename).is_relative_to(_LIBRARIES[0])]
+    for frame in (outside(_OURS + _LIBRARIES) or installed)[-1:]:
+        return [f"  {frame.filename}, line {frame.lineno}", f"    {(frame.line or '').strip()}"]
+    return []
