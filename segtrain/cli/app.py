@@ -70,6 +70,10 @@ def validate(
     data: Annotated[str | None, Option(help="A config or folder to score instead.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The results' folder.")] = None,
     predictions: Annotated[Path | None, Option(help="Score this folder's masks instead.")] = None,
+    by: Annotated[
+        str | None, Option(metavar="COLUMN", help="Also score each of this column's values apart.")
+    ] = None,
+    tolerance: Annotated[float, Option(metavar="MM", help="Of surface Dice.")] = 2.0,
     preview: Preview = False,
     device: DeviceOption = "auto",
     precision: PrecisionOption = "auto",
@@ -90,6 +94,8 @@ def validate(
             data,
             output,
             predictions=predictions,
+            by=by,
+            tolerance=tolerance,
             preview=preview,
             device=device,
             precision=precision,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich import box
+from rich.console import JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
@@ -36,7 +37,8 @@ def print_path(label: str, path: Path) -> None:
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: bool = False) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, title in enumerate(header):
-        table.add_column(title, justify="right" if numeric and number else "left", overflow="fold")
+        justify: JustifyMethod = "right" if numeric and number else "left"
+        table.add_column(Text(plain(title)), justify=justify, overflow="fold")
     for row in rows:
         table.add_row(*(Text(plain(cell)) for cell in row))
     if not out.is_terminal:
@@ -52,24 +54,64 @@ def _cases(count: int) -> str:
     return "1 case" if count == 1 else f"{count} cases"
 
 
-def _interval(ends: Sequence[float] | None) -> str:
-    return f"{ends[0]:.3f} to {ends[1]:.3f}" if ends else "-"
+def _interval(ends: Sequence[float] | None, patients: int) -> str:
+    from segtrain.evaluation.summary import FEW_PATIENTS
+
+    if not ends:
+        return "-"
+    caution = f"\nonly {patients} patients" if patients < FEW_PATIENTS else ""
+    return f"{ends[0]:.3f} to {ends[1]:.3f}{caution}"
+
+
+def _print_classes(classes: dict[str, Any]) -> None:
+    rows = (
+        (
+            name,
+            own["cases"],
+            _number(own["dice"]["mean"]),
+            _interval(own["dice"]["interval"], own["patients"]),
+            _number(own["hd95_mm"]["mean"], 1),
+            own["outcomes"]["missed"] + own["no_overlap"],
+            own["outcomes"]["spurious"],
+        )
+        for name, own in classes.items()
+    )
+    header = ("class", "cases", "Dice", "95% interval", "HD95 mm", "missed", "spurious")
+    _table(header, rows, numeric=True)
+
+
+def _print_lesions(classes: dict[str, Any]) -> None:
+    counts = ("found", "missed", "spurious")
+    rows = [
+        (name, *(own["lesions"][count] for count in counts), _number(own["lesions"]["f1"]))
+        for name, own in classes.items()
+        if own["several_pieces"]
+    ]
+    if rows:
+        out.print()
+        _table(("lesions of", *counts, "F1"), rows, numeric=True)
+
+
+def _print_breakdown(by: dict[str, Any]) -> None:
+    rows = (
+        (
+            value or "(blank)",
+            len(own["cases"]),
+            _number(own["mean_dice"]),
+            _interval(own["mean_dice_interval"], own["patients"]),
+        )
+        for value, own in by["values"].items()
+    )
+    out.print()
+    _table((by["column"], "cases", "mean Dice", "95% interval"), rows, numeric=True)
 
 
 def print_result(result: "Result") -> None:
     if metrics := result.metrics:
-        rows: list[Sequence[object]] = [
-            (
-                name,
-                _number(own["dice"]["mean"]),
-                _interval(own["dice"]["interval"]),
-                _number(own["hd95_mm"]["mean"], 1),
-                *(own["outcomes"][outcome] for outcome in ("found", "missed", "spurious")),
-            )
-            for name, own in metrics["classes"].items()
-        ]
-        header = ("class", "Dice", "95% interval", "HD95 mm", "found", "missed", "spurious")
-        _table(header, rows, numeric=True)
+        _print_classes(metrics["classes"])
+        _print_lesions(metrics["classes"])
+        if "by" in metrics:
+            _print_breakdown(metrics["by"])
         mean_dice = _number(metrics["mean_dice"], 4)
         out.print(f"Mean Dice {mean_dice} on {_cases(len(metrics['cases']))}.")
     else:

@@ -1,7 +1,7 @@
 """From candidates to cases: what is excluded, what is faulty, and each case's group and split."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from segtrain.config import DataConfig
@@ -26,9 +26,9 @@ def select_cases(
     unlisted = [candidate.id for candidate in candidates if candidate.lacks == "row"]
     candidates = [candidate for candidate in candidates if candidate.lacks != "row"]
     for column in data.exclude:
-        _require_column("data.exclude", column, candidates)
+        require_column("data.exclude", column, candidates)
     if data.group:
-        _require_column("data.group", data.group, candidates)
+        require_column("data.group", data.group, candidates)
     kept, findings = _without_excluded(candidates, data.exclude)
     if unlisted:
         source = data.table.name if data.table else "dataset.json"
@@ -53,15 +53,15 @@ def select_cases(
     return cases, [*findings, *_shared_masks(cases), *_missing_class_files(cases, data)]
 
 
-def _value(candidate: Candidate, column: str) -> str | None:
+def column_value(candidate: Candidate | Case, column: str) -> str | None:
     if is_id_pattern(column):
         return group_in_id(column, candidate.id)
     key = field_key(column)
     return candidate.fields.get(key, candidate.id if key in ("id", "case") else None)
 
 
-def _require_column(setting: str, column: str, candidates: list[Candidate]) -> None:
-    if candidates and all(_value(candidate, column) is None for candidate in candidates):
+def require_column(setting: str, column: str, candidates: Sequence[Candidate | Case]) -> None:
+    if candidates and all(column_value(candidate, column) is None for candidate in candidates):
         known = dict.fromkeys(["id", *(key for c in candidates for key in c.fields)])
         raise InputError(
             f"{setting} names {column!r}, which is no column of a table and no field of a "
@@ -75,8 +75,8 @@ def _without_excluded(
     kept, findings = candidates, []
     for column, values in exclude.items():
         unwanted = set(values)
-        kept = [candidate for candidate in kept if _value(candidate, column) not in unwanted]
-        if idle := sorted(unwanted - {_value(candidate, column) for candidate in candidates}):
+        kept = [candidate for candidate in kept if column_value(candidate, column) not in unwanted]
+        if idle := sorted(unwanted - {column_value(candidate, column) for candidate in candidates}):
             message = f"data.exclude names the {column} {join_truncated(idle)}, which no case has."
             findings.append(Finding("warning", message, "Check the spelling and leading zeros."))
     if len(kept) < len(candidates):
@@ -106,7 +106,7 @@ def _errors(namesakes: list[Candidate], group: str | None) -> Iterator[Finding]:
     problems = list(first.problems)
     if (split := first.fields.get("split", "")).lower() not in _SPLITS:
         problems.append(f"its split is {split!r}, and not train, val or test")
-    if group and not _value(first, group) and not problems:
+    if group and not column_value(first, group) and not problems:
         problems.append(f"it has no {group} to group it by")
     place = f" ({first.place})" if first.place and first.place != first.id else ""
     for problem in problems:
@@ -119,7 +119,7 @@ def _case(candidate: Candidate, file_stem: str, group: str | None) -> Case:
         file_stem=file_stem,
         images=candidate.images,
         labels=candidate.labels,
-        group=(_value(candidate, group) if group else None) or candidate.id,
+        group=(column_value(candidate, group) if group else None) or candidate.id,
         split=_SPLITS[candidate.fields.get("split", "").lower()],
         fields=candidate.fields,
     )

@@ -1,8 +1,19 @@
 """`data.group` as a pattern, such as `{patient}_*`, that finds the patient in a case's id."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from segtrain.discovery.cases import Case
 from segtrain.discovery.patterns import FIELD, fields_in_name
+
+# Columns that can mean nothing else. `pt`, say, may be a PET scan or a tumour's stage.
+PATIENT_KEYS = ("patient", "patientid", "subject", "subjectid")
+
+
+def patients_of(cases: Sequence[Case]) -> dict[str, str | None]:
+    """Each case's group if they are grouped, or else its cell in a column of patients, if any."""
+    if any(case.group != case.id for case in cases):
+        return {case.id: case.group for case in cases}
+    return {case.id: next(filter(None, map(case.fields.get, PATIENT_KEYS)), None) for case in cases}
 
 
 def is_id_pattern(group: str) -> bool:

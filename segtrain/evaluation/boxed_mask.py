@@ -1,6 +1,5 @@
 """One class of a label map, cut down to its bounding box."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,18 +32,32 @@ class BoxedMask:
         core &= mask[1:-1, 1:-1, :-2] & mask[1:-1, 1:-1, 2:]
         return BoxedMask(self.box, mask & ~interior)
 
+    def changes(self, axis: int) -> "BoxedMask":
+        """The voxels that differ from the one before them along `axis`, to one past the box."""
+        box = list(self.box)
+        box[axis] = slice(box[axis].start, box[axis].stop + 1)
+        changes = np.zeros_like(self.inside, shape=[side.stop - side.start for side in box])
+        along, inside = changes.swapaxes(0, axis), self.inside.swapaxes(0, axis)
+        along[:-1] = inside
+        along[1:] ^= inside
+        return BoxedMask(tuple(box), changes)
 
-def class_masks(labels: LabelMap, truth: LabelMap | None = None) -> Iterator[BoxedMask | None]:
-    """Each class in turn, less the voxels that `truth` ignores. None if no voxel has the class."""
-    boxes = code_boxes(labels)
-    for is_member in labels.members.T:
-        codes = [code for code in boxes if is_member[code]]
+
+class ClassMasks:
+    """Cuts the classes of `labels` out on demand, less the voxels that `truth` ignores."""
+
+    def __init__(self, labels: LabelMap, truth: LabelMap | None = None) -> None:
+        self._labels, self._truth, self._boxes = labels, truth, code_boxes(labels)
+
+    def __getitem__(self, class_index: int) -> BoxedMask | None:
+        """None if no voxel has the class."""
+        is_member, truth = self._labels.members[:, class_index], self._truth
+        codes = [code for code in self._boxes if is_member[code]]
         if not codes:
-            yield None
-            continue
-        box = enclosing([boxes[code] for code in codes])
-        part = labels.codes[box]
+            return None
+        box = enclosing([self._boxes[code] for code in codes])
+        part = self._labels.codes[box]
         inside = part == codes[0] if len(codes) == 1 else look_up(is_member, part)
         if truth is not None and truth.ignored is not None:
             inside &= truth.codes[box] != truth.ignored
-        yield BoxedMask(box, inside) if inside.any() else None
+        return BoxedMask(box, inside) if inside.any() else None

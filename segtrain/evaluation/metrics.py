@@ -1,24 +1,27 @@
 """How well one predicted mask matches its reference. docs/metrics.md states the conventions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
 import numpy as np
 
-from segtrain.evaluation.boxed_mask import BoxedMask, class_masks
-from segtrain.evaluation.surfaces import surface_scores
+from segtrain.evaluation.boxed_mask import BoxedMask, ClassMasks
+from segtrain.evaluation.lesions import Lesions, match_lesions
+from segtrain.evaluation.surfaces import SURFACE_TOLERANCE_MM, surface_scores
 from segtrain.geometry import Grid
 from segtrain.labels import CHUNK_VOXELS, LabelMap
 
-Outcome = Literal["found", "missed", "spurious", "absent"]
+# In both masks, touching or not; only in the reference; only in the prediction; or in neither.
+# It is unknown if nobody drew the class in this case.
+Outcome = Literal["found", "missed", "spurious", "absent", "unknown"]
 
 
 @dataclass(frozen=True)
 class ClassScore:
     """One class in one case. None is undefined, and takes no part in a mean."""
 
-    outcome: Outcome  # in both masks, only the reference, only the prediction, or neither
+    outcome: Outcome
     dice: float | None = None
     iou: float | None = None
     precision: float | None = None
@@ -28,6 +31,18 @@ class ClassScore:
     truth_ml: float = 0.0
     predicted_ml: float = 0.0
     volume_error_ml: float | None = None  # unsigned, so that errors do not cancel in a mean
+    lesions: Lesions = field(default_factory=Lesions)
+
+    @property
+    def is_scored(self) -> bool:
+        return self.outcome not in ("absent", "unknown")
+
+    @property
+    def failure(self) -> str | None:
+        """In the report's words, why the masks share no voxel."""
+        if self.outcome == "found":
+            return None if self.dice else "no overlap"
+        return self.outcome if self.is_scored else None
 
 
 @dataclass(frozen=True)
@@ -35,11 +50,27 @@ class CaseScore:
     case: str
     group: str
     classes: tuple[ClassScore, ...]
+    patient: str | None = None  # where the data says
+
+    @property
+    def unit(self) -> str:
+        """What an interval resamples whole: the case itself, unless more is known."""
+        return self.patient or self.group
 
     @property
     def mean_dice(self) -> float | None:
         scores = [score.dice for score in self.classes if score.dice is not None]
         return fmean(scores) if scores else None
+
+    @property
+    def lesions(self) -> Lesions:
+        return sum((score.lesions for score in self.classes), Lesions())
+
+    @property
+    def worst_first(self) -> list[int]:
+        """The classes that were scored, from the lowest Dice."""
+        scored = [index for index, score in enumerate(self.classes) if score.is_scored]
+        return sorted(scored, key=lambda index: self.classes[index].dice or 0)
 
 
 @dataclass(frozen=True)
@@ -61,22 +92,29 @@ def dice_scores(predicted: LabelMap, truth: LabelMap) -> tuple[float | None, ...
     return tuple(overlap.dice for overlap in _overlaps(predicted, truth))
 
 
-def score_classes(predicted: LabelMap, truth: LabelMap) -> tuple[ClassScore, ...]:
+def score_classes(
+    predicted: LabelMap, truth: LabelMap, tolerance_mm: float = SURFACE_TOLERANCE_MM
+) -> tuple[ClassScore, ...]:
     """Every metric for each class. Voxels that `truth` ignores are taken out of both masks."""
     overlaps = _overlaps(predicted, truth)
-    masks = zip(class_masks(predicted, truth), class_masks(truth), strict=True)
+    ours, theirs = ClassMasks(predicted, truth), ClassMasks(truth)
     return tuple(
-        _score(overlap, *pair, truth.grid) for overlap, pair in zip(overlaps, masks, strict=True)
+        _score(overlap, ours[index], theirs[index], truth.grid, tolerance_mm)
+        for index, overlap in enumerate(overlaps)
     )
 
 
 def _score(
-    overlap: _Overlap, predicted: BoxedMask | None, truth: BoxedMask | None, grid: Grid
+    overlap: _Overlap,
+    predicted: BoxedMask | None,
+    truth: BoxedMask | None,
+    grid: Grid,
+    tolerance_mm: float,
 ) -> ClassScore:
     outcome: Outcome
     if predicted and truth:
         outcome = "found"
-        hd95_mm, surface_dice = surface_scores(predicted, truth, grid)
+        hd95_mm, surface_dice = surface_scores(predicted, truth, grid, tolerance_mm)
     elif predicted or truth:
         outcome = "missed" if truth else "spurious"
         hd95_mm, surface_dice = _diagonal_mm(grid), 0.0
@@ -94,6 +132,7 @@ def _score(
         truth_ml=overlap.truth * grid.voxel_ml,
         predicted_ml=overlap.predicted * grid.voxel_ml,
         volume_error_ml=abs(overlap.predicted - overlap.truth) * grid.voxel_ml,
+        lesions=match_lesions(predicted, truth, grid),
     )
 
 

@@ -1,21 +1,30 @@
-"""report.html: one file, with no script and no network, that says how good a model is."""
+"""report.html: one file, with no use of the network, that says how good a model is."""
 
 import base64
-import io
+import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from segtrain.evaluation.figures.curves import HistoryRows, draw_curves, run_colour
-from segtrain.evaluation.figures.panels import class_colour, draw_panel
-from segtrain.evaluation.figures.views import Cut, Views
-from segtrain.evaluation.metrics import CaseScore
-from segtrain.evaluation.summary import Summary
-from segtrain.evaluation.surfaces import SURFACE_TOLERANCE_MM
+from segtrain.evaluation.figures.curves import HistoryRows, draw_curves
+from segtrain.evaluation.figures.volumes import VolumePlot, plot_volumes
+from segtrain.evaluation.lesions import LEAST_IOU, Lesions
+from segtrain.evaluation.metrics import CaseScore, ClassScore
+from segtrain.evaluation.pages import UNDEFINED, format_amount, format_score, render
+from segtrain.evaluation.summary import FEW_PATIENTS, Summary
 from segtrain.files import write_text
 
-PANEL_PIXELS = 480
-UNDEFINED = "\N{EN DASH}"
+CLASS_COLUMNS = (
+    "Dice",
+    "Surface Dice",
+    "HD95 (mm)",
+    "Reference volume (ml)",
+    "Predicted volume (ml)",
+    "Lesions found",
+    "Lesions missed",
+    "Lesions spurious",
+    "Note",
+)
 
 
 @dataclass(frozen=True)
@@ -23,57 +32,65 @@ class Report:
     title: str
     summary: Summary | None  # None when nothing was held out
     unfiltered: Summary | None  # the scores before stray components were removed
-    examples: Sequence[tuple[str, CaseScore, Views]]  # role: Worst, Median or Best
+    # Worst, Median or Best; the case; and the picture of its worst class.
+    examples: Sequence[tuple[str, CaseScore, str]]
     histories: Mapping[str, HistoryRows]  # by run or fold
     decisions: Sequence[tuple[str, str, str]]  # setting, value, reason
     warnings: Sequence[str]
     facts: Sequence[tuple[str, str]]
+    pictures: Mapping[str, Mapping[int, str]] = field(default_factory=dict)  # by case and class
 
 
 def write_report(path: Path, report: Report) -> None:
-    import jinja2
-
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("segtrain.evaluation"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "score": _score,
-        "amount": _amount,
-        "panel_uri": _panel_uri,
-        "class_colour": lambda index: f"#{bytes(class_colour(index)).hex()}",
-        "run_colour": run_colour,
-    }
     curves = draw_curves(list(report.histories.values()))
-    page = environment.get_template("report.html.j2").render(
+    script = render("cases.js.j2")
+    page = render(
+        "report.html.j2",
         **vars(report),
-        curves_uri=curves and _data_uri("image/svg+xml", curves),
-        tolerance_mm=SURFACE_TOLERANCE_MM,
+        **(_about_scores(report.summary) if report.summary else {}),
+        curves_uri=curves and f"data:image/svg+xml;base64,{_base64(curves)}",
+        script=script,
+        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
     )
     # A file name that is not valid Unicode must not cost the user the report.
     write_text(path, page.encode(errors="replace").decode())
 
 
-def _score(value: float | None) -> str:
-    return UNDEFINED if value is None else f"{value:.3f}"
+def _about_scores(summary: Summary) -> dict[str, object]:
+    scattered = {name: own for name, own in summary.classes.items() if own.has_several_pieces}
+    return {
+        "names": list(summary.classes),
+        "scattered": scattered,
+        "whole": [own for name, own in summary.classes.items() if name not in scattered],
+        "lesions": sum((own.lesions for own in scattered.values()), Lesions()),
+        "least_iou": LEAST_IOU,
+        "few_patients": FEW_PATIENTS,
+        "volume_plots": _volume_plots(summary),
+        "class_columns": CLASS_COLUMNS,
+        "cells": [["|".join(_cells(score)) for score in case.classes] for case in summary.cases],
+    }
 
 
-def _amount(value: float | None) -> str:
-    """Millimetres or millilitres, to about three figures."""
-    if value is None:
-        return UNDEFINED
-    decimals = 0 if value >= 100 else 1 if value >= 10 else 3 if 0 < value < 0.1 else 2
-    return f"{value:,.{decimals}f}"
+def _volume_plots(summary: Summary) -> dict[str, VolumePlot]:
+    plots = {
+        name: plot_volumes([case.classes[index] for case in summary.cases], own.agreement)
+        for index, (name, own) in enumerate(summary.classes.items())
+    }
+    return {name: plot for name, plot in plots.items() if plot}
 
 
-def _panel_uri(cut: Cut) -> str:
-    png = io.BytesIO()
-    draw_panel(cut, PANEL_PIXELS).save(png, "PNG")
-    return _data_uri("image/png", png.getvalue())
+def _cells(score: ClassScore) -> list[str]:
+    """What one class of one case shows under `CLASS_COLUMNS`."""
+    if not score.is_scored:
+        note = "not drawn" if score.outcome == "unknown" else score.outcome
+        return [UNDEFINED] * (len(CLASS_COLUMNS) - 1) + [note]
+    return [
+        *map(format_score, (score.dice, score.surface_dice)),
+        *map(format_amount, (score.hd95_mm, score.truth_ml, score.predicted_ml)),
+        *map(str, (score.lesions.found, score.lesions.missed, score.lesions.spurious)),
+        score.failure or "",
+    ]
 
 
-def _data_uri(media_type: str, content: bytes) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()

@@ -4,20 +4,28 @@ import csv
 import io
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from segtrain.evaluation.agreement import Agreement, volume_agreement
+from segtrain.evaluation.lesions import Lesions
 from segtrain.evaluation.metrics import CaseScore, ClassScore, Outcome
 from segtrain.evaluation.surfaces import SURFACE_TOLERANCE_MM
 from segtrain.files import write_text
 
 FORMAT_VERSION = 1
 RESAMPLES = 2000
-METRICS = tuple(field.name for field in fields(ClassScore) if field.name != "outcome")
+# A percentile interval from fewer groups than this covers the true mean well under 95% of the time.
+FEW_PATIENTS = 10
+METRICS = tuple(f.name for f in fields(ClassScore) if f.name not in ("outcome", "lesions"))
+OUTCOMES = tuple(outcome for outcome in get_args(Outcome) if outcome != "unknown")
+# A class comes in several pieces if its references average this many. One organ in fifty may have
+# a loose voxel, which does not make it a scatter of lesions.
+SEVERAL_PIECES = 1.1
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 Floats = NDArray[np.float64]
@@ -33,12 +41,42 @@ class Estimate:
 
 @dataclass(frozen=True)
 class ClassSummary:
-    outcomes: Mapping[Outcome, int]  # cases
+    outcomes: Mapping[Outcome, int]  # cases, less those in which the class was not drawn
     metrics: Mapping[str, Estimate]  # by the names of ClassScore's fields
+    cases: int  # that were scored
+    patients: int  # the groups of those cases
+    no_overlap: int  # cases that are `found`, though the masks share no voxel
+    lesions: Lesions
+    lesion_f1: Estimate
+    agreement: Agreement
+
+    @property
+    def labelled(self) -> int:
+        """The cases whose reference has the class."""
+        return self.outcomes["found"] + self.outcomes["missed"]
+
+    @property
+    def overlapping(self) -> int:
+        return self.outcomes["found"] - self.no_overlap
+
+    @property
+    def has_several_pieces(self) -> bool:
+        pieces = self.lesions.found + self.lesions.missed
+        return self.labelled > 0 and pieces / self.labelled >= SEVERAL_PIECES
 
     def to_json(self) -> dict[str, Any]:
-        metrics = {name: asdict(estimate) for name, estimate in self.metrics.items()}
-        return {"outcomes": dict(self.outcomes), **metrics}
+        return {
+            "cases": self.cases,
+            "patients": self.patients,
+            "outcomes": dict(self.outcomes),
+            "no_overlap": self.no_overlap,
+            **{name: asdict(estimate) for name, estimate in self.metrics.items()},
+            "volume_agreement_ml": asdict(self.agreement),
+            "several_pieces": self.has_several_pieces,
+            "lesions": self.lesions.to_json(),
+            "lesion_f1_interval": self.lesion_f1.interval,
+            "lesions_by_size": self.lesions.by_size(),
+        }
 
 
 @dataclass(frozen=True)
@@ -49,27 +87,59 @@ class Summary:
     mean_dice_interval: tuple[float, float] | None
     classes: Mapping[str, ClassSummary]
     cases: tuple[CaseScore, ...]
+    tolerance_mm: float = SURFACE_TOLERANCE_MM
+    by: "Breakdown | None" = None
 
     @property
     def group_count(self) -> int:
-        return len({case.group for case in self.cases})
+        return len({case.unit for case in self.cases})
 
-    def to_json(self) -> dict[str, Any]:
+    @property
+    def patients(self) -> int:
+        """The groups in which anything was scored."""
+        return len({case.unit for case in self.cases if case.mean_dice is not None})
+
+    def means_to_json(self) -> dict[str, Any]:
         return {
             "mean_dice": self.mean_dice,
             "mean_dice_interval": self.mean_dice_interval,
-            "surface_tolerance_mm": SURFACE_TOLERANCE_MM,
+            "patients": self.patients,
             "classes": {name: summary.to_json() for name, summary in self.classes.items()},
-            "cases": [
-                {
-                    "case": case.case,
-                    "group": case.group,
-                    "mean_dice": case.mean_dice,
-                    "classes": dict(zip(self.classes, map(asdict, case.classes), strict=True)),
-                }
-                for case in self.cases
-            ],
         }
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "surface_tolerance_mm": self.tolerance_mm,
+            **self.means_to_json(),
+            **({"by": self.by.to_json()} if self.by else {}),
+            "cases": [_case_to_json(case, list(self.classes)) for case in self.cases],
+        }
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """The cases, summarised apart for each value of a column of their table."""
+
+    column: str
+    values: Mapping[str, str]  # by case
+    summaries: Mapping[str, Summary]  # by value
+
+    def to_json(self) -> dict[str, Any]:
+        values = {
+            value: {"cases": [case.case for case in summary.cases], **summary.means_to_json()}
+            for value, summary in self.summaries.items()
+        }
+        return {"column": self.column, "values": values}
+
+
+def _case_to_json(case: CaseScore, class_names: Sequence[str]) -> dict[str, Any]:
+    classes = {
+        name: {**vars(score), "lesions": score.lesions.to_json()}
+        for name, score in zip(class_names, case.classes, strict=True)
+        if score.outcome != "unknown"
+    }
+    names = {"case": case.case, "group": case.group, "patient": case.patient}
+    return {**names, "mean_dice": case.mean_dice, "classes": classes}
 
 
 def summarise(scores: Sequence[CaseScore], class_names: Sequence[str], seed: int = 0) -> Summary:
@@ -78,17 +148,21 @@ def summarise(scores: Sequence[CaseScore], class_names: Sequence[str], seed: int
     means = _ratio(sums.sum(axis=0), counts.sum(axis=0))
     weights = _bootstrap_weights(len(sums), seed)
     resampled = _ratio(np.tensordot(weights, sums, 1), np.tensordot(weights, counts, 1))
+    dice = METRICS.index("dice")
     classes = {}
     for c, name in enumerate(class_names):
-        outcomes = [case.classes[c].outcome for case in scores]
+        own = [case.classes[c] for case in scores]
+        *estimates, lesion_f1 = map(_estimate, means[c], resampled[:, c].T, counts[:, c].T)
         classes[name] = ClassSummary(
-            {outcome: outcomes.count(outcome) for outcome in get_args(Outcome)},
-            {
-                metric: _estimate(means[c, m], resampled[:, c, m], counts[:, c, m])
-                for m, metric in enumerate(METRICS)
-            },
+            outcomes={kind: sum(s.outcome == kind for s in own) for kind in OUTCOMES},
+            metrics=dict(zip(METRICS, estimates, strict=True)),
+            cases=sum(score.is_scored for score in own),
+            patients=int(np.count_nonzero(counts[:, c, dice])),
+            no_overlap=sum(score.outcome == "found" and not score.dice for score in own),
+            lesions=sum((score.lesions for score in own), Lesions()),
+            lesion_f1=lesion_f1,
+            agreement=volume_agreement(own),
         )
-    dice = METRICS.index("dice")
     overall = _estimate(
         _mean_of_defined(means[:, dice]),
         _mean_of_defined(resampled[..., dice]),
@@ -97,15 +171,29 @@ def summarise(scores: Sequence[CaseScore], class_names: Sequence[str], seed: int
     return Summary(overall.mean, overall.interval, classes, tuple(scores))
 
 
+def break_down(summary: Summary, column: str, values: Mapping[str, str]) -> Breakdown:
+    """`values` gives each case's cell in `column`."""
+    cases: dict[str, list[CaseScore]] = {value: [] for value in sorted(set(values.values()))}
+    for case in summary.cases:
+        cases[values[case.case]].append(case)
+    summaries = {value: summarise(own, list(summary.classes)) for value, own in cases.items()}
+    return Breakdown(column, values, summaries)
+
+
 def _totals_by_group(scores: Sequence[CaseScore], class_count: int) -> tuple[Floats, Floats]:
-    """The sum and the number of the defined values, each (group, class, metric)."""
-    rows = {group: row for row, group in enumerate(sorted({case.group for case in scores}))}
-    sums, counts = np.zeros((2, len(rows), class_count, len(METRICS)))
+    """The sum and the number of the defined values, each (group, class, metric).
+
+    After the metrics comes the lesions' F1, which is such a ratio of two sums too.
+    """
+    rows = {group: row for row, group in enumerate(sorted({case.unit for case in scores}))}
+    sums, counts = np.zeros((2, len(rows), class_count, len(METRICS) + 1))
     for case in scores:
         values = np.array([[getattr(s, name) for name in METRICS] for s in case.classes], float)
-        values[[score.outcome == "absent" for score in case.classes]] = np.nan
-        sums[rows[case.group]] += np.nan_to_num(values)
-        counts[rows[case.group]] += ~np.isnan(values)
+        values[[not score.is_scored for score in case.classes]] = np.nan
+        paired = np.array([2 * score.lesions.found for score in case.classes])
+        unpaired = [score.lesions.missed + score.lesions.spurious for score in case.classes]
+        sums[rows[case.unit]] += np.column_stack([np.nan_to_num(values), paired])
+        counts[rows[case.unit]] += np.column_stack([~np.isnan(values), paired + unpaired])
     return sums, counts
 
 
@@ -146,10 +234,17 @@ def write_results(folder: Path, summary: Summary, extra: Mapping[str, Any] = {})
 def _cases_csv(summary: Summary) -> str:
     text = io.StringIO()
     table = csv.writer(text)
-    table.writerow(["case", "group", "class", "outcome", *METRICS])
+    lesions = [f"lesions_{name}" for name in Lesions().to_json()]
+    header = ["case", "group", "class", "outcome", *METRICS, *lesions]
+    table.writerow([*header, "by"] if summary.by else header)
     for case in summary.cases:
+        by = [_as_text(summary.by.values[case.case])] if summary.by else []
         for name, score in zip(summary.classes, case.classes, strict=True):
-            table.writerow([*map(_as_text, (case.case, case.group, name)), *astuple(score)])
+            if score.outcome != "unknown":
+                names = map(_as_text, (case.case, case.group, name))
+                values = (getattr(score, metric) for metric in METRICS)
+                counts = score.lesions.to_json().values()
+                table.writerow([*names, score.outcome, *values, *counts, *by])
     # A file name need not be valid Unicode. metrics.json keeps such a name exactly.
     return text.getvalue().encode(errors="replace").decode()
 

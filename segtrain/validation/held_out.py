@@ -17,6 +17,7 @@ from segtrain.model.modelfile import Model, read_model, write_model
 from segtrain.runs.budget import Budget
 from segtrain.runs.folder import Run
 from segtrain.runs.resuming import stored_config
+from segtrain.validation.options import DEFAULT_OPTIONS, ScoreOptions
 from segtrain.validation.reporting import Result, publish
 from segtrain.validation.scoring import CaseScorer, Predict, Scores
 
@@ -55,6 +56,7 @@ def validate_run(
     *,
     preview: bool = False,
     unwritten: Model | None = None,
+    options: ScoreOptions = DEFAULT_OPTIONS,
 ) -> Result:
     """Predict each held-out case with the model that did not train on it, and score them all.
 
@@ -70,7 +72,7 @@ def validate_run(
             loaded[part] = make_segmenter([unwritten or read_model(part.model)])
         return loaded[part].segment(scan.volume)
 
-    return _validate(run, folder, predict, log, preview, unwritten is not None, unwritten)
+    return _validate(run, folder, predict, log, preview, unwritten is not None, unwritten, options)
 
 
 def warn_of_trained_on(seen: Sequence[str], count: int, on_event: OnEvent) -> None:
@@ -115,6 +117,7 @@ def _validate(
     preview: bool,
     choose_filter: bool,
     unwritten: Model | None = None,
+    options: ScoreOptions = DEFAULT_OPTIONS,
 ) -> Result:
     plans, trained_on = {}, {}
     parts = [run] if unwritten else _finished(run)
@@ -125,7 +128,7 @@ def _validate(
         plans[part], trained_on[part] = model.plan, model.trained_on
     plan, cases, owners = next(iter(plans.values())), held_out_cases(run, parts), _owners(parts)
     align, file_reading = stored_config(run).data.align, plan.preprocessing.reading
-    scorer = CaseScorer(plan.labelling, align, folder, log, preview, file_reading)
+    scorer = CaseScorer(plan.labelling, align, folder, log, preview, file_reading, options)
     largest_only = () if choose_filter else plan.largest_component_only
     scores: Scores | None = None
     seen = []

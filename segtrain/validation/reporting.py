@@ -1,12 +1,12 @@
 """Writes a validation folder's metrics and report, and says what they hold."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from segtrain.evaluation.report import Report, write_report
-from segtrain.evaluation.summary import Summary, summarise, write_results
+from segtrain.evaluation.summary import Summary, break_down, summarise, write_results
 from segtrain.events import WarningEvent, WarningLog
 from segtrain.runs.folder import Run
 from segtrain.runs.history import read_history
@@ -40,7 +40,7 @@ def publish(
     Of the `filtered` classes, only the largest component was kept.
     """
     folder, names = scorer.folder, scorer.labelling.names
-    summary = summarise(scores.final, names) if scores else None
+    summary = _summarise(scorer, scores) if scores else None
     unfiltered = summarise(scores.unfiltered, names) if scores and scores.unfiltered else None
     if summary:
         _warn_of_missed_classes(summary, scorer.log)
@@ -60,6 +60,7 @@ def publish(
         decisions=[(d.setting, d.value, d.reason) for d in decisions],
         warnings=list(dict.fromkeys([*earlier, *scorer.log.warnings])),
         facts=list(_facts(statuses, largest_only)),
+        pictures=scores.pictures if scores else {},
     )
     write_report(folder / "report.html", report)
     extra: dict[str, Any] = {"largest_component_only": largest_only}
@@ -68,10 +69,16 @@ def publish(
     return Result(run, folder, write_results(folder, summary, extra) if summary else None)
 
 
+def _summarise(scorer: CaseScorer, scores: Scores) -> Summary:
+    summary, options = summarise(scores.final, scorer.labelling.names), scorer.options
+    by = break_down(summary, options.by, options.values_of(scores.cases)) if options.by else None
+    return replace(summary, tolerance_mm=options.tolerance_mm, by=by)
+
+
 def _warn_of_missed_classes(summary: Summary, log: WarningLog) -> None:
-    outcomes = {name: own.outcomes for name, own in summary.classes.items()}
-    if missed := [name for name, own in outcomes.items() if own["missed"] and not own["found"]]:
-        is_empty = not any(own["found"] or own["spurious"] for own in outcomes.values())
+    classes = summary.classes
+    if missed := [name for name, own in classes.items() if own.labelled and not own.overlapping]:
+        is_empty = not any(own.metrics["predicted_ml"].mean for own in classes.values())
         what = "predicts only background" if is_empty else f"never finds {', '.join(missed)}"
         remedy = "Look at the masks with `segtrain check`, or train longer."
         log(WarningEvent(f"The model {what}. {remedy}"))

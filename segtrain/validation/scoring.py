@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segtrain.dataset.images import read_image
 from segtrain.dataset.regions import MaskReading, read_regions
 from segtrain.discovery.cases import Case, LabelFiles
+from segtrain.discovery.grouping import patients_of
 from segtrain.errors import InputError, join_truncated
-from segtrain.evaluation.figures import Views, cut_views, write_preview
+from segtrain.evaluation.figures import cut_views, write_preview
 from segtrain.evaluation.metrics import CaseScore, dice_scores, score_classes
+from segtrain.evaluation.pictures import Gallery, draw_class
 from segtrain.events import Progress, WarningLog
 from segtrain.files import staged
 from segtrain.inference.components import classes_that_gain, keep_largest
@@ -20,6 +22,7 @@ from segtrain.io.names import dicom_labels
 from segtrain.labels import LabelMap
 from segtrain.plan import TRUE_READING, Align, FileReading, Labelling
 from segtrain.threads import map_ahead
+from segtrain.validation.options import DEFAULT_OPTIONS, ScoreOptions
 
 Predict = Callable[[Case, Scan], LabelMap]
 LoadedCase = tuple[Case, Scan, LabelMap]  # with its reference mask
@@ -54,6 +57,7 @@ class Scores:
     final: list[CaseScore]
     unfiltered: list[CaseScore]  # before stray components were removed, if any class's were
     would_gain: tuple[int, ...]  # the classes that removing them would help
+    pictures: dict[str, dict[int, str]] = field(default_factory=dict)  # by case and class
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ class CaseScorer:
     log: WarningLog
     preview: bool = False
     file_reading: FileReading = TRUE_READING  # for the images: that of the model which sees them
+    options: ScoreOptions = DEFAULT_OPTIONS
 
     def score(
         self,
@@ -83,14 +88,18 @@ class CaseScorer:
         so their files reach the folder only then.
         """
         final, unfiltered, tried = [], [], []
+        patients, gallery = patients_of(cases), Gallery(len(cases))
         with staged(self.folder) if loaded else nullcontext(self.folder) as folder:
             loaded = loaded or map_ahead(self._load, cases, 1)
             for done, (case, scan, truth) in enumerate(loaded, start=1):
                 raw = predict(case, scan)
                 labels = keep_largest(raw, largest_only)
-                final.append(CaseScore(case.id, case.group, score_classes(labels, truth)))
+                classes = score_classes(labels, truth, self.options.tolerance_mm)
+                final.append(score := CaseScore(case.id, case.group, classes, patients[case.id]))
+                gallery.add(score, scan.volume, truth, labels)
                 if largest_only:
-                    unfiltered.append(CaseScore(case.id, case.group, score_classes(raw, truth)))
+                    classes = score_classes(raw, truth, self.options.tolerance_mm)
+                    unfiltered.append(replace(score, classes=classes))
                 if try_filter:
                     every_class = range(len(self.labelling.classes))
                     tried.append(dice_scores(keep_largest(raw, every_class), truth))
@@ -105,7 +114,8 @@ class CaseScorer:
                     write_mark(path, "validate")
                 self.log(Progress("Validating", done, len(cases)))
         dices = [[score.dice for score in case.classes] for case in final]
-        return Scores(cases, final, unfiltered, classes_that_gain(dices, tried) if tried else ())
+        would_gain = classes_that_gain(dices, tried) if tried else ()
+        return Scores(cases, final, unfiltered, would_gain, gallery.pictures)
 
     def saved(self, case: Case, scan: Scan) -> LabelMap:
         """The mask that `score` saved."""
@@ -127,7 +137,7 @@ class CaseScorer:
             if self.preview:
                 yield _preview_path(self.folder, case)
 
-    def examples(self, scores: Scores, predict: Predict) -> list[tuple[str, CaseScore, Views]]:
+    def examples(self, scores: Scores, predict: Predict) -> list[tuple[str, CaseScore, str]]:
         """The worst, the median and the best case, or as many of them as differ."""
         pairs = zip(scores.cases, scores.final, strict=True)
         scored = [(case, score) for case, score in pairs if score.mean_dice is not None]
@@ -135,9 +145,9 @@ class CaseScorer:
         roles = {len(scored) // 2: "Median", len(scored) - 1: "Best", 0: "Worst"} if scored else {}
         examples = []
         for place, role in sorted(roles.items()):
-            case, scan, truth = self._load(scored[place][0])
-            views = cut_views(scan.volume, truth, predict(case, scan))
-            examples.append((role, scored[place][1], views))
+            (case, scan, truth), score = self._load(scored[place][0]), scored[place][1]
+            picture = draw_class(scan.volume, truth, predict(case, scan), score.worst_first[0])
+            examples.append((role, score, picture))
         return examples
 
     def _load(self, case: Case) -> LoadedCase:

@@ -9,6 +9,7 @@ from segtrain.dataset.dataset_stats import new_file_reading
 from segtrain.discovery.cases import Case
 from segtrain.discovery.predictions import find_predictions
 from segtrain.errors import Finding, InputError
+from segtrain.evaluation.surfaces import SURFACE_TOLERANCE_MM
 from segtrain.events import OnEvent, WarningLog, announce, log_event
 from segtrain.files import check_folder, safe_name
 from segtrain.inference.predictor import load_models, open_device
@@ -20,6 +21,7 @@ from segtrain.plan import TRUE_READING
 from segtrain.runs.folder import Run, find_run
 from segtrain.runs.resuming import stored_config
 from segtrain.validation.held_out import held_out_cases, validate_run
+from segtrain.validation.options import ScoreOptions
 from segtrain.validation.other_data import read_other_data
 from segtrain.validation.reporting import Result, publish
 from segtrain.validation.results_folder import ResultsFolder
@@ -32,6 +34,8 @@ def validate(
     output: str | Path | None = None,
     *,
     predictions: str | Path | None = None,
+    by: str | None = None,
+    tolerance: float = SURFACE_TOLERANCE_MM,
     preview: bool = False,
     device: str = "auto",
     precision: str = "auto",
@@ -42,8 +46,9 @@ def validate(
 
     The cases are those that `run` held out, or those of `data` (a config or a folder; its `test`
     rows if it has any). With `predictions`, the masks in that folder are scored and no model runs.
+    `by` names a column whose values are also scored apart. `tolerance` is surface Dice's, in mm.
     """
-    log = WarningLog(on_event)
+    log, options = WarningLog(on_event), ScoreOptions(tolerance, by)
     config = data if data is None or isinstance(data, Config) else load_config(data)
     path = None if predictions and config and run is None else find_run(run, log)
     models = load_models(path, log) if path else []
@@ -62,7 +67,8 @@ def validate(
         assert path is not None
         cases, labelling, loaded = _own_cases(path), models[0].plan.labelling, None
         config = stored_config(Run(path))
-    scorer = CaseScorer(labelling, config.data.align, folder, log, preview, file_reading)
+    options.values_of(cases)  # A mistyped column is refused before anything is predicted.
+    scorer = CaseScorer(labelling, config.data.align, folder, log, preview, file_reading, options)
     masks = Path(predictions).expanduser() if predictions else None
     if not masks:
         _refuse_writing_over(folder, cases)
@@ -82,7 +88,9 @@ def validate(
     if data is None:
         # With another folder for the results, the run is only read, and may be read-only.
         with Run(path).locked(log) if folder.resolve().parent == path.resolve() else nullcontext():
-            result = validate_run(Run(path), scorer.folder, make_segmenter, log, preview=preview)
+            result = validate_run(
+                Run(path), scorer.folder, make_segmenter, log, preview=preview, options=options
+            )
         return result if is_runs_own else results.marked(result)
     segmenter = make_segmenter(models)
     largest_only = segmenter.largest_component_only

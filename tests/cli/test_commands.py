@@ -136,7 +136,7 @@ def test_names_stay_text_and_progress_is_plain_lines(tmp_path, capsys):
     assert not set(printed.err + printed.out) & set("\x1b\r")
     report = (folder / "report.html").read_text("utf-8")
     assert "&lt;script&gt;alert(1)" in report
-    assert not re.search("<script|<img src=x", report)
+    assert not re.search("<script>alert|<img src=x", report)
     with (folder / "cases.csv").open(newline="") as file:
         cells = {cell for row in csv.reader(file) for cell in row}
     assert {"'=SUM(A1)", "'=1+1", ids[1]} <= cells

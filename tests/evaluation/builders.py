@@ -1,5 +1,6 @@
 import numpy as np
 
+from segtrain.evaluation.lesions import Lesions
 from segtrain.evaluation.metrics import CaseScore, ClassScore
 from segtrain.geometry import Grid
 from segtrain.labels import LabelMap
@@ -24,14 +25,19 @@ def voxels(shape, *indices):
 
 
 def case_score(case, *dice, group=None):
-    """A class a Dice value: None is absent and 0 is missed."""
+    """A class a Dice value: None is absent and 0 is missed. Or a whole ClassScore."""
 
     def score(d):
+        if isinstance(d, ClassScore):
+            return d
         if d is None:
             return ClassScore("absent")
         overlap = {"dice": d, "iou": d / (2 - d), "precision": d, "recall": d}
         volumes = {"truth_ml": 4, "predicted_ml": 3, "volume_error_ml": 1}
         outcome = "found" if d else "missed"
-        return ClassScore(outcome, hd95_mm=9 - d, surface_dice=d, **overlap, **volumes)
+        lesions = Lesions((0, 0, 0, int(d > 0)), (0, 0, 0, int(d == 0)))
+        return ClassScore(
+            outcome, hd95_mm=9 - d, surface_dice=d, lesions=lesions, **overlap, **volumes
+        )
 
     return CaseScore(case, group or case, tuple(map(score, dice)))

@@ -1,6 +1,6 @@
 import math
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import nibabel
 import numpy as np
@@ -11,6 +11,7 @@ from scipy import ndimage
 
 from segtrain.evaluation import metrics, surfaces
 from segtrain.evaluation.metrics import ClassScore, dice_scores, score_classes
+from segtrain.evaluation.summary import METRICS
 from segtrain.geometry import Grid, Orientation
 from segtrain.labels import LabelMap
 from tests.evaluation.builders import case_score, grid_of, label_map, voxels
@@ -65,13 +66,17 @@ def perturbed(labels):
     return replace(labels, codes=codes)
 
 
-def score_one(predicted, truth):
+def numbers(score):
+    return {name: getattr(score, name) for name in ("outcome", *METRICS)}
+
+
+def score_one(predicted, truth, tolerance_mm=2):
     maps = (label_map(voxels(SHAPE, *at), spacing_mm=SPACING_MM) for at in (predicted, truth))
-    return asdict(score_classes(*maps)[0])
+    return numbers(score_classes(*maps, tolerance_mm)[0])
 
 
 def on_paper(*values):
-    return pytest.approx(asdict(ClassScore(*values)))
+    return pytest.approx(numbers(ClassScore(*values)))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning:monai")
@@ -132,6 +137,15 @@ def test_two_voxels_apart(voxel, distance_mm, surface_dice):
     assert score_one([voxel], [(0, 0, 0)]) == expected
 
 
+@pytest.mark.parametrize(
+    ("tolerance_mm", "expected"), [(0, 2 / 4), (2.9, 2 / 4), (3, 3 / 4), (6, 1)]
+)
+def test_the_tolerance_decides_what_is_near(tolerance_mm, expected):
+    # The reference's voxel is hit, and the other two that are predicted lie 3 and 6 mm from it.
+    predicted = [(0, 0, 0), (0, 0, 1), (0, 0, 2)]
+    assert score_one(predicted, [(0, 0, 0)], tolerance_mm)["surface_dice"] == expected
+
+
 def test_one_voxel_too_many():
     # The predicted voxels lie 0 and 6 mm away, and the 95th percentile of those is 5.7.
     expected = on_paper("found", 2 / 3, 1 / 2, 1 / 2, 1, 5.7, 2 / 3, 0.006, 0.012, 0.006)
@@ -160,7 +174,7 @@ def test_what_is_predicted_on_ignored_voxels_changes_nothing():
 @given(st.permutations(range(3)), st.sets(st.integers(0, 2)))
 def test_axis_order_strides_and_chunks_do_not_matter(order, flipped):
     predicted, truth = (label_map(blobs(seed), 2, SPACING_MM) for seed in (0, 1))
-    expected = [pytest.approx(asdict(score)) for score in score_classes(predicted, truth)]
+    expected = [pytest.approx(numbers(score)) for score in score_classes(predicted, truth)]
     turn = Orientation(tuple(order), tuple(flipped))
     grid = turn.apply_to_grid(truth.grid)
     with pytest.MonkeyPatch.context() as patch:
@@ -169,7 +183,7 @@ def test_axis_order_strides_and_chunks_do_not_matter(order, flipped):
             label_map(turn.apply(predicted.codes), 2, grid=grid),
             label_map(turn.apply(truth.codes).copy(order="F"), 2, grid=grid),
         )
-    assert [asdict(score) for score in scores] == expected
+    assert [numbers(score) for score in scores] == expected
 
 
 def test_masks_on_different_grids_are_not_compared():
@@ -191,7 +205,8 @@ def test_estimating_distances_by_cell_changes_no_score(seed, noise, shear):
     codes[3:17, 5:22, 2:13] = blobs(seed, codes=2)
     scattered = np.roll(codes, 2, 0) | (np.random.default_rng(seed).random(shape) < noise)
     pair = [label_map(array, grid=Grid(shape, affine)) for array in (scattered, codes)]
-    exact = score_classes(*pair)
+    tolerance_mm = seed % 9
+    exact = score_classes(*pair, tolerance_mm)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(surfaces, "MANY_VOXELS", 0)
-        assert score_classes(*pair) == exact
+        assert score_classes(*pair, tolerance_mm) == exact

@@ -18,7 +18,7 @@ from tests.workflows.sites import AFFINE, Heard, blocks, contents, dice, load, r
 
 def test_scores_are_those_of_the_saved_masks(site_run):
     metrics = read_json(site_run / "validation" / "metrics.json")
-    assert [case["case"] for case in metrics["cases"]] == ["c3", "c4"]
+    assert [(c["case"], c["patient"]) for c in metrics["cases"]] == [("c3", None), ("c4", None)]
     expected = [
         dice(load(site_run / "validation" / "masks" / f"c{seed}.nii.gz") == n, blocks(seed) == n)
         for seed in (3, 4)

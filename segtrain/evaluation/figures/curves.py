@@ -46,11 +46,11 @@ def run_colour(index: int) -> str:
 
 
 def draw_curves(histories: Sequence[HistoryRows]) -> bytes | None:
-    """An SVG with a chart for each quantity that was recorded, and a line for each run."""
+    """An SVG with a chart for each quantity that varied, and a line for each run."""
     from matplotlib.figure import Figure
 
     lines = {chart: [chart_points(history, chart) for history in histories] for chart in CHARTS}
-    charts = [chart for chart in CHARTS if any(len(points) for points in lines[chart])]
+    charts = [chart for chart in CHARTS if len({y for line in lines[chart] for _, y in line}) > 1]
     if not charts:
         return None
     rows = math.ceil(len(charts) / COLUMNS)

@@ -8,17 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from segtrain.evaluation.figures.focus import focus
+from segtrain.evaluation.figures.windows import ct_window, is_ct, percentile_window, to_grey
 from segtrain.geometry import AXES, Array, Grid, Volume
 from segtrain.labels import LabelMap
 
 MAX_SIDE_PIXELS = 256
 # Name, the RAS axis that is cut across, and the sides: left, right, top and bottom of the picture.
 PLANES = (("Axial", 2, "RLAP"), ("Coronal", 1, "RLSI"), ("Sagittal", 0, "APSI"))
-
-# Of CT, MR and PET, only CT has many values below this: fat and air.
-CT_BELOW = -50
-SOFT_TISSUE_HU = (-160, 240)
-LUNG_TO_BONE_HU = (-1000, 1200)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,14 +77,13 @@ def cut_views(image: Volume, truth: LabelMap | None, predicted: LabelMap | None)
     def cut_mask(mask: LabelMap | None, across: int) -> MaskCut | None:
         return MaskCut(cut(mask.codes, across), mask.members, mask.ignored) if mask else None
 
-    window = _window(
-        np.concatenate([cut(scan.array, axis).ravel() for axis in range(3)]),
-        _labelled_values(scan.array, truth or predicted, point),
-    )
+    shown = np.concatenate([cut(scan.array, axis).ravel() for axis in range(3)])
+    labelled = _labelled_values(scan.array, truth or predicted, point)
+    window = ct_window(labelled) if is_ct(shown) else percentile_window(shown)
     cuts = []
     for name, across, sides in PLANES:
         column_mm, row_mm = np.delete(scan.grid.spacing_mm * steps, across).tolist()
-        grey = _to_grey(cut(scan.array, across), *window)
+        grey = to_grey(cut(scan.array, across), *window)
         masks = cut_mask(truth, across), cut_mask(predicted, across)
         cuts.append(Cut(name, sides, grey, *masks, (row_mm, column_mm)))
     return Views(tuple(cuts))
@@ -107,22 +102,3 @@ def _labelled_values(scan: Array, mask: LabelMap | None, point: Sequence[int]) -
         return np.empty(0)
     labelled = np.asarray(mask.members.any(axis=1))[mask.codes[..., point[2]]]
     return np.asarray(scan[..., point[2]][labelled])
-
-
-def _window(shown: Array, labelled: Array) -> tuple[float, float]:
-    """The values that are drawn black and white."""
-    shown, labelled = (values[np.isfinite(values)].astype(float) for values in (shown, labelled))
-    if not shown.size or shown.min() == shown.max():
-        return 0, 1
-    if np.percentile(shown, 2) < CT_BELOW:
-        low, high = SOFT_TISSUE_HU
-        is_soft = not labelled.size or low < np.median(labelled) < high
-        return SOFT_TISSUE_HU if is_soft else LUNG_TO_BONE_HU
-    # The top comes from the body alone, which may be a small part of an otherwise empty scan.
-    black, white = np.percentile(shown, 0.5), np.percentile(shown[shown > shown.min()], 99.5)
-    return float(black if black < white else shown.min()), float(white)
-
-
-def _to_grey(values: Array, black: float, white: float) -> NDArray[np.uint8]:
-    scaled = np.clip((values.astype(float) - black) / (white - black), 0, 1)
-    return np.asarray(np.rint(255 * np.nan_to_num(scaled)), np.uint8)
