@@ -1,30 +1,48 @@
-"""From score slices on the working grid to labels on the scan's own grid.
+"""From score slices on working grids to labels on the scan's own grid.
 
 The result is that of resampling every class's scores linearly and then choosing. That is done where
 the scores are, a slab at a time, and each slab comes to the host in one copy.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from segtrain.dataset.preprocessing import Frame
-from segtrain.dataset.slabs import SliceBuffer, slabs_of, stacked
+from segtrain.dataset.slabs import slabs_of
 from segtrain.device import Device
 from segtrain.geometry import Array
-from segtrain.inference.boundaries import Neighbours, ScoreSlice, argmax, winners_between
+from segtrain.inference.boundaries import argmax
+from segtrain.inference.ensemble import mean_scores
 from segtrain.inference.probabilities import LEVELS
+from segtrain.inference.resampling import ResampledScores
+from segtrain.inference.scan_box import ScanBox
+from segtrain.inference.uncertainty import activated, measure_slab
 from segtrain.labels import LabelMap, Painter, look_up
 from segtrain.plan import Plan
 
-# A slab's first slice in the box, and its probabilities in LEVELS as (class, slice, row, column).
-OnProbabilities = Callable[[int, NDArray[np.uint16]], None]
-Download = Callable[[], list[Array]]
+Download = Callable[[], dict[str, Array]]
+
+
+@dataclass(frozen=True)
+class Listeners:
+    """Who hears of each slab, with its place in the scan. Voxels in no slab are background.
+
+    `place.view(array)` gives the same voxels of any array on the scan's grid. After a retry in less
+    memory or a safer precision, slices come again, perhaps in other slabs: the last one counts.
+    """
+
+    # With each class's probability in LEVELS, as (class, slice, row, column).
+    on_probabilities: Callable[[ScanBox, NDArray[np.uint16]], None] | None = None
+    # With the uncertainty in LEVELS, as (1, slice, row, column), and `measure_slab`'s tallies.
+    on_uncertainty: Callable[[ScanBox, NDArray[np.uint16], Array], None] | None = None
+
+
+NOBODY = Listeners()
 
 
 class NotFiniteError(Exception):
@@ -32,22 +50,24 @@ class NotFiniteError(Exception):
 
 
 def decode(
-    scores: Iterator[Tensor],
-    frame: Frame,
+    sources: Mapping[ResampledScores, int],
+    box: ScanBox,
     plan: Plan,
     device: Device,
     thickness: int,
-    on_probabilities: OnProbabilities | None,
+    listeners: Listeners,
 ) -> LabelMap:
-    decoder = _Decoder(scores, frame, plan, device, on_probabilities)
+    """`sources` gives the number of models behind each working grid's scores."""
+    decoder = _Decoder(sources, box, plan, device, listeners)
     # A slab is read once the next is queued, so the device has work while the host paints.
-    queued: deque[tuple[slice, Download]] = deque()
-    for slab in slabs_of(frame.box_shape[0], thickness, frame.shape[0]):
-        queued.append((slab, _download_together(decoder.choose(slab), device)))
+    queued: deque[tuple[ScanBox, Download]] = deque()
+    for slab in slabs_of(box.shape[0], thickness, max(source.depth for source in sources)):
+        queued.append((box.slab(slab), _download_together(decoder.choose(slab), device)))
         if len(queued) > 1:
             decoder.paint(*queued.popleft())
     decoder.paint(*queued.popleft())
-    deque(scores, maxlen=0)  # A coarse scan needs no last few, but their progress must end.
+    for source in sources:
+        source.finish()
     return decoder.labels()
 
 
@@ -56,53 +76,48 @@ class _Decoder:
 
     def __init__(
         self,
-        scores: Iterator[Tensor],
-        frame: Frame,
+        sources: Mapping[ResampledScores, int],
+        box: ScanBox,
         plan: Plan,
         device: Device,
-        on_probabilities: OnProbabilities | None,
+        listeners: Listeners,
     ) -> None:
-        self._scores = SliceBuffer(map(ScoreSlice, scores))
-        self._frame, self._labelling, self._device = frame, plan.labelling, device
-        self._on_probabilities = on_probabilities
-        self._is_softmax = plan.loss.activation == "softmax"
+        self._sources, self._box, self._plan, self._listeners = sources, box, plan, listeners
+        self._labelling, self._is_softmax = plan.labelling, plan.loss.activation == "softmax"
         self._are_masks = not self._is_softmax and plan.labelling.arrangement == "overlapping"
+        self._has_short_cut = (
+            device.is_cpu and self._is_softmax and len(sources) == 1 and listeners == NOBODY
+        )
         classes = len(plan.labelling.classes)
-        shape = frame.orientation.apply_to_grid(frame.grid).shape
+        shape = box.orientation.apply_to_grid(box.grid).shape
         self._painter = Painter(np.zeros(shape, np.min_scalar_type(classes)))
-        self._slices = Neighbours.along(frame.box_shape[0], frame.shape[0])
 
         # With sigmoid, a voxel goes to the class that comes last in the painting order.
         order = np.array(plan.labelling.painting_order)
         ranks = (np.argsort(order) + 1).astype(np.uint8 if classes < 256 else np.int16)
         self._code_of_rank = np.array([0, *(order + 1)], self._painter.codes.dtype)
-        self._ranks, self._fractions = device.upload_together(
-            [ranks, self._slices.fraction.numpy()[:, None, None, None]]
-        )
+        (self._ranks,) = device.upload_together([ranks])
 
-    def choose(self, slab: slice) -> list[Tensor]:
-        """The sum of the scores, which shows if they are finite; any probabilities; the choice."""
-        count, plane = slab.stop - slab.start, self._frame.box_shape[1:]
-        sides = self._slices.lower[slab].tolist() + self._slices.upper[slab].tolist()
-        held = self._scores.get(sides)
-        if self._device.is_cpu and count == 1 and self._is_softmax and not self._on_probabilities:
-            lower, upper = held
-            winners = winners_between(lower, upper, float(self._fractions[slab]), plane)
-            if winners is not None:
-                return [lower.total + upper.total, winners[None]]
+    def choose(self, slab: slice) -> dict[str, Tensor]:
+        """The choice, a total that shows if the scores are finite, and what the listeners want."""
+        if self._has_short_cut and slab.stop - slab.start == 1:
+            (source,) = self._sources
+            if found := source.winners(slab.start):
+                return {"total": found[0], "choice": found[1]}
 
-        logits = stacked([one.scores for one in held[:count]])
-        if sides[:count] != sides[count:]:
-            logits = logits.lerp(
-                stacked([one.scores for one in held[count:]]), self._fractions[slab]
-            )
-        total = logits.sum()
-        if logits.shape[1:3] != plane:
-            logits = functional.interpolate(logits.movedim(-1, 1), plane, mode="bilinear")
-            logits = logits.movedim(1, -1)
-        if not self._on_probabilities:
-            return [total, self._choice(logits)]
-        return [total, self._levels(logits), self._choice(logits)]
+        totals, parts = zip(*(source.scores(slab) for source in self._sources), strict=True)
+        models, activation = list(self._sources.values()), self._plan.loss.activation
+        scores, outputs = mean_scores(parts, models, self._plan), self._plan.network.out_channels
+        logits = scores[..., :outputs]
+        tensors = {"total": sum(totals[1:], totals[0]), "choice": self._choice(logits)}
+        if self._listeners.on_probabilities:
+            probabilities = activated(logits, activation)[..., -len(self._labelling.classes) :]
+            tensors["probabilities"] = _levels(probabilities)
+        if self._listeners.on_uncertainty:
+            variance = scores[..., outputs] if sum(models) > 1 else None
+            voxels, tensors["tallies"] = measure_slab(logits, variance, activation, sum(models))
+            tensors["uncertainty"] = _levels(voxels[..., None])
+        return tensors
 
     def _choice(self, logits: Tensor) -> Tensor:
         if self._is_softmax:
@@ -111,21 +126,16 @@ class _Decoder:
             return (logits > 0).movedim(-1, 1)
         return torch.where(logits > 0, self._ranks, 0).amax(-1)
 
-    def _levels(self, logits: Tensor) -> Tensor:
-        levels = logits.softmax(-1)[..., 1:] if self._is_softmax else logits.sigmoid()
-        levels = levels.mul_(LEVELS).round_().int()
-        # Devices have little uint16. These are the same bits.
-        return levels.movedim(-1, 0).to(torch.int16, memory_format=torch.contiguous_format)
-
-    def paint(self, slab: slice, download: Download) -> None:
-        total, *levels, choice = download()
-        if not np.isfinite(total):
+    def paint(self, place: ScanBox, download: Download) -> None:
+        arrays = download()
+        if not np.isfinite(arrays["total"]):
             raise NotFiniteError
-        if self._on_probabilities:
-            self._on_probabilities(slab.start, levels[0].view(np.uint16))
-        box = self._frame.box
-        for index, chosen in enumerate(choice, start=box[0].start + slab.start):
-            where: tuple[int | slice, ...] = (index, *box[1:])
+        if on_probabilities := self._listeners.on_probabilities:
+            on_probabilities(place, arrays["probabilities"].view(np.uint16))
+        if on_uncertainty := self._listeners.on_uncertainty:
+            on_uncertainty(place, arrays["uncertainty"].view(np.uint16), arrays["tallies"])
+        for index, chosen in enumerate(arrays["choice"], start=place.box[0].start):
+            where: tuple[int | slice, ...] = (index, *place.box[1:])
             if self._is_softmax:
                 self._painter.codes[where] = chosen
             elif self._are_masks:
@@ -140,19 +150,29 @@ class _Decoder:
         rows = [set(), *({number, *target.inside} for number, target in enumerate(classes))]
         found = painter.combinations if self._labelling.arrangement == "overlapping" else rows
         members = np.array([[number in row for number in range(len(classes))] for row in found])
-        return LabelMap(self._frame.orientation.undo(painter.codes), self._frame.grid, members)
+        return LabelMap(self._box.orientation.undo(painter.codes), self._box.grid, members)
 
 
-def _download_together(tensors: Sequence[Tensor], device: Device) -> Download:
-    """Queue one copy of several tensors, the widest types first. The function waits for it."""
+def _levels(shares: Tensor) -> Tensor:
+    """Values from 0 to 1, which are used up, in LEVELS and with their last axis first."""
+    levels = shares.mul_(LEVELS).round_().int()
+    # Devices have little uint16. These are the same bits.
+    return levels.movedim(-1, 0).to(torch.int16, memory_format=torch.contiguous_format)
+
+
+def _download_together(tensors: Mapping[str, Tensor], device: Device) -> Download:
+    """Queue one copy of several tensors. The function waits for it."""
     if device.is_cpu:
-        return lambda: [tensor.contiguous().numpy() for tensor in tensors]
-    layouts = [(tensor.dtype, tensor.shape) for tensor in tensors]
-    sizes = [tensor.nbytes for tensor in tensors]
-    wait = device.download_later(torch.cat([t.reshape(-1).view(torch.uint8) for t in tensors]))
+        return lambda: {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
+    # The widest types go first, so that each part is aligned.
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
+    layouts = [(name, tensors[name].dtype, tensors[name].shape) for name in names]
+    sizes = [tensors[name].nbytes for name in names]
+    raw = [tensors[name].reshape(-1).view(torch.uint8) for name in names]
+    wait = device.download_later(torch.cat(raw))
 
-    def arrays() -> list[Array]:
+    def arrays() -> dict[str, Array]:
         parts = zip(wait().split(sizes), layouts, strict=True)
-        return [part.view(dtype).view(shape).numpy() for part, (dtype, shape) in parts]
+        return {name: part.view(dtype).view(shape).numpy() for part, (name, dtype, shape) in parts}
 
     return arrays

@@ -1,4 +1,4 @@
-"""Models that predict together: which can, and their mean logits for a batch of patches."""
+"""Models that predict together: which can, and the mean of their scores."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from segtrain.dataset.preprocessing import Frame
 from segtrain.device import Precision
 from segtrain.errors import InputError
-from segtrain.geometry import Axis
+from segtrain.geometry import Axis, Volume
 from segtrain.inference.forward import Forward
+from segtrain.inference.uncertainty import Spread
 from segtrain.model.modelfile import Model
-from segtrain.plan import Plan, format_axes
+from segtrain.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -26,22 +28,85 @@ class EnsembleGroup:
     def window_shape(self) -> tuple[int, ...]:
         return self.plan.network.output_shape(self.plan.patch)
 
-    def logits(
-        self, patches: Tensor, forward: Forward, precision: Precision, mirror: Sequence[Axis]
+    def scores(
+        self,
+        patches: Tensor,
+        forward: Forward,
+        precision: Precision,
+        mirror: Sequence[Axis],
+        with_spread: bool,
     ) -> Tensor:
-        """The mean over models and mirrorings. `mirror` gives each array axis's name, for TTA."""
+        """The mean logits over models and mirrorings, as (patch, slice, row, column, output).
+
+        `mirror` gives each array axis's name, for TTA. A `Spread`'s variance follows the outputs.
+        """
         images = patches.to(torch.float32, memory_format=forward.layout)
+        axes = [n + 2 for n, axis in enumerate(mirror) if axis in self.plan.recipe.mirror]
+        mirrorings = _subsets([axis for axis in axes if images.shape[axis] > 1])
+        spread = Spread(self.plan.loss.activation)
         total: Tensor | None = None
-        count = 0
         for model in self.models:
-            axes = [n + 2 for n, axis in enumerate(mirror) if axis in model.plan.recipe.mirror]
-            for flips in _subsets([axis for axis in axes if images.shape[axis] > 1]):
+            own: Tensor | None = None
+            for flips in mirrorings:
                 logits = forward(model.network, images.flip(flips) if flips else images, precision)
-                logits = (logits.flip(flips) if flips else logits).float()
+                logits = (logits.flip(flips) if flips else logits).float().movedim(1, -1)
+                if with_spread:
+                    own = logits.clone() if own is None else own.add_(logits)
                 total = logits if total is None else total.add_(logits)
-                count += 1
+            if own is not None:
+                spread.add(own.div_(len(mirrorings)), 1 / len(self.models))
         assert total is not None
-        return total.div_(count) if count > 1 else total
+        count = len(self.models) * len(mirrorings)
+        mean = total.div_(count) if count > 1 else total
+        return torch.cat([mean, spread.variance()[..., None]], -1) if with_spread else mean
+
+
+@dataclass(frozen=True)
+class WorkingGrid:
+    """Where in a scan some groups predict. Their scores are averaged before they are resampled."""
+
+    frame: Frame
+    groups: tuple[EnsembleGroup, ...]
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [group.plan for group in self.groups]
+
+    @property
+    def model_counts(self) -> list[int]:
+        return [len(group.models) for group in self.groups]
+
+
+def working_grids(groups: Sequence[EnsembleGroup], image: Volume) -> list[WorkingGrid]:
+    specs = dict.fromkeys(group.plan.preprocessing for group in groups)
+    frames = {spec: Frame.of(image, spec) for spec in specs}
+    distinct: list[Frame] = []
+    for frame in frames.values():
+        if frame not in distinct:
+            distinct.append(frame)
+    return [
+        WorkingGrid(frame, tuple(g for g in groups if frames[g.plan.preprocessing] == frame))
+        for frame in distinct
+    ]
+
+
+def mean_scores(parts: Sequence[Tensor], models: Sequence[int], plan: Plan) -> Tensor:
+    """The mean of scores (..., output), each that of so many models. It leaves them unchanged.
+
+    If a variance follows their outputs, it grows by that between them.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    shares, outputs = [count / sum(models) for count in models], plan.network.out_channels
+    mean = parts[0] * shares[0]
+    for part, share in zip(parts[1:], shares[1:], strict=True):
+        mean.add_(part, alpha=share)
+    if mean.shape[-1] > outputs:
+        between = Spread(plan.loss.activation)
+        for part, share in zip(parts, shares, strict=True):
+            between.add(part[..., :outputs], share)
+        mean[..., outputs].add_(between.variance())
+    return mean
 
 
 def _subsets(axes: list[int]) -> list[tuple[int, ...]]:
@@ -67,12 +132,10 @@ def group_models(models: Sequence[Model]) -> list[EnsembleGroup]:
 
 
 def _what_must_agree(plan: Plan) -> dict[str, str]:
-    """What makes scores comparable. Networks, patches and intensity scaling may differ."""
+    """What makes scores comparable. Networks, patches and all of preprocessing may differ."""
     return {
         "classes": ", ".join(f"{c.name}={c.value}" for c in plan.labelling.classes),
         "how the classes lie": plan.labelling.arrangement,
         "channels": ", ".join(f"{c.name}: {c.modality}" for c in plan.preprocessing.channels),
-        "data.spacing": format_axes(plan.preprocessing.spacing_mm),
-        "slice axis": plan.preprocessing.slice_axis,
         "loss.activation": plan.loss.activation,
     }

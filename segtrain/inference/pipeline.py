@@ -9,14 +9,15 @@ from functools import partial
 from pathlib import Path
 
 from segtrain.dataset.images import read_for_models
-from segtrain.dataset.preprocessing import Frame
 from segtrain.discovery.inputs import PredictionInput
 from segtrain.errors import SegtrainError
 from segtrain.evaluation.figures import cut_views, write_preview
 from segtrain.events import WarningEvent
 from segtrain.inference.components import keep_largest
+from segtrain.inference.decoding import Listeners
+from segtrain.inference.ensemble import WorkingGrid
 from segtrain.inference.predictor import range_warnings
-from segtrain.inference.probabilities import gathering
+from segtrain.inference.probabilities import LEVELS, StoredSlabs, gathering
 from segtrain.inference.segmenter import Segmenter
 from segtrain.io import (
     SUFFIXES,
@@ -29,6 +30,7 @@ from segtrain.io import (
     mask_format,
     save_labels,
     shear_warnings,
+    write_channels,
 )
 from segtrain.io.marks import Kind
 from segtrain.labels import LabelMap
@@ -93,29 +95,33 @@ class Pipeline:
                 yield from finished(leaving=1)
             yield from finished(leaving=0)
 
-    def _read(self, scan: PredictionInput) -> tuple[Scan, Frame, tuple[str, ...]]:
+    def _read(self, scan: PredictionInput) -> tuple[Scan, list[WorkingGrid], tuple[str, ...]]:
         image, modalities = read_for_models(scan.images, self.segmenter.preprocessings)
         check_writable(image.source, self.format)
-        frame = self.segmenter.frame(image.volume)
-        unlike = range_warnings(image.volume, frame, modalities, self.segmenter.plan)
+        grids = self.segmenter.grids(image.volume)
+        unlike = range_warnings(image.volume, grids, modalities)
         sheared = shear_warnings(scan.output, image.volume.grid, image.source)
-        return image, frame, image.warnings + sheared + unlike
+        return image, grids, image.warnings + sheared + unlike
 
     def _segment(
-        self, scan: PredictionInput, image: Scan, frame: Frame, warnings: Sequence[str]
+        self, scan: PredictionInput, image: Scan, grids: list[WorkingGrid], warnings: Sequence[str]
     ) -> Callable[[], Prediction]:
         """Run the network. The result writes the mask, and holds the image no longer."""
         segmenter, labelling = self.segmenter, self.segmenter.plan.labelling
         for warning in warnings:
             segmenter.on_event(WarningEvent(f"{scan.name}: {warning}"))
         with ExitStack() as stack:
-            scores = None
+            stored = None
             if self.probabilities:
-                classes = len(labelling.classes)
-                scores = stack.enter_context(gathering(frame, classes, scan.output.parent))
-            labels = segmenter.segment(image.volume, scores.add if scores else None, frame)
-            if scores:
-                scores.write(self._beside(scan, PROBABILITIES), image.source)
+                stored = StoredSlabs(stack.enter_context(gathering(scan.output.parent)))
+            labels = segmenter.segment(
+                image.volume, Listeners(stored.add if stored else None), grids
+            )
+            if stored:
+                count, grid = len(labelling.classes), labels.grid
+                volumes = (stored.volume(number, grid) for number in range(count))
+                path = self._beside(scan, PROBABILITIES)
+                write_channels(path, volumes, count, grid, image.source, 1 / LEVELS)
         labels = keep_largest(labels, segmenter.largest_component_only)
         if self.preview:
             views = cut_views(image.volume, None, labels)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from segtrain.device import Device, Precision, free_host_bytes
+from segtrain.inference.ensemble import WorkingGrid
+from segtrain.inference.scan_box import ScanBox, turn_between
 from segtrain.plan import Plan
 
 # Larger batches than these are no faster.
@@ -68,6 +70,21 @@ def slice_bytes(plans: Sequence[Plan], working_pixels: int, source_pixels: int) 
     scores = classes * (working * working_pixels + LIVE_SOURCE_SLABS * source_pixels)
     image = len(plans) * channels * LIVE_IMAGE_SLABS * max(working_pixels, source_pixels)
     return 4 * (scores + image)
+
+
+def stream_bytes(grids: Sequence[WorkingGrid], box: ScanBox, width: int) -> tuple[int, int]:
+    """`slab_bytes` and `slice_bytes` of all the grids, whose scores have `width` channels."""
+    slabs = slices = 0
+    for grid in grids:
+        frame, own = grid.frame, ScanBox.spanned_by(grid.frame, box.orientation)
+        # Scores that run along another axis are made in one plane, and decoded in another.
+        across = frame.shape[turn_between(frame.orientation, box.orientation).order[0]]
+        working_pixels = math.prod(frame.shape) // min(frame.shape[0], across)
+        source_pixels = max(math.prod(frame.box_shape[1:]), math.prod(own.shape[1:]))
+        slabs += slab_bytes(grid.plans, frame.shape)
+        slices += slice_bytes(grid.plans, working_pixels, source_pixels)
+    outputs = grids[0].plans[0].network.out_channels
+    return slabs * width // outputs, slices * width // outputs
 
 
 def window_bytes(plan: Plan, precision: Precision) -> int:

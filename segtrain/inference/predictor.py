@@ -8,19 +8,19 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from segtrain.dataset.images import finite, read_for_models
-from segtrain.dataset.preprocessing import Frame
 from segtrain.device import Device, Precision, find_device
 from segtrain.discovery.channel_names import order_by_name
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningEvent, log_event
 from segtrain.geometry import Grid, Volume
 from segtrain.inference.components import keep_largest
+from segtrain.inference.ensemble import WorkingGrid
 from segtrain.inference.segmenter import DEFAULT_OVERLAP, Segmenter
 from segtrain.inference.training_range import differences
 from segtrain.io import is_invertible, value_of_each_code
 from segtrain.labels import look_up
 from segtrain.model.modelfile import Model, read_model
-from segtrain.plan import Modality, Plan
+from segtrain.plan import Modality
 from segtrain.runs.folder import find_run, model_files
 from segtrain.units import parse_bytes
 
@@ -45,9 +45,15 @@ def open_device(
 
 
 def range_warnings(
-    image: Volume, frame: Frame, modalities: Sequence[Modality | None], plan: Plan
+    image: Volume, grids: Sequence[WorkingGrid], modalities: Sequence[Modality | None]
 ) -> tuple[str, ...]:
-    if found := list(differences(image, modalities, plan, frame)):
+    found = dict.fromkeys(
+        difference
+        for grid in grids
+        for plan in grid.plans
+        for difference in differences(image, modalities, plan, grid.frame)
+    )
+    if found:
         return (f"The scan is unlike the training scans: {'; '.join(found)}. Look at its mask.",)
     return ()
 
@@ -107,11 +113,11 @@ class Predictor:
             image = _stacked(image, self.channels)
         segmenter = self._segmenter
         volume, warnings = finite(_as_volume(np.asarray(image), np.asarray(affine, float)))
-        frame = segmenter.frame(volume)
-        for warning in warnings + range_warnings(volume, frame, (), segmenter.plan):
+        grids = segmenter.grids(volume)
+        for warning in warnings + range_warnings(volume, grids, ()):
             segmenter.on_event(WarningEvent(warning))
         labels = keep_largest(
-            segmenter.segment(volume, frame=frame), segmenter.largest_component_only
+            segmenter.segment(volume, grids=grids), segmenter.largest_component_only
         )
         if segmenter.plan.labelling.arrangement == "overlapping":
             return np.asarray(labels.members.astype(np.uint8)[labels.codes])

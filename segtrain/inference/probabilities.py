@@ -1,4 +1,4 @@
-"""Class probabilities on the scan's grid, gathered on disk and written a class at a time."""
+"""Values from 0 to 1 on the scan's grid, gathered on disk and written a volume at a time."""
 
 import math
 import tempfile
@@ -10,45 +10,43 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from segtrain.dataset.preprocessing import Frame
 from segtrain.errors import SegtrainError
-from segtrain.geometry import Array
-from segtrain.io import ScanSource, write_channels
+from segtrain.geometry import Array, Grid
+from segtrain.inference.scan_box import ScanBox
 
 LEVELS = 65535
 
 
-class Probabilities:
+class StoredSlabs:
     """Slices arrive with all their classes, and NIfTI wants classes with all their slices."""
 
-    def __init__(self, frame: Frame, classes: int, file: IO[bytes]) -> None:
-        self._frame, self._classes, self._file = frame, classes, file
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._slabs: list[tuple[ScanBox, int]] = []  # with where each begins in the file
 
-    def add(self, first: int, levels: NDArray[np.uint16]) -> None:
-        """Keep a slab (class, slice, row, column) that begins at slice `first` of the box."""
-        for number, planes in enumerate(levels):
-            self._file.seek((number * self._frame.box_shape[0] + first) * planes[0].nbytes)
-            self._file.write(planes.tobytes())
+    def add(self, place: ScanBox, levels: NDArray[np.uint16]) -> None:
+        """Keep a slab (class, slice, row, column)."""
+        self._slabs.append((place, self._file.tell()))
+        self._file.write(levels.tobytes())
 
-    def write(self, path: Path, source: ScanSource) -> None:
-        write_channels(path, self._volumes(), self._classes, self._frame.grid, source, 1 / LEVELS)
-
-    def _volumes(self) -> Iterator[Array]:
-        volume = np.zeros(self._frame.grid.shape, np.uint16, order="F")
-        self._file.seek(0)
-        for _ in range(self._classes):
-            for plane in self._frame.view(volume):
-                raw = self._file.read(2 * math.prod(plane.shape))
-                plane[...] = np.frombuffer(raw, np.uint16).reshape(plane.shape)
-            yield volume
+    def volume(self, number: int, grid: Grid) -> Array:
+        """One class, once every slab is there."""
+        volume = np.zeros(grid.shape, np.uint16, order="F")
+        for place, start in self._slabs:
+            size_bytes = 2 * math.prod(place.shape)
+            self._file.seek(start + number * size_bytes)
+            levels = np.frombuffer(self._file.read(size_bytes), np.uint16)
+            place.view(volume)[...] = levels.reshape(place.shape)
+        return volume
 
 
 @contextmanager
-def gathering(frame: Frame, classes: int, folder: Path) -> Iterator[Probabilities]:
+def gathering(folder: Path) -> Iterator[IO[bytes]]:
+    """A temporary file for `StoredSlabs`, which several may fill in turn."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
-            yield Probabilities(frame, classes, file)
+            yield file
     except OSError as error:
         raise SegtrainError(
             f"cannot gather the probabilities in {folder}: {error.strerror}. They need two bytes "

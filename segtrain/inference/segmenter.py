@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,8 +14,14 @@ from segtrain.device import Device, Precision, is_out_of_memory, safer_precision
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, Progress, WarningEvent
 from segtrain.geometry import Volume
-from segtrain.inference.decoding import NotFiniteError, OnProbabilities, decode
-from segtrain.inference.ensemble import EnsembleGroup, group_models
+from segtrain.inference.decoding import NOBODY, Listeners, NotFiniteError, decode
+from segtrain.inference.ensemble import (
+    EnsembleGroup,
+    WorkingGrid,
+    group_models,
+    mean_scores,
+    working_grids,
+)
 from segtrain.inference.forward import Forward
 from segtrain.inference.placement import (
     Placement,
@@ -24,9 +29,14 @@ from segtrain.inference.placement import (
     power_of_two_above,
     slab_bytes,
     slice_bytes,
+    stream_bytes,
     window_bytes,
 )
+from segtrain.inference.resampling import ResampledScores
+from segtrain.inference.reslicing import resliced
+from segtrain.inference.scan_box import ScanBox, turn_between
 from segtrain.inference.streaming import DiskSlab, Patches, Slab, stream_scores
+from segtrain.inference.uncertainty import Measure
 from segtrain.inference.windows import Window, count_windows, windows_over
 from segtrain.labels import LabelMap
 from segtrain.model.modelfile import Model
@@ -57,15 +67,17 @@ class Segmenter:
         self.preprocessings = [model.plan.preprocessing for model in models]
         chosen = (set(model.plan.largest_component_only) for model in models)
         self.largest_component_only = tuple(sorted(set.intersection(*chosen)))
+        self.measure: Measure = "disagreement" if len(models) > 1 else "entropy"
         self.device, self.precision, self.on_event = device, precision, on_event
         self.tta, self.overlap, self.scratch = tta, overlap, scratch
         self._steps_down = 0
         if tta and not any(model.plan.recipe.mirror for model in models):
             on_event(Note("The model was trained without mirroring, so TTA changes nothing."))
-        device.tune(precision, self.plan.network.slices is None, on_event)
+        device.tune(precision, any(m.plan.network.slices is None for m in models), on_event)
         self._forward = Forward(models, device, on_event)
 
-    def frame(self, image: Volume) -> Frame:
+    def grids(self, image: Volume) -> list[WorkingGrid]:
+        """Where the models see this scan. Like models share one working grid."""
         channels = self.plan.preprocessing.channels
         if len(image.array) != len(channels):
             remedy = "Give them as one 4D file, as _0000 siblings, or with --channel NAME=PATTERN."
@@ -75,36 +87,51 @@ class Segmenter:
                 f"the scan has {len(image.array)} channels, and the model takes {len(channels)} "
                 f"({', '.join(channel.name for channel in channels)}). {remedy}"
             )
-        frame = Frame.of(image, self.plan.preprocessing)
-        if math.prod(frame.shape) > MOST_WORKING_VOXELS:
+        grids = working_grids(self.groups, image)
+        if (voxels := max(math.prod(grid.frame.shape) for grid in grids)) > MOST_WORKING_VOXELS:
             raise InputError(
-                f"at the model's spacing the scan would have {math.prod(frame.shape):,} voxels, "
+                f"at the model's spacing the scan would have {voxels:,} voxels, "
                 f"over the limit of {MOST_WORKING_VOXELS:,}. Check its spacing and units."
             )
-        return frame
+        return grids
 
     def segment(
-        self,
-        image: Volume,
-        on_probabilities: OnProbabilities | None = None,
-        frame: Frame | None = None,
+        self, image: Volume, listeners: Listeners = NOBODY, grids: Sequence[WorkingGrid] = ()
     ) -> LabelMap:
         """The labels on the image's grid, before stray components are removed."""
-        frame = frame or self.frame(image)
+        grids = grids or self.grids(image)
+        box = ScanBox.common_to([grid.frame for grid in grids])
+        with_spread = listeners.on_uncertainty is not None and self.measure == "disagreement"
+        width = self.plan.network.out_channels + with_spread
 
         def attempt(placement: Placement) -> LabelMap:
-            scores, holder = self.scores(image, frame, placement), self._holder(placement)
-            return decode(scores, frame, self.plan, holder, placement.thickness, on_probabilities)
+            holder, on_windows, sources = self._holder(placement), self._progress(grids), {}
+            for grid in grids:
+                frame, own = grid.frame, ScanBox.spanned_by(grid.frame, box.orientation)
+                turn = turn_between(frame.orientation, box.orientation)
+                slices = self.scores(image, grid, placement, with_spread, on_windows)
+                slices = resliced(slices, (*frame.shape, width), turn, holder, self.scratch)
+                source = ResampledScores(slices, frame.shape[turn.order[0]], own, box, holder)
+                sources[source] = sum(grid.model_counts)
+            return decode(sources, box, self.plan, holder, placement.thickness, listeners)
 
-        return self._retrying(attempt, frame.shape, math.prod(frame.box_shape[1:]))
+        return self._retrying(attempt, *stream_bytes(grids, box, width))
 
-    def scores(self, image: Volume, frame: Frame, placement: Placement) -> Iterator[Tensor]:
-        """The models' mean logits on the working grid, as slices of (row, column, class)."""
-        streams = [self._group_scores(group, image, frame, placement) for group in self.groups]
-        sizes = [len(group.models) for group in self.groups]
+    def scores(
+        self,
+        image: Volume,
+        grid: WorkingGrid,
+        placement: Placement,
+        with_spread: bool = False,
+        on_windows: Callable[[int], None] = lambda _: None,
+    ) -> Iterator[Tensor]:
+        """The mean logits on one working grid, as slices of (row, column, output)."""
+        streams = [
+            self._group_scores(group, image, grid.frame, placement, with_spread, on_windows)
+            for group in grid.groups
+        ]
         for parts in zip(*streams, strict=True):
-            shares = (part.mul_(n / sum(sizes)) for part, n in zip(parts, sizes, strict=True))
-            yield parts[0] if len(parts) == 1 else reduce(Tensor.add_, shares)
+            yield mean_scores(parts, grid.model_counts, self.plan)
 
     def check_memory(self, shape: Sequence[int]) -> Placement:
         """Score one batch of windows beside the slabs of a scan of this shape, to see it fit.
@@ -126,16 +153,15 @@ class Segmenter:
                 network(images).float()
             return placement
 
-        return self._retrying(attempt, shape, math.prod(shape[1:]))
+        return self._retrying(
+            attempt, slab_bytes([plan], shape), slice_bytes([plan], pixels, pixels)
+        )
 
     @torch.no_grad()
-    def _retrying(
-        self, attempt: Callable[[Placement], T], shape: Sequence[int], source_pixels: int
-    ) -> T:
+    def _retrying(self, attempt: Callable[[Placement], T], slab_bytes: int, slice_bytes: int) -> T:
         """Try again in less memory, or in a safer precision. What worked is kept."""
         plans = [group.plan for group in self.groups]
-        sizes = slab_bytes(plans, shape), slice_bytes(plans, math.prod(shape[1:]), source_pixels)
-        options = placements(plans, *sizes, self.device, self.precision)
+        options = placements(plans, slab_bytes, slice_bytes, self.device, self.precision)
         while True:
             try:
                 return attempt(options[min(self._steps_down, len(options) - 1)])
@@ -147,35 +173,55 @@ class Segmenter:
                     raise
             self._step_down(options)
 
+    def _progress(self, grids: Sequence[WorkingGrid]) -> Callable[[int], None]:
+        """A function that takes the number of further windows that are done."""
+        done, is_shown = 0, any(math.prod(grid.frame.shape) > LARGE_SCAN_VOXELS for grid in grids)
+        total = sum(
+            count_windows(grid.frame.shape, group.window_shape, self.overlap)
+            for grid in grids
+            for group in grid.groups
+        )
+
+        def on_windows(count: int) -> None:
+            nonlocal done
+            done += count
+            if is_shown:
+                self.on_event(Progress("Windows", done, total))
+
+        return on_windows
+
     def _group_scores(
-        self, group: EnsembleGroup, image: Volume, frame: Frame, placement: Placement
+        self,
+        group: EnsembleGroup,
+        image: Volume,
+        frame: Frame,
+        placement: Placement,
+        with_spread: bool,
+        on_windows: Callable[[int], None],
     ) -> Iterator[Tensor]:
         plan, shape, window = group.plan, frame.shape, group.window_shape
         mirror = frame.axes if self.tta else ()
-        done, total = 0, count_windows(shape, window, self.overlap)
-        # The groups move through the scan together, so one of them speaks for all.
-        is_shown = group is self.groups[0] and math.prod(shape) > LARGE_SCAN_VOXELS
+        total = count_windows(shape, window, self.overlap)
         run = placement.run(plan, shape[0])
         batch_size = max(1, min(placement.window_batch, power_of_two_above(total)) // run)
 
         def score(batch: Sequence[Window], patches: list[Tensor]) -> Tensor:
-            nonlocal done
             if not self.device.is_cpu:
                 # Each new shape has its kernels tuned anew, which takes longer than spare windows.
                 patches = patches + patches[-1:] * (batch_size - len(patches))
-            logits = group.logits(torch.cat(patches), self._forward, self.precision, mirror)
-            done += sum(min(run, shape[0] - w.slices.in_scan.start) for w in batch)
-            if is_shown:
-                self.on_event(Progress("Windows", done, total))
-            return torch.unflatten(logits.movedim(1, -1), 0, (-1, run)).flatten(1, 2)
+            images = torch.cat(patches)
+            scores = group.scores(images, self._forward, self.precision, mirror, with_spread)
+            on_windows(sum(min(run, shape[0] - w.slices.in_scan.start) for w in batch))
+            return torch.unflatten(scores, 0, (-1, run)).flatten(1, 2)
 
+        depth, width = min(window[0] * run, shape[0]), plan.network.out_channels + with_spread
         channels = plan.preprocessing.channels
         slices = working_slices(image, frame, channels, self.device, placement.thickness)
         return stream_scores(
             Patches(slices, shape[0], plan.patch, window[0], run),
             windows_over(shape, window, self.overlap, run, self._holder(placement)),
             score,
-            self._slab(min(window[0] * run, shape[0]), shape[1:], placement),
+            self._slab((depth, *shape[1:], width), placement),
             batch_size,
             placement.thickness,
         )
@@ -184,8 +230,7 @@ class Segmenter:
         """Where the scores are blended and decoded."""
         return self.device if placement.slab == "device" else HOST
 
-    def _slab(self, depth: int, plane: Sequence[int], placement: Placement) -> Slab:
-        shape = (depth, *plane, self.plan.network.out_channels)
+    def _slab(self, shape: Sequence[int], placement: Placement) -> Slab:
         if placement.slab == "disk":
             return DiskSlab(shape, self.scratch)
         return Slab(torch.zeros(shape, device=self._holder(placement).handle))
@@ -194,7 +239,7 @@ class Segmenter:
         self.device.release_memory()
         if self._steps_down + 1 >= len(options):
             self._steps_down = 0
-            needed_gib = window_bytes(self.plan, self.precision) / 2**30
+            needed_gib = max(window_bytes(g.plan, self.precision) for g in self.groups) / 2**30
             raise SegtrainError(
                 f"out of memory on {self.device.name}, even one window at a time, which takes "
                 f"about {needed_gib:.2g} GB. Free the device, raise --memory, or use --device cpu."

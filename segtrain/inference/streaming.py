@@ -1,11 +1,13 @@
 """Blended window scores, a few finished slices at a time. Scores exist for one slab only."""
 
+import io
 import itertools
 import math
 import mmap
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -54,19 +56,30 @@ class Slab:
             yield part
 
 
+@contextmanager
+def scratch_file(folder: Path | None, size_bytes: int) -> Iterator[io.BufferedRandom]:
+    """A temporary file for scores, which will grow to this size."""
+    folder = folder or Path(tempfile.gettempdir())
+    no_room = SegtrainError(
+        f"this scan's scores need a temporary file of {format_bytes(size_bytes)}, which the disk "
+        f"of {folder} does not take. Free some room, or write elsewhere with -o."
+    )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if shutil.disk_usage(folder).free < size_bytes:
+            raise no_room
+        with tempfile.TemporaryFile(dir=folder) as file:
+            yield file
+    except OSError as error:
+        raise no_room from error
+
+
 class DiskSlab(Slab):
     """A slab in a temporary file, of which only the part in use is in memory."""
 
     def __init__(self, shape: Sequence[int], folder: Path | None) -> None:
         size_bytes = 4 * math.prod(shape)
-        folder = folder or Path(tempfile.gettempdir())
-        folder.mkdir(parents=True, exist_ok=True)
-        if shutil.disk_usage(folder).free < size_bytes:
-            raise SegtrainError(
-                f"this scan's scores need {format_bytes(size_bytes)}, which neither the memory "
-                f"nor the disk of {folder} has free. Free some room, or write elsewhere with -o."
-            )
-        with tempfile.TemporaryFile(dir=folder) as file:
+        with scratch_file(folder, size_bytes) as file:
             file.truncate(size_bytes)
             self._map = mmap.mmap(file.fileno(), size_bytes)
         super().__init__(torch.frombuffer(self._map, dtype=torch.float32).view(*shape))

@@ -10,7 +10,10 @@ from segtrain import plan as plans
 from segtrain.device import Device
 from segtrain.events import ignore_event
 from segtrain.geometry import Grid, Volume
+from segtrain.inference.decoding import Listeners
+from segtrain.inference.probabilities import LEVELS
 from segtrain.inference.segmenter import Segmenter
+from segtrain.inference.uncertainty import Uncertainty
 from segtrain.model.building import seeded_network
 from segtrain.model.modelfile import Model, write_model
 from segtrain.model.unet import LEAK
@@ -24,6 +27,7 @@ def make_plan(
     patch=(8, 8, 8),
     spacing_mm=(None, None, None),
     slices=None,
+    slice_axis="SI",
     channels=("ct",),
     scaling=CT,
     values=(3, 7),
@@ -53,7 +57,7 @@ def make_plan(
                 plans.Channel(name=name, modality="ct" if scaling else "mr", scaling=scaling)
                 for name in channels
             ],
-            slice_axis="SI",
+            slice_axis=slice_axis,
             spacing_mm=spacing_mm,
         ),
         labelling=plans.Labelling(classes=classes, arrangement=arrangement),
@@ -115,6 +119,17 @@ def thresholding(lines=((0, 0), (1, -0.5), (2, -2)), **options):
     return Model(plan, network)
 
 
+def unlike_models(**options):
+    """On a scan of even spacing, these have three working grids, along the three axes."""
+    window = plans.Scaling(low=-50, high=80, mean=10, deviation=60)
+    return [
+        untrained(0, **options),
+        untrained(1, **options),
+        untrained(2, slices=3, slice_axis="AP", spacing_mm=(1, 1.4, 0.8), **options),
+        untrained(3, slice_axis="LR", spacing_mm=(2, 1.5, 1.5), scaling=window, **options),
+    ]
+
+
 def saved(model, path):
     write_model(path, model)
     return path
@@ -122,6 +137,22 @@ def saved(model, path):
 
 def segmenter(*models, device=CPU, on_event=ignore_event, precision="fp32", **options):
     return Segmenter(models, device, precision, on_event, **options)
+
+
+def heard(predictor, image):
+    """The codes, the probabilities, the uncertainty's map, and the scan's score."""
+    probabilities = np.zeros((len(predictor.plan.labelling.classes), *image.grid.shape))
+    uncertainty, tallies = np.zeros(image.grid.shape), []
+
+    def on_probabilities(place, levels):
+        place.view(probabilities)[...] = levels / LEVELS
+
+    def on_uncertainty(place, levels, own_tallies):
+        place.view(uncertainty)[...] = levels[0] / LEVELS
+        tallies.append(own_tallies)
+
+    labels = predictor.segment(image, Listeners(on_probabilities, on_uncertainty))
+    return labels.codes, probabilities, uncertainty, Uncertainty.of(np.hstack(tallies)).score
 
 
 def blobs(shape, seed=0):

@@ -6,7 +6,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from segtrain.dataset.preprocessing import working_slices
+from segtrain.dataset.preprocessing import Frame, working_slices
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, Progress, WarningEvent
 from segtrain.geometry import Orientation, Volume
@@ -37,7 +37,7 @@ orientations = st.builds(
 
 @torch.no_grad()
 def streamed(predictor, image, batch=3, slab="host"):
-    slices = predictor.scores(image, predictor.frame(image), Placement(batch, slab))
+    slices = predictor.scores(image, *predictor.grids(image), Placement(batch, slab))
     return torch.stack(list(slices)).movedim(-1, 0)
 
 
@@ -46,7 +46,7 @@ def reference(model, hu=HU):
 
 
 def reference_on_source(model, image):
-    frame = segmenter(model).frame(image)
+    frame = Frame.of(image, model.plan.preprocessing)
     slices = working_slices(image, frame, model.plan.preprocessing.channels)
     logits = whole_volume_logits(model.network, model.plan, torch.stack(list(slices), 1).float())
     return resampled(logits, image.grid.shape)
@@ -133,7 +133,6 @@ def test_an_ensemble_is_the_mean_of_its_members_whatever_their_patches():
     [
         ({"values": (3, 8)}, r"classes \(organ=3, lesion=7 and organ=3, lesion=8\)"),
         ({"channels": ("ct", "pet")}, "channels"),
-        ({"spacing_mm": (3, 1, 1)}, r"data.spacing \(native x native x native and 1 x 1 x 3\)"),
         ({"activation": "sigmoid"}, r"loss.activation \(softmax and sigmoid\)"),
     ],
 )
@@ -257,7 +256,7 @@ def test_slices_are_finished_while_the_scan_is_still_being_read():
     model.network.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     predictor, image = segmenter(model), volume(blobs((8, 8, 200)))
     with torch.no_grad():
-        next(predictor.scores(image, predictor.frame(image), Placement(1, "host")))
+        next(predictor.scores(image, *predictor.grids(image), Placement(1, "host")))
     assert sum(seen) == 2
 
 

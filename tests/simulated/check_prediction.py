@@ -9,15 +9,25 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from segtrain.dataset.preprocessing import working_slices
+from segtrain.dataset.preprocessing import Frame, working_slices
 from segtrain.device import Device, FastPathError
 from segtrain.events import Note, Progress, WarningEvent
 from segtrain.geometry import Volume
 from segtrain.inference import placement
+from segtrain.inference.decoding import NOBODY, Listeners
 from segtrain.inference.placement import Placement
 from segtrain.inference.probabilities import LEVELS
 from segtrain.model import norm
-from tests.inference.builders import blobs, segmenter, thresholding, untrained, volume
+from tests.inference.builders import (
+    CPU,
+    blobs,
+    heard,
+    segmenter,
+    thresholding,
+    unlike_models,
+    untrained,
+    volume,
+)
 from tests.inference.test_segmenter import (
     HU,
     assert_close,
@@ -54,7 +64,7 @@ def fusing(memory_bytes=2**30):
 DEVICE = fusing()
 
 
-def count_outside_the_network(model, image, device, on_probabilities=None):
+def count_outside_the_network(model, image, device, listeners=NOBODY):
     predictor, counts = segmenter(model, device=device, precision="bf16"), np.zeros(2, int)
 
     def tally(sign):
@@ -63,7 +73,7 @@ def count_outside_the_network(model, image, device, on_probabilities=None):
     model.network.register_forward_pre_hook(lambda *_: tally(1))
     model.network.register_forward_hook(lambda *_: tally(-1))
     tally(-1)
-    predictor.segment(image, on_probabilities)
+    predictor.segment(image, listeners)
     tally(1)
     return counts.tolist()
 
@@ -104,7 +114,7 @@ def test_300_slices_take_at_most_2500_operations_and_40_waits(
     options = {"activation": activation, "arrangement": arrangement, "slices": slices}
     model = untrained(patch=patch, spacing_mm=(spacing_mm,) * 3, **options)
     image, seen = volume(blobs((32, 32, 300)), (0.8, 0.8, 1)), batch_shapes(model)
-    operations, waits = count_outside_the_network(model, image, DEVICE, lambda *_: None)
+    operations, waits = count_outside_the_network(model, image, DEVICE, Listeners(lambda *_: None))
     assert len(seen) < operations <= 2500
     assert 0 < waits <= 40
     assert len(set(seen)) == 1
@@ -123,7 +133,8 @@ def test_labels_and_probabilities_are_those_of_resampling_every_score(
     if turn:
         stored = Volume(turn.apply(image.array), turn.apply_to_grid(image.grid))
     logits, slabs = reference_on_source(model, image), {}
-    labels = segmenter(model, device=DEVICE).segment(stored, slabs.__setitem__)
+    listeners = Listeners(lambda place, levels: slabs.update({place.box[0].start: levels}))
+    labels = segmenter(model, device=DEVICE).segment(stored, listeners)
     assert_winners(turn.undo(labels.codes) if turn else labels.codes, logits)
     levels = np.concatenate(list(slabs.values()), 1)
     assert list(slabs) == np.cumsum([0, *(s.shape[1] for s in slabs.values())])[:-1].tolist()
@@ -156,7 +167,8 @@ def test_any_stored_type_reaches_the_device_as_one_that_it_supports(dtype):
     model = untrained(spacing_mm=(1.5, 1.5, 1.5), scaling=None)
     stored = np.abs(HU).astype(dtype)[::-1, :, ::-1]
     stored.flags.writeable = False
-    frame, channels = segmenter(model).frame(volume(stored)), model.plan.preprocessing.channels
+    spec = model.plan.preprocessing
+    frame, channels = Frame.of(volume(stored), spec), spec.channels
     slices = working_slices(volume(stored), frame, channels, Watched(DEVICE.handle, 0), 8)
     expected = working_slices(volume(stored.astype(np.float32)), frame, channels)
     assert torch.equal(torch.stack(list(slices)).cpu(), torch.stack(list(expected)))
@@ -171,9 +183,19 @@ def test_a_mixed_ensemble_with_tta_scores_as_on_the_cpu(place):
     expected = streamed(segmenter(*models, tta=True), volume(HU[:8]))
     predictor = segmenter(*models, device=DEVICE, tta=True)
     with torch.no_grad():
-        slices = list(predictor.scores(volume(HU[:8]), predictor.frame(volume(HU[:8])), place))
+        slices = list(predictor.scores(volume(HU[:8]), *predictor.grids(volume(HU[:8])), place))
     assert (slices[0].device == DEVICE.handle) == (place.slab == "device")
     assert_close(torch.stack(slices).cpu().movedim(-1, 0), expected)
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_unlike_working_grids_give_the_cpus_probabilities_and_uncertainty(activation):
+    image, expected = volume(blobs((9, 8, 40))), None
+    for device in (CPU, DEVICE):
+        models = unlike_models(activation=activation)
+        found = heard(segmenter(*models, device=device), image)
+        for ours, theirs in zip(found[1:], (expected := expected or found)[1:], strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 
 def test_progress_does_not_count_the_windows_that_fill_a_batch(monkeypatch):
@@ -195,9 +217,9 @@ def test_memory_is_flat_and_within_the_estimate(monkeypatch, slices, spacing_mm)
         gc.collect()
         DEVICE.reset_peak()
         before = card.used_bytes
-        predictor.segment(image, lambda *_: None)
+        predictor.segment(image, Listeners(lambda *_: None))
         peaks.append(card.peak_bytes - before)
-    shape = predictor.frame(image).shape
+    shape = Frame.of(image, model.plan.preprocessing).shape
     estimate = placement.slab_bytes([model.plan], shape)
     estimate += 4 * placement.slice_bytes([model.plan], math.prod(shape[1:]), 32 * 32)
     estimate += 4 * placement.window_bytes(model.plan, "fp32")

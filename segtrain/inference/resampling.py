@@ -1,0 +1,64 @@
+"""Scores on working grids, resampled linearly to the scan's own voxels a slab at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+from torch.nn import functional
+
+from segtrain.dataset.slabs import SliceBuffer, stacked
+from segtrain.device import Device
+from segtrain.inference.boundaries import Neighbours, ScoreSlice, winners_between
+from segtrain.inference.scan_box import ScanBox
+
+
+class ResampledScores:
+    """`count` slices that span the box `own`, as they are asked for in the box `wanted` within it.
+
+    Slabs are counted from the first slice of `wanted`, and must be asked for in order. Each answer
+    comes with the sum of the scores that it was made from, which shows if they are finite.
+    """
+
+    def __init__(
+        self, slices: Iterator[Tensor], count: int, own: ScanBox, wanted: ScanBox, device: Device
+    ) -> None:
+        self._stream, self._held = slices, SliceBuffer(map(ScoreSlice, slices))
+        self._plane = own.shape[1:]
+        along, self._rows, self._columns = _within(wanted.box, own.box)
+        places = Neighbours.along(own.shape[0], count)
+        self._lower, self._upper = places.lower[along].tolist(), places.upper[along].tolist()
+        (self._fractions,) = device.upload_together(
+            [places.fraction.numpy()[along, None, None, None]]
+        )
+        self.depth = math.ceil(count * wanted.shape[0] / own.shape[0])  # of its slices in `wanted`
+
+    def scores(self, slab: slice) -> tuple[Tensor, Tensor]:
+        """As (slice, row, column, class). They must not be written to."""
+        lower, upper = self._lower[slab], self._upper[slab]
+        held = [one.scores for one in self._held.get(lower + upper)]
+        scores = stacked(held[: len(lower)])
+        if lower != upper:
+            scores = scores.lerp(stacked(held[len(lower) :]), self._fractions[slab])
+        total = scores.sum()
+        if scores.shape[1:3] != self._plane:
+            scores = functional.interpolate(scores.movedim(-1, 1), self._plane, mode="bilinear")
+            scores = scores.movedim(1, -1)
+        return total, scores[:, self._rows, self._columns]
+
+    def winners(self, index: int) -> tuple[Tensor, Tensor] | None:
+        """The highest scoring classes of one slice, if a CPU's short cut to them pays."""
+        lower, upper = self._held.get([self._lower[index], self._upper[index]])
+        winners = winners_between(lower, upper, float(self._fractions[index]), self._plane)
+        if winners is None:
+            return None
+        return lower.total + upper.total, winners[None, self._rows, self._columns]
+
+    def finish(self) -> None:
+        """A coarse scan needs no last few slices, but their progress must end."""
+        for _ in self._stream:
+            pass
+
+
+def _within(inner: Sequence[slice], outer: Sequence[slice]) -> list[slice]:
+    pairs = zip(inner, outer, strict=True)
+    return [slice(own.start - whole.start, own.stop - whole.start) for own, whole in pairs]

@@ -1,0 +1,112 @@
+"""How unsure a prediction is: at each voxel, for each class, and for the whole scan.
+
+Several models are as unsure as they disagree. One has only its own probabilities to go by.
+docs/prediction.md defines the numbers.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segtrain.geometry import Array
+from segtrain.plan import Activation
+
+Measure = Literal["entropy", "disagreement"]
+
+
+def activated(logits: Tensor, activation: Activation) -> Tensor:
+    """The probabilities of logits (..., output)."""
+    return logits.softmax(-1) if activation == "softmax" else logits.sigmoid()
+
+
+class Spread:
+    """The variance of several models' probabilities, summed over the outputs.
+
+    Variances within and between groups of models add up. So this one number a voxel can follow the
+    mean logits as a further channel, and no model needs a slab of its own.
+    """
+
+    def __init__(self, activation: Activation) -> None:
+        self._activation = activation
+        self._mean: Tensor | None = None
+        self._mean_square: Tensor | float = 0.0
+
+    def add(self, logits: Tensor, share: float) -> None:
+        """Take logits (..., output). All the shares must sum to 1."""
+        own = activated(logits, self._activation)
+        self._mean_square = self._mean_square + share * _squared_length(own)
+        self._mean = own.mul_(share) if self._mean is None else self._mean.add_(own, alpha=share)
+
+    def variance(self) -> Tensor:
+        assert self._mean is not None
+        return (self._mean_square - _squared_length(self._mean)).clamp_(min=0)
+
+
+def _squared_length(vectors: Tensor) -> Tensor:
+    length: Tensor = torch.linalg.vector_norm(vectors, dim=-1)
+    return length.square_()
+
+
+def measure_slab(
+    logits: Tensor, variance: Tensor | None, activation: Activation, models: int
+) -> tuple[Tensor, Tensor]:
+    """A slab's uncertainty from 0 to 1, and the tallies of each slice that `Uncertainty` takes.
+
+    The logits are (slice, row, column, output), and a `Spread`'s variance has no last axis.
+    """
+    is_softmax, probabilities = activation == "softmax", activated(logits, activation)
+    chosen = logits == logits.amax(-1, keepdim=True) if is_softmax else logits > 0
+    if variance is None:
+        voxels = _entropy(probabilities, is_softmax)
+        doubt = (probabilities - chosen.float()).abs_()
+    else:
+        # For models that are each sure, this is the chance that two of them differ. With sigmoid,
+        # the variance of "not this class" is as large again, and has no output.
+        voxels = (variance * (1 if is_softmax else 2) * models / (models - 1)).clamp_(max=1)
+        doubt = voxels[..., None] * _contested(logits, is_softmax)
+    plane = (1, 2)
+    tallies = torch.stack(
+        [chosen.sum(plane).float(), probabilities.sum(plane), doubt.sum(plane), doubt.amax(plane)]
+    )
+    return voxels, tallies[..., 1:] if is_softmax else tallies
+
+
+def _entropy(probabilities: Tensor, is_softmax: bool) -> Tensor:
+    """As a share of the most that it can be. With sigmoid, that of the least certain class."""
+    terms = -torch.xlogy(probabilities, probabilities)
+    if is_softmax:
+        return (terms.sum(-1) / math.log(probabilities.shape[-1])).clamp_(max=1)
+    rest = 1 - probabilities
+    return ((terms - torch.xlogy(rest, rest)).amax(-1) / math.log(2)).clamp_(max=1)
+
+
+def _contested(logits: Tensor, is_softmax: bool) -> Tensor:
+    """What a disagreement is about: the two likeliest outputs, or the one nearest to a half."""
+    if is_softmax:
+        return logits >= logits.topk(2).values[..., 1:]
+    margins = logits.abs()
+    return margins == margins.amin(-1, keepdim=True)
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """The Dice that a mask is expected to lose, from 0 to 1."""
+
+    score: float
+    by_class: tuple[float, ...]
+
+    @classmethod
+    def of(cls, tallies: Array) -> "Uncertainty":
+        """From those of `measure_slab`, (tally, slice, class), for all the slices of a scan."""
+        chosen, expected, doubt = tallies[:3].sum(axis=1, dtype=np.float64)
+        is_predicted = chosen > 0
+        # An empty mask loses all its Dice if the class is there, and has none to lose otherwise.
+        chance_of_a_miss = tallies[3].max(axis=0)
+        lost = np.minimum(1, doubt / np.maximum(1, chosen + expected))
+        by_class = np.where(is_predicted, lost, chance_of_a_miss)
+        scored_classes = np.where(is_predicted, 1, chance_of_a_miss).sum()
+        return cls(float(by_class.sum() / max(1, scored_classes)), tuple(by_class.tolist()))

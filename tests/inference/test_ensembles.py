@@ -1,0 +1,123 @@
+"""Models with unlike working grids, against each model's whole volume of logits."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from scipy import ndimage
+from scipy.special import softmax
+
+from segtrain.dataset.preprocessing import Frame, working_slices
+from segtrain.errors import InputError, SegtrainError
+from segtrain.events import Progress
+from segtrain.geometry import Orientation, Volume
+from segtrain.inference import placement
+from segtrain.inference.reslicing import resliced
+from segtrain.inference.scan_box import ScanBox
+from segtrain.memory import Tally
+from tests.inference.builders import (
+    CPU,
+    blobs,
+    heard,
+    segmenter,
+    thresholding,
+    unlike_models,
+    untrained,
+    volume,
+    whole_volume_logits,
+)
+from tests.inference.test_segmenter import assert_winners, orientations
+from tests.io.builders import AXIS_ORDERS
+
+HU = blobs((10, 9, 12))
+
+
+def logits_alone(model, image):
+    """As (output, i, j, k), resampled by scipy. They are NaN where the model crops."""
+    frame = Frame.of(image, model.plan.preprocessing)
+    slices = working_slices(image, frame, model.plan.preprocessing.channels)
+    logits = whole_volume_logits(model.network, model.plan, torch.stack(list(slices), 1).float())
+    zoom = (1, *np.divide(frame.box_shape, frame.shape))
+    whole = np.full((len(logits), *image.grid.shape), np.nan)
+    frame.view(whole)[...] = ndimage.zoom(logits, zoom, order=1, mode="nearest", grid_mode=True)
+    return whole
+
+
+@given(orientations)
+@settings(max_examples=4)
+def test_unlike_models_give_the_mean_of_their_logits_on_the_scans_grid(turn):
+    models, image = unlike_models(), volume(HU)
+    image = Volume(turn.apply(image.array), turn.apply_to_grid(image.grid))
+    expected = np.mean([logits_alone(model, image) for model in models], axis=0)
+    predictor = segmenter(*models)
+    assert len(predictor.grids(image)) == 3
+    assert_winners(predictor.segment(image).codes, expected)
+    np.testing.assert_allclose(heard(predictor, image)[1], softmax(expected, 0)[1:], atol=1e-4)
+
+
+def test_what_one_model_crops_away_is_background(monkeypatch):
+    frame_of = Frame.of
+
+    def cropped(image, spec):
+        frame = frame_of(image, spec)
+        if spec.slice_axis == "SI":
+            return replace(frame, box=(slice(0, 10), slice(2, 9), slice(0, 10)), shape=(7, 7, 13))
+        flipped = Orientation(frame.orientation.order, (0, 2))
+        return replace(frame, orientation=flipped, box=(slice(1, 9), slice(3, 12), slice(2, 9)))
+
+    monkeypatch.setattr(Frame, "of", cropped)
+    models, image = [untrained(0), untrained(1, slice_axis="AP")], volume(HU)
+    expected = softmax(np.mean([logits_alone(model, image) for model in models], axis=0), 0)
+    assert np.isfinite(expected[0]).sum() == 7 * 6 * 7
+    for order in (models, models[::-1]):
+        codes, probabilities, *_ = heard(segmenter(*order), image)
+        np.testing.assert_allclose(probabilities, np.nan_to_num(expected[1:]), atol=1e-4)
+        assert np.array_equal(codes, np.nan_to_num(expected).argmax(0))
+
+
+def test_crops_that_do_not_overlap_are_refused():
+    frame = Frame.of(volume(HU), untrained().plan.preprocessing)
+    halves = [replace(frame, box=(span, *frame.box[1:])) for span in (slice(0, 6), slice(6, 12))]
+    with pytest.raises(InputError, match="do not overlap"):
+        ScanBox.common_to(halves)
+
+
+def test_slices_are_turned_into_all_48_axis_orders(tmp_path):
+    scores = torch.arange(120.0).view(3, 4, 5, 2)
+    for order in AXIS_ORDERS:
+        axes, signs = np.asarray(order, int).T
+        turn = Orientation(tuple(axes.tolist()), tuple(np.flatnonzero(signs < 0).tolist()))
+        slices = list(resliced(iter(scores), scores.shape, turn, CPU, tmp_path))
+        expected = turn.apply(scores.movedim(-1, 0).numpy())
+        assert np.array_equal(torch.stack(slices).movedim(-1, 0), expected)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_disk_with_no_room_for_another_slice_axis_is_named(tmp_path):
+    slices = resliced(iter(()), (2**20, 2**20, 2**20, 3), Orientation((1, 0, 2), ()), CPU, tmp_path)
+    with pytest.raises(SegtrainError, match="Free some room"):
+        next(slices)
+
+
+def test_progress_counts_the_windows_of_every_model(monkeypatch):
+    monkeypatch.setattr("segtrain.inference.segmenter.LARGE_SCAN_VOXELS", 0)
+    models, events = [untrained(), untrained(slices=1, slice_axis="LR")], []
+    segmenter(*models, on_event=events.append).segment(volume(blobs((5, 8, 12))))
+    assert events[-1] == Progress("Windows", 2 + 5 * 2, 2 + 5 * 2)
+
+
+def test_tensor_memory_does_not_grow_with_the_scan(monkeypatch):
+    monkeypatch.setattr(placement, "CPU_BATCH_VOXELS", 1)
+    spacings = ((1, 1, 1), (2, 1.5, 1.5))
+    predictor = segmenter(*(thresholding(patch=(8, 32, 32), spacing_mm=s) for s in spacings))
+
+    def peak_bytes(length):
+        image = volume(blobs((32, 32, length)))
+        with Tally() as tally:
+            predictor.segment(image)
+        return tally.peak_bytes
+
+    scores_of_one_slice = 4 * 3 * 32 * 32
+    assert peak_bytes(56) - peak_bytes(24) < scores_of_one_slice
