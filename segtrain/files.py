@@ -1,12 +1,14 @@
 """Safe file names, writing whole or not at all, and reading text as editors save it."""
 
+import csv
+import io
 import os
 import re
 import shutil
 import tempfile
 import unicodedata
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,6 +23,7 @@ TEXT_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 # File systems allow 255; the rest is room for numbers and suffixes.
 MAX_NAME_BYTES = 180
+FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def safe_name(text: str) -> str:
@@ -79,6 +82,19 @@ def staged(folder: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A CSV file, whose text is marked where a spreadsheet would run it as a formula."""
+
+    def as_text(cell: object) -> object:
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS)
+        return f"'{cell}" if is_formula else cell
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(as_text, row) for row in (header, *rows))
+    # A file name need not be valid Unicode.
+    write_text(path, text.getvalue().encode(errors="replace").decode())
 
 
 def read_text(path: Path) -> str:

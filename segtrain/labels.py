@@ -1,5 +1,6 @@
 """Which classes each voxel is in, whether they exclude, nest in or overlap one another."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -37,6 +38,16 @@ class LabelMap:
     @property
     def class_voxels(self) -> NDArray[np.int64]:
         return self.code_voxels @ self.members.astype(np.int64)
+
+
+def stacked_frames(frames: Sequence[LabelMap]) -> LabelMap:
+    """The labels of a time series, whose codes are (frame, i, j, k). Only writers take those."""
+    tables = [frame.members for frame in frames]
+    members, new_codes = np.unique(np.vstack(tables), axis=0, return_inverse=True)
+    new_codes = new_codes.ravel().astype(np.min_scalar_type(len(members) - 1))
+    own_codes = np.split(new_codes, np.cumsum([len(table) for table in tables[:-1]]))
+    codes = [look_up(own, frame.codes) for own, frame in zip(own_codes, frames, strict=True)]
+    return LabelMap(np.stack(codes), frames[0].grid, members)
 
 
 def count_codes(codes: Array, length: int) -> NDArray[np.int64]:

@@ -36,6 +36,7 @@ LossType = Literal[TwoTermLoss, "dice", "generalized_dice", "tversky"]
 Activation = Literal["softmax", "sigmoid"]
 OptimizerName = Literal["muon", "adamw", "adam", "sgd"]
 Augmentation = Literal["none", "light", "strong"]
+Postprocess = Literal["auto", "none", "largest"]
 LabelSource = int | str  # a mask's value, or the name of an ROI, a segment or a class's file
 
 

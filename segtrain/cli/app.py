@@ -13,6 +13,7 @@ from segtrain.cli.display import displaying, out
 from segtrain.config import load_config
 from segtrain.errors import InputError, SegtrainError
 from segtrain.io import MaskFormat
+from segtrain.plan import Postprocess
 
 app = typer.Typer(
     help="Train 3D and 2.5D U-Nets on medical scans, in the time and memory that you have.",
@@ -33,6 +34,13 @@ AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 DeviceOption = Annotated[str, Option(help="auto, cuda, cuda:N, mps or cpu.")]
 PrecisionOption = Annotated[str, Option(help="auto, fp16, bf16 or fp32.")]
 MemoryOption = Annotated[str, Option(help="The most device memory to use, such as 8GB.")]
+PostprocessOption = Annotated[
+    Postprocess,
+    Option(
+        case_sensitive=False,
+        help="Keep only the largest component: where the model says so, never, or of every class.",
+    ),
+]
 Preview = Annotated[bool, Option("--preview", help="Draw each mask over its scan, as a PNG.")]
 
 
@@ -122,8 +130,15 @@ def predict(
     ] = None,
     tta: Annotated[bool, Option("--tta", help="Average over training's mirrorings.")] = False,
     overlap: Annotated[float, Option(help="Of neighbouring windows, from 0 to 0.9.")] = 0.5,
+    postprocess: PostprocessOption = "auto",
+    frames: Annotated[
+        bool, Option("--frames", help="Take the fourth axis as time, and write a 4D mask.")
+    ] = False,
     probabilities: Annotated[
         bool, Option("--probabilities", help="Write each class's probability too.")
+    ] = False,
+    uncertainty: Annotated[
+        bool, Option("--uncertainty", help="Map the uncertainty, and rank the scans by it.")
     ] = False,
     preview: Preview = False,
     skip_existing: Annotated[
@@ -152,7 +167,10 @@ def predict(
             channels=channels,
             tta=tta,
             overlap=overlap,
+            postprocess=postprocess,
+            frames=frames,
             probabilities=probabilities,
+            uncertainty=uncertainty,
             preview=preview,
             skip_existing=skip_existing,
             device=device,

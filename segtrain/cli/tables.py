@@ -121,6 +121,11 @@ def print_result(result: "Result") -> None:
 
 def print_prediction(prediction: "Prediction") -> None:
     volumes = ", ".join(f"{name} {ml:,.2f} ml" for name, ml in prediction.volumes_ml.items())
+    if by_frame := prediction.volumes_ml_by_frame:
+        ranges = (f"{name} {min(ml):,.2f} to {max(ml):,.2f} ml" for name, ml in by_frame.items())
+        volumes = ", ".join(ranges)
+    if prediction.uncertainty is not None:
+        volumes += f"; uncertainty {prediction.uncertainty:.3f}"
     place = prediction.masks[0].parent if len(prediction.masks) > 1 else prediction.masks[0]
     out.print(plain(f"{place}: {volumes}"))
 

@@ -17,9 +17,37 @@ def read_image(
     paths: Sequence[Path], file_reading: FileReading
 ) -> tuple[Scan, tuple[Modality | None, ...]]:
     """The image, and each channel's modality where its file names one."""
-    scans = [_finite_scan(read_scan(path, file_reading)) for path in paths]
-    if not file_reading.true_positions:
-        scans = list(map(at_itk_positions, scans))
+    return _joined(paths, [_read_channel(path, file_reading) for path in paths])
+
+
+def read_time_series(
+    paths: Sequence[Path], file_reading: FileReading
+) -> tuple[Scan, tuple[Modality | None, ...]]:
+    """`read_image` for a 4D scan of each channel. Its array is (frame, channel, i, j, k)."""
+    scans = [_read_channel(path, file_reading, in_time=True) for path in paths]
+    counts = [len(scan.volume.array) for scan in scans]
+    if len(set(counts)) > 1:
+        found = ", ".join(f"{path} has {n}" for path, n in zip(paths, counts, strict=True))
+        raise InputError(f"the channels differ in their frames: {found}. Give each all of them.")
+
+    def frame(scan: Scan, number: int) -> Scan:
+        return replace(scan, volume=Volume(scan.volume.array[number, None], scan.volume.grid))
+
+    frames = [_joined(paths, [frame(scan, n) for scan in scans]) for n in range(counts[0])]
+    (first, modalities), array = frames[0], scans[0].volume.array[:, None]
+    if len(scans) > 1:
+        array = np.stack([own.volume.array for own, _ in frames])
+    return replace(first, volume=Volume(array, first.volume.grid)), modalities
+
+
+def _read_channel(path: Path, file_reading: FileReading, in_time: bool = False) -> Scan:
+    scan = _finite_scan(read_scan(path, file_reading, in_time))
+    return scan if file_reading.true_positions else at_itk_positions(scan)
+
+
+def _joined(
+    paths: Sequence[Path], scans: Sequence[Scan]
+) -> tuple[Scan, tuple[Modality | None, ...]]:
     modalities = tuple(scan.modality for scan in scans for _ in scan.volume.array)
     units = tuple(own for scan in scans for own in scan.units or ("",) * len(scan.volume.array))
     first = replace(scans[0], units=units)
@@ -42,13 +70,14 @@ def read_image(
 
 
 def read_for_models(
-    paths: Sequence[Path], specs: Sequence[Preprocessing]
+    paths: Sequence[Path], specs: Sequence[Preprocessing], in_time: bool = False
 ) -> tuple[Scan, tuple[Modality | None, ...]]:
-    """`read_image`, with the values that models of these preprocessings were trained on."""
+    """An image or a time series, with the values that models of these preprocessings had."""
+    read = read_time_series if in_time else read_image
     first, *others = dict.fromkeys(spec.reading for spec in specs)
-    scan, modalities = read_image(paths, first)
+    scan, modalities = read(paths, first)
     for other in others:
-        if not np.array_equal(read_image(paths, other)[0].volume.array, scan.volume.array):
+        if not np.array_equal(read(paths, other)[0].volume.array, scan.volume.array):
             raise InputError(
                 f"these models read other values from {join_truncated(paths)}: they differ in "
                 "data.suv, or one is of an earlier release. Predict with each on its own."

@@ -3,42 +3,41 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from segtrain.dataset.images import read_for_models
 from segtrain.discovery.inputs import PredictionInput
 from segtrain.errors import SegtrainError
 from segtrain.evaluation.figures import cut_views, write_preview
-from segtrain.events import WarningEvent
+from segtrain.events import Progress, WarningEvent
+from segtrain.geometry import Volume
 from segtrain.inference.components import keep_largest
 from segtrain.inference.decoding import Listeners
 from segtrain.inference.ensemble import WorkingGrid
+from segtrain.inference.outputs import PREVIEW, PROBABILITIES, VOLUMES, Outputs, SoftOutputs
 from segtrain.inference.predictor import range_warnings
-from segtrain.inference.probabilities import LEVELS, StoredSlabs, gathering
+from segtrain.inference.probabilities import gathering
 from segtrain.inference.segmenter import Segmenter
+from segtrain.inference.uncertainty_table import UNCERTAINTY
 from segtrain.io import (
     SUFFIXES,
-    MaskFormat,
     Scan,
     ScanSource,
-    VolumeFormat,
     check_writable,
-    class_paths,
-    mask_format,
     save_labels,
     shear_warnings,
-    write_channels,
 )
-from segtrain.io.marks import Kind
-from segtrain.labels import LabelMap
-from segtrain.plan import Labelling
+from segtrain.io.marks import write_table_to_mark
+from segtrain.labels import LabelMap, stacked_frames
 from segtrain.threads import submit_ahead
 
 OnFailure = Callable[[str, SegtrainError], None]  # with the scan's name
-PROBABILITIES, PREVIEW = ".probabilities.nii.gz", ".png"
+ONE_FRAME = "The scan has no fourth axis, so it is one frame, and its mask is 3D."
 
 
 @dataclass(frozen=True)
@@ -47,22 +46,16 @@ class Prediction:
 
     name: str
     masks: list[Path]  # one file, or one a class if classes overlap
-    volumes_ml: dict[str, float]
+    volumes_ml: dict[str, float]  # with `frames`, those of the first
+    volumes_ml_by_frame: dict[str, list[float]] | None = None
+    uncertainty: float | None = None
 
 
-def file_endings(
-    labelling: Labelling, format: MaskFormat, probabilities: bool, preview: bool
-) -> dict[str, Kind]:
-    """What follows a scan's name in each of its files, and that file's kind. Masks come first."""
-    endings: dict[str, Kind] = {SUFFIXES[format]: "mask"}
-    if labelling.arrangement == "overlapping" and isinstance(mask_format(format), VolumeFormat):
-        paths = class_paths(Path(f"scan{SUFFIXES[format]}"), labelling.names)
-        endings = {f"/{path.name}": "class" for path in paths}
-    if probabilities:
-        endings[PROBABILITIES] = "extra"
-    if preview:
-        endings[PREVIEW] = "extra"
-    return endings
+@dataclass(frozen=True)
+class _Loaded:
+    image: Scan
+    frames: list[tuple[Volume, list[WorkingGrid]]]  # A 3D scan has one.
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -71,9 +64,7 @@ class Pipeline:
 
     segmenter: Segmenter
     deliver: Callable[[Prediction], Prediction]  # takes a scan's files to their final place
-    format: MaskFormat = "nifti"
-    probabilities: bool = False
-    preview: bool = False
+    outputs: Outputs
 
     def predictions(
         self, scans: Sequence[PredictionInput], on_failure: OnFailure
@@ -90,53 +81,82 @@ class Pipeline:
         with closing(submit_ahead(self._read, scans, 1)) as reads, ThreadPoolExecutor(1) as writer:
             for scan in scans:
                 with _sparing_the_rest(scan.name, on_failure):
-                    write = self._segment(scan, *next(reads).result())
+                    write = self._segment(scan, next(reads).result())
                     writing.append((scan.name, writer.submit(write)))
                 yield from finished(leaving=1)
             yield from finished(leaving=0)
 
-    def _read(self, scan: PredictionInput) -> tuple[Scan, list[WorkingGrid], tuple[str, ...]]:
-        image, modalities = read_for_models(scan.images, self.segmenter.preprocessings)
-        check_writable(image.source, self.format)
-        grids = self.segmenter.grids(image.volume)
-        unlike = range_warnings(image.volume, grids, modalities)
-        sheared = shear_warnings(scan.output, image.volume.grid, image.source)
-        return image, grids, image.warnings + sheared + unlike
+    def _read(self, scan: PredictionInput) -> _Loaded:
+        segmenter, in_time = self.segmenter, self.outputs.frames
+        image, modalities = read_for_models(scan.images, segmenter.preprocessings, in_time)
+        check_writable(image.source, self.outputs.format)
+        arrays, grid = image.volume.array if in_time else [image.volume.array], image.volume.grid
+        volumes = [Volume(array, grid) for array in arrays]
+        frames = [(volume, segmenter.grids(volume)) for volume in volumes]
+        warnings = image.warnings + shear_warnings(scan.output, grid, image.source)
+        if in_time and len(frames) == 1:
+            warnings += (ONE_FRAME,)
+        unlike = (range_warnings(volume, grids, modalities) for volume, grids in frames)
+        return _Loaded(image, frames, warnings + next(filter(None, unlike), ()))
 
-    def _segment(
-        self, scan: PredictionInput, image: Scan, grids: list[WorkingGrid], warnings: Sequence[str]
-    ) -> Callable[[], Prediction]:
+    def _segment(self, scan: PredictionInput, loaded: _Loaded) -> Callable[[], Prediction]:
         """Run the network. The result writes the mask, and holds the image no longer."""
-        segmenter, labelling = self.segmenter, self.segmenter.plan.labelling
-        for warning in warnings:
+        segmenter, outputs, names = (
+            self.segmenter,
+            self.outputs,
+            self.segmenter.plan.labelling.names,
+        )
+        for warning in loaded.warnings:
             segmenter.on_event(WarningEvent(f"{scan.name}: {warning}"))
-        with ExitStack() as stack:
-            stored = None
-            if self.probabilities:
-                stored = StoredSlabs(stack.enter_context(gathering(scan.output.parent)))
-            labels = segmenter.segment(
-                image.volume, Listeners(stored.add if stored else None), grids
-            )
-            if stored:
-                count, grid = len(labelling.classes), labels.grid
-                volumes = (stored.volume(number, grid) for number in range(count))
-                path = self._beside(scan, PROBABILITIES)
-                write_channels(path, volumes, count, grid, image.source, 1 / LEVELS)
-        labels = keep_largest(labels, segmenter.largest_component_only)
-        if self.preview:
-            views = cut_views(image.volume, None, labels)
-            write_preview(self._beside(scan, PREVIEW), views, scan.name, labelling.names)
-        return partial(self._write, scan, labels, image.source)
+        uncertainty = None
+        if outputs.probabilities or outputs.uncertainty:
+            with gathering(scan.output.parent) as file:
+                soft = SoftOutputs(outputs, loaded.image, names, file)
+                frames = self._labels(loaded, soft.next_frame)
+                if outputs.probabilities:
+                    soft.write_probabilities(self._beside(scan, PROBABILITIES))
+                if outputs.uncertainty:
+                    path = self._beside(scan, UNCERTAINTY)
+                    uncertainty = soft.write_uncertainty(path, segmenter.measure)
+        else:
+            frames = self._labels(loaded, Listeners)
+        if outputs.preview:
+            views = cut_views(loaded.frames[0][0], None, frames[0])
+            title = f"{scan.name}, frame 0" if outputs.frames else scan.name
+            write_preview(self._beside(scan, PREVIEW), views, title, names)
+        return partial(self._write, scan, frames, loaded.image.source, uncertainty)
 
-    def _write(self, scan: PredictionInput, labels: LabelMap, source: ScanSource) -> Prediction:
+    def _labels(self, loaded: _Loaded, next_listeners: Callable[[], Listeners]) -> list[LabelMap]:
+        segmenter, frames = self.segmenter, []
+        for volume, grids in loaded.frames:
+            labels = segmenter.segment(volume, next_listeners(), grids)
+            frames.append(keep_largest(labels, segmenter.largest_component_only))
+            if len(loaded.frames) > 1:
+                segmenter.on_event(Progress("Frames", len(frames), len(loaded.frames)))
+        return frames
+
+    def _write(
+        self,
+        scan: PredictionInput,
+        frames: Sequence[LabelMap],
+        source: ScanSource,
+        uncertainty: float | None,
+    ) -> Prediction:
         labelling = self.segmenter.plan.labelling
-        masks = save_labels(scan.output, labels, labelling, source, self.format)
-        volumes_ml = (labels.class_voxels * labels.grid.voxel_ml).tolist()
-        volumes = dict(zip(labelling.names, volumes_ml, strict=True))
-        return self.deliver(Prediction(scan.name, masks, volumes))
+        labels = stacked_frames(frames) if len(frames) > 1 else frames[0]
+        masks = save_labels(scan.output, labels, labelling, source, self.outputs.format)
+        volumes_ml = np.array([frame.class_voxels for frame in frames]) * labels.grid.voxel_ml
+        by_frame = dict(zip(labelling.names, volumes_ml.T.tolist(), strict=True))
+        first = {name: own[0] for name, own in by_frame.items()}
+        if not self.outputs.frames:
+            return self.deliver(Prediction(scan.name, masks, first, None, uncertainty))
+        rows = ((n, name, own[n]) for n in range(len(frames)) for name, own in by_frame.items())
+        write_table_to_mark(self._beside(scan, VOLUMES), ("frame", "class", "volume_ml"), rows)
+        return self.deliver(Prediction(scan.name, masks, first, by_frame, uncertainty))
 
     def _beside(self, scan: PredictionInput, suffix: str) -> Path:
-        return scan.output.with_name(scan.output.name.removesuffix(SUFFIXES[self.format]) + suffix)
+        stem = scan.output.name.removesuffix(SUFFIXES[self.outputs.format])
+        return scan.output.with_name(stem + suffix)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A trained model, loaded once, for scans that are already in memory."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,19 @@ from segtrain.device import Device, Precision, find_device
 from segtrain.discovery.channel_names import order_by_name
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningEvent, log_event
-from segtrain.geometry import Grid, Volume
+from segtrain.geometry import Array, Grid, Volume
 from segtrain.inference.components import keep_largest
+from segtrain.inference.decoding import NOBODY, Listeners
 from segtrain.inference.ensemble import WorkingGrid
+from segtrain.inference.probabilities import LEVELS
+from segtrain.inference.scan_box import ScanBox
 from segtrain.inference.segmenter import DEFAULT_OVERLAP, Segmenter
 from segtrain.inference.training_range import differences
+from segtrain.inference.uncertainty import Tallies
 from segtrain.io import is_invertible, value_of_each_code
 from segtrain.labels import look_up
 from segtrain.model.modelfile import Model, read_model
-from segtrain.plan import Modality
+from segtrain.plan import Modality, Postprocess
 from segtrain.runs.folder import find_run, model_files
 from segtrain.units import parse_bytes
 
@@ -58,6 +63,17 @@ def range_warnings(
     return ()
 
 
+@dataclass(frozen=True, eq=False)
+class DetailedPrediction:
+    """What `Predictor.predict_detailed` returns."""
+
+    mask: NDArray[Any]
+    probabilities: NDArray[np.float32] | None  # (i, j, k, class)
+    uncertainty_map: NDArray[np.float32]  # (i, j, k), from 0 to 1
+    uncertainty: float  # the scan's, as in uncertainty.csv
+    uncertainty_by_class: dict[str, float]
+
+
 class Predictor:
     """Predicts with a run folder, a model file, or several of them together.
 
@@ -73,11 +89,14 @@ class Predictor:
         memory: str | int = "auto",
         tta: bool = False,
         overlap: float = DEFAULT_OVERLAP,
+        postprocess: Postprocess = "auto",
         on_event: OnEvent = log_event,
     ) -> None:
         models = load_models(run, on_event)
         hardware = open_device(device, precision, memory, on_event)
-        self._segmenter = Segmenter(models, *hardware, on_event, tta=tta, overlap=overlap)
+        self._segmenter = Segmenter(
+            models, *hardware, on_event, tta=tta, overlap=overlap, postprocess=postprocess
+        )
 
     @property
     def classes(self) -> dict[str, int]:
@@ -109,16 +128,56 @@ class Predictor:
         mask is (i, j, k) and holds the classes' values. If classes overlap without nesting, it is
         (i, j, k, class) and holds 0 and 1.
         """
+        return self._mask(self._volume(image, affine), NOBODY)
+
+    def predict_detailed(
+        self,
+        image: ArrayLike | Mapping[str, ArrayLike],
+        affine: ArrayLike,
+        *,
+        probabilities: bool = True,
+    ) -> DetailedPrediction:
+        """`predict`, with the uncertainty and each class's probability.
+
+        The probabilities take four bytes for each voxel and class, so they can be left out.
+        """
+        volume, tallies = self._volume(image, affine), Tallies()
+        classes = len(self.classes) if probabilities else 0
+        by_class = np.zeros((classes, *volume.grid.shape), np.float32)
+        uncertainty_map = np.zeros(volume.grid.shape, np.float32)
+
+        def on_probabilities(place: ScanBox, levels: Array) -> None:
+            place.view(by_class)[...] = levels / np.float32(LEVELS)
+
+        def on_uncertainty(place: ScanBox, levels: Array, own_tallies: Array) -> None:
+            place.view(uncertainty_map)[...] = levels[0] / np.float32(LEVELS)
+            tallies.add(place, own_tallies)
+
+        listeners = Listeners(on_probabilities if probabilities else None, on_uncertainty)
+        mask, uncertainty = self._mask(volume, listeners), tallies.uncertainty()
+        return DetailedPrediction(
+            mask,
+            np.moveaxis(by_class, 0, 3) if probabilities else None,
+            uncertainty_map,
+            uncertainty.score,
+            dict(zip(self.classes, uncertainty.by_class, strict=True)),
+        )
+
+    def _volume(self, image: ArrayLike | Mapping[str, ArrayLike], affine: ArrayLike) -> Volume:
         if isinstance(image, Mapping):
             image = _stacked(image, self.channels)
-        segmenter = self._segmenter
         volume, warnings = finite(_as_volume(np.asarray(image), np.asarray(affine, float)))
+        for warning in warnings:
+            self._segmenter.on_event(WarningEvent(warning))
+        return volume
+
+    def _mask(self, volume: Volume, listeners: Listeners) -> NDArray[Any]:
+        segmenter = self._segmenter
         grids = segmenter.grids(volume)
-        for warning in warnings + range_warnings(volume, grids, ()):
+        for warning in range_warnings(volume, grids, ()):
             segmenter.on_event(WarningEvent(warning))
-        labels = keep_largest(
-            segmenter.segment(volume, grids=grids), segmenter.largest_component_only
-        )
+        labels = segmenter.segment(volume, listeners, grids)
+        labels = keep_largest(labels, segmenter.largest_component_only)
         if segmenter.plan.labelling.arrangement == "overlapping":
             return np.asarray(labels.members.astype(np.uint8)[labels.codes])
         return look_up(

@@ -49,6 +49,6 @@ def gathering(folder: Path) -> Iterator[IO[bytes]]:
             yield file
     except OSError as error:
         raise SegtrainError(
-            f"cannot gather the probabilities in {folder}: {error.strerror}. They need two bytes "
-            "of disk for each voxel and class."
+            f"cannot gather probabilities or uncertainty in {folder}: {error.strerror}. They need "
+            "two bytes of disk for each voxel and class."
         ) from error

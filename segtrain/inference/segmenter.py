@@ -14,6 +14,7 @@ from segtrain.device import Device, Precision, is_out_of_memory, safer_precision
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, Progress, WarningEvent
 from segtrain.geometry import Volume
+from segtrain.inference.components import classes_to_filter
 from segtrain.inference.decoding import NOBODY, Listeners, NotFiniteError, decode
 from segtrain.inference.ensemble import (
     EnsembleGroup,
@@ -40,6 +41,7 @@ from segtrain.inference.uncertainty import Measure
 from segtrain.inference.windows import Window, count_windows, windows_over
 from segtrain.labels import LabelMap
 from segtrain.model.modelfile import Model
+from segtrain.plan import Postprocess
 
 T = TypeVar("T")
 DEFAULT_OVERLAP = 0.5
@@ -59,14 +61,15 @@ class Segmenter:
         *,
         tta: bool = False,
         overlap: float = DEFAULT_OVERLAP,
+        postprocess: Postprocess = "auto",
         scratch: Path | None = None,
     ) -> None:
         if not 0 <= overlap <= 0.9:
             raise InputError(f"the overlap is {overlap}. Give a share from 0 to 0.9.")
         self.plan, self.groups = models[0].plan, group_models(models)
         self.preprocessings = [model.plan.preprocessing for model in models]
-        chosen = (set(model.plan.largest_component_only) for model in models)
-        self.largest_component_only = tuple(sorted(set.intersection(*chosen)))
+        classes, plans = len(self.plan.labelling.classes), [model.plan for model in models]
+        self.largest_component_only = classes_to_filter(postprocess, classes, plans)
         self.measure: Measure = "disagreement" if len(models) > 1 else "entropy"
         self.device, self.precision, self.on_event = device, precision, on_event
         self.tta, self.overlap, self.scratch = tta, overlap, scratch
@@ -80,9 +83,15 @@ class Segmenter:
         """Where the models see this scan. Like models share one working grid."""
         channels = self.plan.preprocessing.channels
         if len(image.array) != len(channels):
-            remedy = "Give them as one 4D file, as _0000 siblings, or with --channel NAME=PATTERN."
+            remedy = (
+                "Give them as one 4D file, as _0000 siblings, or with --channel NAME=PATTERN. With "
+                "`predict --frames`, a file's fourth axis is time, and each channel needs a file."
+            )
             if len(channels) == 1:
-                remedy = "Save the channel or time point that you mean as a 3D file."
+                remedy = (
+                    "If they are time points, use `predict --frames`. Otherwise save the channel "
+                    "that you mean as a 3D file."
+                )
             raise InputError(
                 f"the scan has {len(image.array)} channels, and the model takes {len(channels)} "
                 f"({', '.join(channel.name for channel in channels)}). {remedy}"

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from segtrain.geometry import Array
+from segtrain.inference.scan_box import ScanBox
 from segtrain.plan import Activation
 
 Measure = Literal["entropy", "disagreement"]
@@ -27,7 +28,8 @@ class Spread:
     """The variance of several models' probabilities, summed over the outputs.
 
     Variances within and between groups of models add up. So this one number a voxel can follow the
-    mean logits as a further channel, and no model needs a slab of its own.
+    mean logits as a further channel, and no model needs a slab of its own. Between groups, the
+    probabilities of a group's mean logits stand in for its mean probabilities.
     """
 
     def __init__(self, activation: Activation) -> None:
@@ -54,7 +56,7 @@ def _squared_length(vectors: Tensor) -> Tensor:
 def measure_slab(
     logits: Tensor, variance: Tensor | None, activation: Activation, models: int
 ) -> tuple[Tensor, Tensor]:
-    """A slab's uncertainty from 0 to 1, and the tallies of each slice that `Uncertainty` takes.
+    """A slab's uncertainty from 0 to 1, and the tallies of each slice for `Tallies`.
 
     The logits are (slice, row, column, output), and a `Spread`'s variance has no last axis.
     """
@@ -99,9 +101,19 @@ class Uncertainty:
     score: float
     by_class: tuple[float, ...]
 
-    @classmethod
-    def of(cls, tallies: Array) -> "Uncertainty":
-        """From those of `measure_slab`, (tally, slice, class), for all the slices of a scan."""
+
+class Tallies:
+    """Gathers those of `measure_slab`. A slice that comes again replaces itself."""
+
+    def __init__(self) -> None:
+        self._by_slice: dict[int, Array] = {}
+
+    def add(self, place: ScanBox, tallies: Array) -> None:
+        """They are (tally, slice, class)."""
+        self._by_slice.update(enumerate(tallies.swapaxes(0, 1).copy(), place.box[0].start))
+
+    def uncertainty(self) -> Uncertainty:
+        tallies = np.stack(list(self._by_slice.values()), axis=1)
         chosen, expected, doubt = tallies[:3].sum(axis=1, dtype=np.float64)
         is_predicted = chosen > 0
         # An empty mask loses all its Dice if the class is there, and has none to lose otherwise.
@@ -109,4 +121,4 @@ class Uncertainty:
         lost = np.minimum(1, doubt / np.maximum(1, chosen + expected))
         by_class = np.where(is_predicted, lost, chance_of_a_miss)
         scored_classes = np.where(is_predicted, 1, chance_of_a_miss).sum()
-        return cls(float(by_class.sum() / max(1, scored_classes)), tuple(by_class.tolist()))
+        return Uncertainty(float(by_class.sum() / max(1, scored_classes)), tuple(by_class.tolist()))

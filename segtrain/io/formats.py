@@ -80,12 +80,15 @@ def volume_format(path: Path) -> VolumeFormat | None:
     return None
 
 
-def read_scan(path: Path, file_reading: FileReading = TRUE_READING) -> Scan:
-    """Read a NIfTI, NRRD or MetaImage file, or a DICOM series with an optional `#SELECTOR`."""
+def read_scan(path: Path, file_reading: FileReading = TRUE_READING, in_time: bool = False) -> Scan:
+    """Read a NIfTI, NRRD or MetaImage file, or a DICOM series with an optional `#SELECTOR`.
+
+    With `in_time`, a series may have several time points, which lie where a file's channels do.
+    """
     base, selector = split_selector(path)
     with reading(path):
         if format := volume_format(path):
             return format.read(base)
         from segtrain.io.dicom.series import read_series
 
-        return read_series(base, selector, file_reading)
+        return read_series(base, selector, file_reading, in_time)

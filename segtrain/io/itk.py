@@ -17,6 +17,7 @@ from segtrain.io.scan import (
     UNKNOWN_ORIENTATION,
     Scan,
     ScanSource,
+    TimeAxis,
     check_size,
     damaged,
     is_invertible,
@@ -73,7 +74,9 @@ def read_itk(path: Path) -> Scan:
         raise damaged(path, "its axes do not span a volume")
     if not header.has_orientation:
         warnings += (UNKNOWN_ORIENTATION,)
-    source = ItkSource(header, image.GetDimension(), itk_grid, to_mm)
+    rank = image.GetDimension()
+    time_axis = TimeAxis(image.GetSpacing()[3], image.GetOrigin()[3]) if rank == 4 else None
+    source = ItkSource(header, rank, itk_grid, to_mm, time_axis=time_axis)
     return Scan(Volume(array, Grid((i, j, k), affine)), source, warnings=warnings)
 
 
@@ -121,11 +124,19 @@ def write_itk(path: Path, volume: Volume, source: ScanSource, table: Array | Non
     import SimpleITK as sitk
 
     array = volume.array if table is None else look_up(table, volume.array)
-    image = sitk.GetImageFromArray(array.T, isVector=array.ndim == 4)
     affine, spacing_mm = FLIP_LPS_RAS @ volume.grid.affine, volume.grid.spacing_mm
-    image.SetSpacing(spacing_mm.tolist())
-    image.SetOrigin(affine[:3, 3].tolist())
-    image.SetDirection((affine[:3, :3] / spacing_mm).ravel().tolist())
+    spacing, origin, direction = spacing_mm.tolist(), affine[:3, 3].tolist(), np.eye(4)
+    direction[:3, :3] = affine[:3, :3] / spacing_mm
+    # A mask's frames lie as its scan's do: along an axis of the grid, or as a list in each voxel.
+    is_4d_mask = table is not None and array.ndim == 4
+    if is_4d_mask and isinstance(source, ItkSource) and (time := source.time_axis):
+        image = sitk.GetImageFromArray(array.transpose(0, 3, 2, 1), isVector=False)
+        spacing, origin = [*spacing, time.step], [*origin, time.start]
+    else:
+        image = sitk.GetImageFromArray(array.T, isVector=array.ndim == 4)
+    image.SetSpacing(spacing)
+    image.SetOrigin(origin)
+    image.SetDirection(direction[: len(spacing), : len(spacing)].ravel().tolist())
     if isinstance(source, ItkSource) and source.is_flat:
         image = image[:, :, 0]
     with atomic_write(path) as partial:

@@ -17,17 +17,17 @@ from typing import Literal
 
 from isal.isal_zlib import crc32
 
-from segtrain.files import atomic_write
+from segtrain.files import atomic_write, write_table
 from segtrain.io.finding import scan_files
 from segtrain.io.formats import volume_format
 from segtrain.io.names import split_selector, suffix_among
 from segtrain.io.scan import reading
 
-# The first three are predict's: a mask, one class of a mask, and probabilities or a preview.
+# The first three are predict's: a mask, one class of a mask, and any other file of a scan.
 Kind = Literal["mask", "class", "extra", "validate", "convert", "export", "check", "demo"]
 Origin = frozenset[str]  # digests of an input, of which any one identifies it
 
-HEAD_BYTES = 512
+HEAD_BYTES = 8192  # A table's mark follows its first row, which may hold a path.
 CHUNK_BYTES = 1 << 20
 MARK = re.compile(rb"segtrain:([a-z]+):([0-9a-f,]*):([0-9a-f]{8})")
 
@@ -103,6 +103,13 @@ def write_mark(
         shutil.copyfileobj(plain, marked)
 
 
+def write_table_to_mark(
+    path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    """CSV has no comments, so a last column makes room for the mark. There must be a row."""
+    write_table(path, (*header, "mark"), ((*row, "") for row in rows))
+
+
 def read_mark(path: Path) -> Mark | None:
     if not (found := MARK.search(head_of(path))):
         return None
@@ -163,6 +170,10 @@ def _in_png_comment(head: bytes, text: bytes) -> bytes:
     return head[:33] + chunk + struct.pack(">I", crc32(chunk[4:])) + head[33:]
 
 
+def _in_first_rows_last_cell(head: bytes, text: bytes) -> bytes:
+    return head.replace(b",\r\n", b',"%s"\r\n' % text, 1)
+
+
 def _in_second_line(template: bytes) -> Callable[[bytes, bytes], bytes]:
     return lambda head, text: head.replace(b"\n", b"\n" + template % text + b"\n", 1)
 
@@ -175,5 +186,6 @@ _INSERTERS: dict[str, Callable[[bytes, bytes], bytes]] = {
     ".dcm": _in_dicom_preamble,
     ".png": _in_png_comment,
     ".html": _in_second_line(b"<!-- %s -->"),
+    ".csv": _in_first_rows_last_cell,
     ".onnx": _in_onnx_doc_string,
 }

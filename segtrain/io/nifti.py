@@ -4,7 +4,7 @@ import gzip
 import io
 import math
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,13 +24,14 @@ from segtrain.io.nifti_header import (
     scaling,
 )
 from segtrain.io.rescaling import rescaled
-from segtrain.io.scan import Scan, ScanSource, check_size, damaged, describe_shape
+from segtrain.io.scan import Scan, ScanSource, check_size, damaged, describe_shape, reading
 from segtrain.labels import look_up
 
 GZIP_MAGIC = b"\x1f\x8b"
 MAX_DEFLATE_RATIO = 1032
 CHUNK_BYTES = 1 << 20
 SLAB_VOXELS = 1 << 22
+DESCRIPTION_BYTES = 79
 
 _GzipFile: Callable[..., gzip.GzipFile] = igzip.IGzipFile
 
@@ -164,19 +165,34 @@ def slabs(array: Array) -> Iterator[Array]:
 
 def write_nifti(path: Path, volume: Volume, source: ScanSource, table: Array | None) -> None:
     array = volume.array
-    count = len(array) if array.ndim == 4 else None
-    header = new_header(volume.grid, source, (array if table is None else table).dtype, count)
-    parts = (slab for channel in (array if count else [array]) for slab in slabs(channel))
+    dtype = (array if table is None else table).dtype
+    header = new_header(volume.grid, source, dtype, array.shape[:-3])
+    parts = (slab for channel in (array if array.ndim == 4 else [array]) for slab in slabs(channel))
     _write(path, header, parts if table is None else (look_up(table, slab) for slab in parts))
 
 
 def write_channels(
-    path: Path, channels: Iterable[Array], count: int, grid: Grid, source: ScanSource, slope: float
+    path: Path,
+    channels: Iterable[Array],
+    further_axes: Sequence[int],
+    grid: Grid,
+    source: ScanSource,
+    slope: float,
+    description: str = "",
 ) -> None:
-    """Write `count` (i, j, k) uint16 arrays, one at a time, as a 4D NIfTI scaled by `slope`."""
-    header = new_header(grid, source, np.uint16, count)
+    """Write (i, j, k) uint16 arrays, one at a time, as a NIfTI that is scaled by `slope`.
+
+    They fill `further_axes`, of which the first runs fastest.
+    """
+    header = new_header(grid, source, np.uint16, further_axes)
     header.set_slope_inter(slope, 0)
+    header["descrip"] = description.encode(errors="replace")[:DESCRIPTION_BYTES]
     _write(path, header, (slab for channel in channels for slab in slabs(channel)))
+
+
+def read_description(path: Path) -> str:
+    with reading(path):
+        return str(_read_header(path)["descrip"].item().decode(errors="ignore"))
 
 
 def _write(path: Path, header: NiftiHeader, parts: Iterable[Array]) -> None:

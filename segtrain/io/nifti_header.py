@@ -1,6 +1,7 @@
 """The geometry in a NIfTI header: which form to believe, and how to write one."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -111,7 +112,7 @@ def _forms_agree(qform: Array, sform: Array) -> bool:
 
 
 def new_header(
-    grid: Grid, source: ScanSource, dtype: DTypeLike, channels: int | None
+    grid: Grid, source: ScanSource, dtype: DTypeLike, further_axes: Sequence[int] = ()
 ) -> NiftiHeader:
     """A header with a NIfTI source's own geometry, or else the grid's, and nothing more."""
     import nibabel
@@ -121,15 +122,20 @@ def new_header(
     header = nibabel.Nifti2Header() if large else nibabel.Nifti1Header()
     header.set_data_dtype(dtype)
     shape = grid.shape[:2] if source.is_flat else grid.shape
-    header.set_data_shape(shape if channels is None else (*grid.shape, channels))
+    header.set_data_shape((*grid.shape, *further_axes) if further_axes else shape)
     header.set_data_offset(header.single_vox_offset)
     if original is not None:
         for field in GEOMETRY_FIELDS:
             header[field] = original[field]
+        if further_axes and original["dim"][0] > 3:
+            header["toffset"] = original["toffset"]
         return header
     header.set_xyzt_units("mm")
     header.set_sform(grid.affine, code="scanner")
     header.set_qform(grid.affine, code="scanner")
+    if further_axes and (time := source.time_axis):
+        header.set_xyzt_units("mm", time.unit)
+        header["pixdim"][4], header["toffset"] = time.step, time.start
     if not _forms_agree(_qform(header), grid.affine):
         header["qform_code"] = 0
     return header
@@ -142,7 +148,7 @@ def shear_warnings(path: Path, grid: Grid, source: ScanSource) -> tuple[str, ...
     """
     if not suffix_among(path, NIFTI_SUFFIXES) or isinstance(source, NiftiSource):
         return ()
-    if new_header(grid, source, np.uint8, None)["qform_code"]:
+    if new_header(grid, source, np.uint8)["qform_code"]:
         return ()
     return (
         "The scan's grid is sheared, as by gantry tilt. The NIfTI file holds that exactly, but "

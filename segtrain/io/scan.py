@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,9 +25,20 @@ UNKNOWN_ORIENTATION = (
 )
 
 
+@dataclass(frozen=True)
+class TimeAxis:
+    """When the frames of a 4D scan were taken."""
+
+    step: float
+    start: float = 0.0
+    unit: Literal["msec", "unknown"] = "unknown"
+
+
 @dataclass(frozen=True, eq=False)
 class ScanSource:
     """What a mask needs, beside the grid, to be written like its scan. It holds no voxels."""
+
+    time_axis: TimeAxis | None = field(default=None, kw_only=True)  # A NIfTI header has its own.
 
     @property
     def patient_digest(self) -> str | None:

@@ -72,7 +72,7 @@ def _is_old_nifti(path: Path) -> bool:
         return False
     scan = read_scan(path)
     dtype = scan.volume.array.dtype
-    own = new_header(scan.volume.grid, scan.source, dtype, None).binaryblock
+    own = new_header(scan.volume.grid, scan.source, dtype).binaryblock
     return dtype.kind == "u" and own.startswith(_nifti_header(path)) and holds_labels(scan)
 
 

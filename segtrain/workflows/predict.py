@@ -10,12 +10,15 @@ from segtrain.discovery.inputs import find_inputs
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, Progress, WarningEvent, log_event
 from segtrain.files import check_folder
-from segtrain.inference.pipeline import Pipeline, Prediction, file_endings
+from segtrain.inference.outputs import Outputs
+from segtrain.inference.pipeline import Pipeline, Prediction
 from segtrain.inference.predictor import Runs, load_models, open_device
 from segtrain.inference.segmenter import DEFAULT_OVERLAP, Segmenter
+from segtrain.inference.uncertainty_table import write_uncertainty_table
 from segtrain.io import MaskFormat, VolumeFormat, mask_format
 from segtrain.io.names import dicom_labels
 from segtrain.io.replacing import staging
+from segtrain.plan import Postprocess
 
 
 def predict(
@@ -27,7 +30,10 @@ def predict(
     channels: Mapping[str, str] | None = None,
     tta: bool = False,
     overlap: float = DEFAULT_OVERLAP,
+    postprocess: Postprocess = "auto",
+    frames: bool = False,
     probabilities: bool = False,
+    uncertainty: bool = False,
     preview: bool = False,
     skip_existing: bool = False,
     device: str = "auto",
@@ -43,12 +49,21 @@ def predict(
     `on_prediction` is called as each mask is written.
     """
     suffix = mask_format(format).written[0]
+    outputs = Outputs(format, probabilities, uncertainty, preview, frames)
     folder, models = Path(output).expanduser(), load_models(run, on_event)
     check_folder(folder)
     hardware = open_device(device, precision, memory, on_event)
-    segmenter = Segmenter(models, *hardware, on_event, tta=tta, overlap=overlap, scratch=folder)
+    segmenter = Segmenter(
+        models,
+        *hardware,
+        on_event,
+        tta=tta,
+        overlap=overlap,
+        postprocess=postprocess,
+        scratch=folder,
+    )
     _warn_of_labels(segmenter.plan.labelling.names, format, on_event)
-    endings = file_endings(segmenter.plan.labelling, format, probabilities, preview)
+    endings = outputs.endings(segmenter.plan.labelling)
     names = [channel.name for channel in models[0].plan.preprocessing.channels]
     texts = [str(inputs)] if isinstance(inputs, (str, Path)) else list(map(str, inputs))
     scans = find_inputs(texts, channels or {}, names, folder, suffix, list(endings), on_event)
@@ -69,7 +84,7 @@ def predict(
         masks = [folder / (name + ending) for ending, kind in endings.items() if kind != "extra"]
         return replace(staged, name=name, masks=masks)
 
-    pipeline = Pipeline(segmenter, deliver, format, probabilities, preview)
+    pipeline = Pipeline(segmenter, deliver, outputs)
     with staging(folder) as stage:
         scans = [replace(scan, output=stage / (scan.name + suffix)) for scan in scans]
         with closing(pipeline.predictions(scans, fail)) as written:
@@ -80,6 +95,8 @@ def predict(
                 if on_prediction:
                     on_prediction(prediction)
                 on_event(Progress("Predicting", len(predictions) + len(failures), len(scans)))
+    if uncertainty and (table := write_uncertainty_table(folder, on_event)):
+        on_event(Note(f"The scans are ranked in {table}, least certain first."))
     if failures:
         raise _one_error(failures, len(scans))
     return predictions

@@ -13,7 +13,7 @@ from segtrain.geometry import Grid, Volume
 from segtrain.inference.decoding import Listeners
 from segtrain.inference.probabilities import LEVELS
 from segtrain.inference.segmenter import Segmenter
-from segtrain.inference.uncertainty import Uncertainty
+from segtrain.inference.uncertainty import Tallies
 from segtrain.model.building import seeded_network
 from segtrain.model.modelfile import Model, write_model
 from segtrain.model.unet import LEAK
@@ -142,17 +142,17 @@ def segmenter(*models, device=CPU, on_event=ignore_event, precision="fp32", **op
 def heard(predictor, image):
     """The codes, the probabilities, the uncertainty's map, and the scan's score."""
     probabilities = np.zeros((len(predictor.plan.labelling.classes), *image.grid.shape))
-    uncertainty, tallies = np.zeros(image.grid.shape), []
+    uncertainty, tallies = np.zeros(image.grid.shape), Tallies()
 
     def on_probabilities(place, levels):
         place.view(probabilities)[...] = levels / LEVELS
 
     def on_uncertainty(place, levels, own_tallies):
         place.view(uncertainty)[...] = levels[0] / LEVELS
-        tallies.append(own_tallies)
+        tallies.add(place, own_tallies)
 
     labels = predictor.segment(image, Listeners(on_probabilities, on_uncertainty))
-    return labels.codes, probabilities, uncertainty, Uncertainty.of(np.hstack(tallies)).score
+    return labels.codes, probabilities, uncertainty, tallies.uncertainty().score
 
 
 def blobs(shape, seed=0):

@@ -59,3 +59,22 @@ def test_warnings_go_to_the_log(tmp_path, caplog):
 def test_a_wrong_array_is_refused(tmp_path, image, affine, message):
     with pytest.raises(SegtrainError, match=message):
         predictor_of(thresholding(), tmp_path).predict(image, affine)
+
+
+def test_probabilities_and_uncertainty_are_those_that_predict_writes(tmp_path):
+    predictor = predictor_of(untrained(spacing_mm=(2, 1, 1)), tmp_path)
+    scan, run = save_nifti(tmp_path / "a.nii", HU), tmp_path / "model.safetensors"
+    (written,) = predict(scan, run, tmp_path, probabilities=True, uncertainty=True, device="cpu")
+    found = predictor.predict_detailed(HU, AFFINE)
+    arrays = {
+        "": found.mask,
+        ".probabilities": found.probabilities,
+        ".uncertainty": found.uncertainty_map,
+    }
+    for ending, array in arrays.items():
+        assert nibabel.load(tmp_path / f"a{ending}.nii.gz").get_fdata() == pytest.approx(
+            array, abs=1e-4
+        )
+    assert found.uncertainty == pytest.approx(written.uncertainty, abs=1e-4)
+    assert found.uncertainty == pytest.approx(np.mean([*found.uncertainty_by_class.values()]))
+    assert predictor.predict_detailed(HU, AFFINE, probabilities=False).probabilities is None

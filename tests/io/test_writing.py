@@ -96,7 +96,7 @@ def test_a_failed_class_file_takes_the_others_with_it(tmp_path):
 def test_channels_are_written_slab_by_slab_and_scaled(tmp_path, monkeypatch):
     monkeypatch.setattr("segtrain.io.nifti.SLAB_VOXELS", 90)
     channels = ramp((3, *GRID.shape), np.uint16)
-    io.write_channels(tmp_path / "p.nii.gz", iter(channels), 3, GRID, io.ScanSource(), 0.25)
+    io.write_channels(tmp_path / "p.nii.gz", iter(channels), [3], GRID, io.ScanSource(), 0.25)
     written = nibabel.load(tmp_path / "p.nii.gz").get_fdata()
     assert_array_equal(written, np.moveaxis(channels, 0, -1) / 4)
 
@@ -107,7 +107,7 @@ def test_an_interrupted_write_leaves_nothing(tmp_path):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        io.write_channels(tmp_path / "p.nii.gz", channels(), 2, GRID, io.ScanSource(), 1)
+        io.write_channels(tmp_path / "p.nii.gz", channels(), [2], GRID, io.ScanSource(), 1)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -185,14 +185,22 @@ def test_probabilities_lie_on_the_scans_grid(predict):
     assert np.array_equal(voxels("predictions/scan.nii.gz"), mask_of(voxels("scan.nii.gz")))
 
 
-def test_stray_components_are_removed_where_the_model_says_so(predict, tmp_path):
+@pytest.mark.parametrize(
+    ("options", "removed"),
+    [([], [100]), (["--postprocess", "none"], []), (["--postprocess", "largest"], [100, 200])],
+)
+def test_stray_components_are_removed_where_the_model_or_the_user_says(
+    predict, tmp_path, options, removed
+):
     use(thresholding(largest_component_only=(0,)), tmp_path)
     hu = np.full((9, 9, 9), -1, np.int16)
-    hu[:3, :3, :3], hu[8, 8, 8], hu[5, 0, 0], hu[8, 0, 0] = 100, 100, 200, 200
+    hu[:3, :3, :3], hu[5, :2, 0] = 100, 200
+    expected = mask_of(hu)
+    for place, value in (((8, 8, 8), 100), ((8, 0, 0), 200)):
+        hu[place], expected[place] = value, 0 if value in removed else mask_of(value)
     save_nifti("scan.nii.gz", hu)
-    predict("scan.nii.gz")
-    hu[8, 8, 8] = 0
-    assert np.array_equal(voxels("predictions/scan.nii.gz"), mask_of(hu))
+    predict("scan.nii.gz", *options)
+    assert np.array_equal(voxels("predictions/scan.nii.gz"), expected)
 
 
 def test_the_preview_shows_the_mask_in_colour(predict):
@@ -285,6 +293,8 @@ def test_probabilities_take_the_place_of_no_input_or_mask(predict, tmp_path, out
     ("arguments", "message"),
     [
         (["four.nii"], "has 2 channels, and the model takes 1"),
+        (["four.nii"], "use `predict --frames`"),
+        (["four.nii", "--frames", "--format", "seg"], "cannot write as SEG"),
         (["huge.nii"], "over the limit"),
         (["metres.nii"], "Check its spacing and units"),
         (["nowhere.nii"], "found no scan"),
@@ -346,6 +356,8 @@ def test_a_scan_of_another_modality_gets_a_warning(predict, tmp_path):
 def test_the_python_function_raises_what_the_command_prints(predict):
     with pytest.raises(InputError, match="the format 'png' is unknown"):
         segtrain.predict("scan.nii.gz", "model.safetensors", format="png")
+    with pytest.raises(InputError, match="post-processing 'all' is unknown"):
+        segtrain.predict("scan.nii.gz", "model.safetensors", postprocess="all")
 
 
 def test_a_scans_working_grid_is_worked_out_once(project):

@@ -40,6 +40,8 @@ HEADER_KEYWORDS = (
     *("BitsAllocated", "BitsStored", "PixelRepresentation", "LossyImageCompression"),
     *("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence", "ModalityLUTSequence"),
     *("DetectorInformationSequence", "SliceVector", "RealWorldValueMappingSequence"),
+    *("TriggerTime", "FrameReferenceTime", "NominalPercentageOfCardiacPhase"),
+    "NominalPercentageOfRespiratoryPhase",
     *PADDING_KEYWORDS,
     *PET_KEYWORDS,
     *PASS_KEYWORDS,

@@ -1,6 +1,7 @@
 """Reading a DICOM series as a scan."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from segtrain.io.dicom.pet import describe_units, suv_factor
 from segtrain.io.dicom.series_selection import choose_series
 from segtrain.io.dicom.source import OPTIONAL_IDENTITY, REQUIRED_IDENTITY, DicomSource
 from segtrain.io.dicom.stack import Stack, interleaved_by, regularised, stack_frames
+from segtrain.io.dicom.time_points import time_points
 from segtrain.io.dicom.values import (
     mapped_units,
     rescaled_values,
@@ -27,19 +29,26 @@ MODALITIES: dict[str, Modality] = {"CT": "ct", "MR": "mr", "PT": "pet"}
 TABLE_NOT_APPLIED = "The series has a modality look-up table, which is not applied."
 
 
-def read_series(path: Path, selector: str | None, reading: FileReading) -> Scan:
+def read_series(path: Path, selector: str | None, reading: FileReading, in_time: bool) -> Scan:
     instances, warnings = choose_series(path, selector)
     with parsing(path):
         for instance in instances:
             _check_supported(instance)
         frames = [frame for each in instances for frame in read_frames(each.path, each.header)]
-        stack = stack_frames(path, frames)
-        source = _source(instances[0], stack)
-        planes, units, of_values = _values(path, stack.frames, reading)
+        volumes, time_axis = time_points(path, frames) if in_time else ([frames], None)
+        stacks = [stack_frames(path, own) for own in volumes]
+        stack, source = stacks[0], replace(_source(instances[0], stacks[0]), time_axis=time_axis)
+        if not all(other.grid.matches(stack.grid) for other in stacks):
+            raise InputError(
+                f"{path} has time points that lie in different places. "
+                "Export each as its own series."
+            )
+        planes, units, of_values = _values(path, [f for own in stacks for f in own.frames], reading)
         warnings += _warnings(path, stack, source) + of_values
+    planes = planes.reshape(len(stacks), -1, *planes.shape[1:])
     if not source.is_even:
-        planes = regularised(planes, stack.slice_k)
-    volume = Volume(planes.T[None], stack.grid)
+        planes = regularised(planes.swapaxes(0, 1), stack.slice_k).swapaxes(0, 1)
+    volume = Volume(planes.transpose(0, 3, 2, 1), stack.grid)
     return Scan(volume, source, MODALITIES.get(source.modality), warnings, (units,))
 
 

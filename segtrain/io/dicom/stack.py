@@ -34,13 +34,8 @@ class Stack:
 
 
 def stack_frames(path: Path, frames: Sequence[DicomFrame]) -> Stack:
-    _check_alike(path, frames)
-    first = frames[0].slice
-    normal = np.cross(*first.orientation)
-    normal /= np.linalg.norm(normal)
-    ordered = _without_copies(
-        path, sorted(frames, key=lambda f: f.slice.position_mm @ normal), normal
-    )
+    ordered = [_only_image(path, images) for images in at_each_position(path, frames)]
+    first, normal = frames[0].slice, _normal(frames[0])
     positions = np.array([frame.slice.position_mm for frame in ordered])
     heights = (positions - positions[0]) @ normal
     slice_k = _regular_places(heights)
@@ -91,17 +86,34 @@ def _name(frame: DicomFrame) -> str:
     return f"frame {number} of {frame.path.name}" if number else frame.path.name
 
 
-def _without_copies(path: Path, ordered: Sequence[DicomFrame], normal: Array) -> list[DicomFrame]:
-    kept = [ordered[0]]
-    for frame in ordered[1:]:
-        if (frame.slice.position_mm - kept[-1].slice.position_mm) @ normal > SAME_POSITION_MM:
-            kept.append(frame)
-        elif not _is_copy(frame, kept[-1]):
-            raise InputError(
-                f"{path} has several images at one position (phases, echoes or time points), such "
-                f"as {_name(kept[-1])} and {_name(frame)}. Export one of them as its own series."
-            )
-    return kept
+def _normal(frame: DicomFrame) -> Array:
+    normal = np.cross(*frame.slice.orientation)
+    return np.asarray(normal / np.linalg.norm(normal))
+
+
+def at_each_position(path: Path, frames: Sequence[DicomFrame]) -> list[list[DicomFrame]]:
+    """The images at each position along the slice normal, less any copies of them."""
+    _check_alike(path, frames)
+    normal = _normal(frames[0])
+    first, *others = sorted(frames, key=lambda frame: frame.slice.position_mm @ normal)
+    positions = [[first]]
+    for frame in others:
+        here = positions[-1]
+        if (frame.slice.position_mm - here[0].slice.position_mm) @ normal > SAME_POSITION_MM:
+            positions.append([frame])
+        elif not any(_is_copy(frame, other) for other in here):
+            here.append(frame)
+    return positions
+
+
+def _only_image(path: Path, images: Sequence[DicomFrame]) -> DicomFrame:
+    if len(images) > 1:
+        raise InputError(
+            f"{path} has several images at one position (phases, echoes or time points), such "
+            f"as {_name(images[0])} and {_name(images[1])}. Export one of them as its own series, "
+            "or predict every time point with `predict --frames`."
+        )
+    return images[0]
 
 
 def _is_copy(one: DicomFrame, two: DicomFrame) -> bool:
