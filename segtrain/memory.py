@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from segtrain.device import Device
+
+M = TypeVar("M", bound=torch.nn.Module)
 
 
 class Tally(TorchDispatchMode):
@@ -56,6 +58,20 @@ def estimating() -> Iterator[Tally]:
     """
     with FakeTensorMode(allow_non_fake_inputs=True), Tally() as tally:
         yield tally
+
+
+def faked(module: M) -> M:
+    """Inside `estimating`: the module, with fake tensors in place of its weights and buffers."""
+    fakes: dict[torch.Tensor, Any] = {}
+    for layer in module.modules():
+        for tensors in (layer._parameters, layer._buffers):
+            for name, real in tensors.items():
+                if real is not None:
+                    fake = torch.empty(real.shape, dtype=real.dtype)
+                    if isinstance(real, torch.nn.Parameter):
+                        fake = torch.nn.Parameter(fake, real.requires_grad)
+                    tensors[name] = fakes.setdefault(real, fake)
+    return module
 
 
 def count_peak(work: Callable[[], object]) -> int:

@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -31,6 +31,7 @@ Modality = Literal["ct", "mr", "pet"]
 Align = Literal["world", "index"]
 Arrangement = Literal["exclusive", "nested", "overlapping"]
 Norm = Literal["instance", "batch", "group"]
+MonaiNetwork = Literal["segresnet", "mednext"]
 TwoTermLoss = Literal["dice_ce", "dice_focal"]
 LossType = Literal[TwoTermLoss, "dice", "generalized_dice", "tversky"]
 Activation = Literal["softmax", "sigmoid"]
@@ -164,6 +165,18 @@ class Stage(Frozen):
     decoder_depth: int
 
 
+class External(Frozen):
+    """A network that a factory builds, and what a trial showed of it."""
+
+    factory: Factory
+    divisors: ByAxis[int] = (1, 1, 1)
+    least_patch: ByAxis[int] = (1, 1, 1)
+    width: int = 0  # the features of a U-Net that needs as much memory to predict
+    is_random: bool = False  # in training, as with dropout
+    can_checkpoint: bool = True
+    unused: tuple[str, ...] = ()  # the weights that the first output does not depend on
+
+
 class Network(Frozen):
     in_channels: int
     out_channels: int
@@ -171,6 +184,32 @@ class Network(Frozen):
     stages: tuple[Stage, ...]
     norm: Norm = "instance"
     residual: bool = False
+    external: External | None = None  # then there are no stages
+
+    @property
+    def name(self) -> str:
+        """As `model.network` gives it."""
+        return self.external.factory.name if self.external else "unet"
+
+    @property
+    def own_factory(self) -> Factory | None:
+        """The user's code that builds it. With none, all the code is segtrain's and MONAI's."""
+        if self.external and self.external.factory.reference not in get_args(MonaiNetwork):
+            return self.external.factory
+        return None
+
+    def with_factory(self, factory: Factory) -> Self:
+        assert self.external is not None
+        return self.replace(external=self.external.replace(factory=factory))
+
+    @property
+    def is_random(self) -> bool:
+        return self.external is not None and self.external.is_random
+
+    @property
+    def width(self) -> int:
+        """The features at full resolution."""
+        return self.external.width if self.external else self.stages[0].features
 
     def output_shape(self, patch: Sequence[int]) -> tuple[int, ...]:
         return (1, *patch[1:]) if self.slices else tuple(patch)
@@ -183,7 +222,23 @@ class Network(Frozen):
     @property
     def divisors(self) -> tuple[int, ...]:
         """What a patch's size must be a multiple of."""
+        if self.external:
+            return self.external.divisors
         return tuple(math.prod(stage.stride[axis] for stage in self.stages) for axis in range(3))
+
+    @property
+    def trial_patch(self) -> tuple[int, ...]:
+        """A small patch that it takes."""
+        sides = [2 * divisor for divisor in self.divisors]
+        if self.external and self.own_factory:
+            sides = list(self.external.least_patch)
+        return (self.slices or sides[0], *sides[1:])
+
+    def __str__(self) -> str:
+        dimensions = "2.5D" if self.slices else "3D"
+        if self.external:
+            return f"{dimensions} {self.name}"
+        return f"{dimensions} U-Net of {self.width} to {self.stages[-1].features} features"
 
 
 class Objective(Frozen):
@@ -244,6 +299,11 @@ class Plan(Frozen):
     decisions: tuple[Decision, ...] = ()
     split: Cohort | None = None  # left out of model files
     folds: int = 0  # of a cross-validation, so that one that has gone is missed
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether a step runs code of the user's."""
+        return self.network.own_factory is not None
 
     @property
     def label_layers(self) -> int:

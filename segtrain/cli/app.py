@@ -41,6 +41,9 @@ PostprocessOption = Annotated[
         help="Keep only the largest component: where the model says so, never, or of every class.",
     ),
 ]
+TrustCode = Annotated[
+    bool, Option("--trust-code", help="Import the network that a model file names.")
+]
 Preview = Annotated[bool, Option("--preview", help="Draw each mask over its scan, as a PNG.")]
 
 
@@ -60,6 +63,7 @@ def train(
     overrides: Overrides = None,
     restart: Annotated[bool, Option("--restart", help="Move the old run aside.")] = False,
     cv: Annotated[bool, Option("--cv", help="Train every fold, or only data.fold=N.")] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Check the data, plan, train and validate. Run again, it resumes."""
     loaded = load_config(config, overrides or ())
@@ -67,7 +71,7 @@ def train(
     from segtrain.workflows.train import train
 
     with displaying() as display:
-        result = train(loaded, restart=restart, cv=cv, on_event=display)
+        result = train(loaded, restart=restart, cv=cv, trust_code=trust_code, on_event=display)
     if is_leader():
         tables.print_result(result)
 
@@ -86,6 +90,7 @@ def validate(
     device: DeviceOption = "auto",
     precision: PrecisionOption = "auto",
     memory: MemoryOption = "auto",
+    trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Score whole scans: the run's held-out cases, or other data."""
@@ -108,6 +113,7 @@ def validate(
             device=device,
             precision=precision,
             memory=memory,
+            trust_code=trust_code,
             on_event=display,
         )
     if as_json:
@@ -147,6 +153,7 @@ def predict(
     device: DeviceOption = "auto",
     precision: PrecisionOption = "auto",
     memory: MemoryOption = "auto",
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a mask for each scan, on that scan's grid."""
     if not inputs and not channel:
@@ -176,6 +183,7 @@ def predict(
             device=device,
             precision=precision,
             memory=memory,
+            trust_code=trust_code,
             on_event=display,
             on_prediction=tables.print_prediction,
         )
@@ -194,13 +202,18 @@ def init(
 
 
 @app.command()
-def check(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def check(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    trust_code: TrustCode = False,
+    as_json: AsJson = False,
+) -> None:
     """List every problem in the data, and draw each mask over its image."""
     loaded = load_config(config, overrides or ())
     from segtrain.workflows.check import check
 
     with displaying() as display:
-        result = check(loaded, display)
+        result = check(loaded, display, trust_code)
     if as_json:
         tables.print_json(result.to_json())
     else:
@@ -210,17 +223,36 @@ def check(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson =
 
 
 @app.command()
-def plan(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def plan(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    trust_code: TrustCode = False,
+    as_json: AsJson = False,
+) -> None:
     """Show what `train` would do, why, and where the memory goes."""
     loaded = load_config(config, overrides or ())
     from segtrain.workflows.show_plan import plan
 
     with displaying() as display:
-        report = plan(loaded, display)
+        report = plan(loaded, display, trust_code)
     if as_json:
         tables.print_json(report.to_json())
     else:
         tables.print_plan_report(report)
+
+
+@app.command()
+def info(run: RunArgument = None, as_json: AsJson = False) -> None:
+    """Describe a run or a model file. No code of its network runs."""
+    from segtrain.cli.info import print_info
+    from segtrain.workflows.info import info
+
+    with displaying() as display:
+        description = info(run, display)
+    if as_json:
+        tables.print_json(description)
+    else:
+        print_info(description)
 
 
 @app.command()
@@ -241,12 +273,13 @@ def convert(
 def export(
     output: Annotated[Path, Option("--output", "-o", metavar="MODEL.onnx", help="The file.")],
     run: RunArgument = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write the network as ONNX, with its preprocessing recipe."""
     from segtrain.workflows.export import export
 
     with displaying() as display:
-        written = export(run, output, display)
+        written = export(run, output, display, trust_code)
     tables.print_path("Wrote", written)
 
 

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from segtrain.config.draft import SECTIONS, Draft
+from segtrain.config.factories import FACTORY_KEYS
 from segtrain.config.models import WORD_FOR_NONE, Config, ConflictError
 from segtrain.config.values import shown
 from segtrain.config.yaml_text import KeyPath
@@ -73,6 +74,9 @@ def _describe(key: KeyPath, errors: list[ErrorDetails], draft: Draft) -> str:
 
     if kind == "value_error":
         message = str(context["error"])
+        named = [word for own in errors for word in _words(own)] if key in FACTORY_KEYS else []
+        if guess := _nearest(str(details["input"]), named):
+            message += f" Did you mean {guess}?"
     elif kind == "literal_error":
         guess = _nearest(str(details["input"]), _words(details))
         message = f"{found} Did you mean {guess}?" if guess else found

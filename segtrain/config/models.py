@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from segtrain import plan
 from segtrain.config import values
+from segtrain.config.factories import Options, Reference
 from segtrain.config.values import NUMBER, Auto, ByChannel, Count, IntensityWindow
 
 AskedModality = Literal[Auto, plan.Modality]
@@ -123,6 +124,10 @@ class ModelConfig(Section):
 
     type: Literal["unet3d", "unet2.5d"] = "unet3d"
     """A 3D U-Net on patches, or a 2D one on a few neighbouring slices."""
+    network: Literal["unet", plan.MonaiNetwork] | Reference = "unet"
+    """segtrain's U-Net, one of MONAI's, or your own: package.module:factory or file.py:factory."""
+    options: Options = Field(default={})
+    """More arguments for a network other than the U-Net."""
     slices: Count = DEFAULT_SLICES
     """2.5D only: an odd number of slices in, for the middle one out. 1 is plain 2D."""
     features: Auto | values.Features = "auto"
@@ -137,6 +142,13 @@ class ModelConfig(Section):
             yield "slices", f"{self.slices} have no middle one. Give an odd number."
         if self.type == "unet3d" and self.slices != DEFAULT_SLICES:
             yield "slices", "is for 2.5D. Set model.type: unet2.5d, or leave it out."
+        if self.network == "unet" and self.options:
+            yield "options", "the U-Net takes none. Set model.network, or leave them out."
+        for key in sorted(self.options.keys() & {"spatial_dims", "in_channels", "out_channels"}):
+            yield "options", f"{key} follows from the data and model.type. Leave it out."
+        for key in ("features", "norm", "residual") if self.network != "unet" else ():
+            if getattr(self, key) != ModelConfig.model_fields[key].default:
+                yield key, "is for the U-Net. Give this network's own arguments in model.options."
 
 
 class LossConfig(Section):

@@ -33,7 +33,9 @@ class Forward:
                 network.fuse_norms(False)
                 if network.spec.norm == "instance" and device.no_triton_reason is None:
                     self._fusing.append(network)
-            device.place(network, channels_last=network in self._fusing)
+                network.place(device, channels_last=network in self._fusing)
+            else:
+                device.place(network)
 
     @property
     def layout(self) -> torch.memory_format:

@@ -90,7 +90,7 @@ def stream_bytes(grids: Sequence[WorkingGrid], box: ScanBox, width: int) -> tupl
 def window_bytes(plan: Plan, precision: Precision) -> int:
     """An upper estimate of what one window takes on its way through the network."""
     network = plan.network
-    maps = LIVE_MAPS * network.stages[0].features * (4 if precision == "fp32" else 2)
+    maps = LIVE_MAPS * network.width * (4 if precision == "fp32" else 2)
     return math.prod(network.output_shape(plan.patch)) * (maps + 4 * 3 * network.out_channels)
 
 
@@ -118,7 +118,7 @@ def placements(
         thickness = max(1, min(spare_bytes // slice_bytes, MOST_THICKNESS))
         room_bytes -= (thickness - 1) * slice_bytes
     most = (CPU_BATCH_VOXELS if device.is_cpu else GPU_BATCH_VOXELS) // voxels
-    widest = max(max(p.network.out_channels, 2 * p.network.stages[0].features) for p in plans)
+    widest = max(max(p.network.out_channels, 2 * p.network.width) for p in plans)
     most = min(most, MOST_ELEMENTS // (voxels * widest))
     size = max(1, min(most, room_bytes // one_bytes, MOST_WINDOWS))
     if not device.is_cpu:

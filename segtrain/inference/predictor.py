@@ -24,7 +24,7 @@ from segtrain.inference.training_range import differences
 from segtrain.inference.uncertainty import Tallies
 from segtrain.io import is_invertible, value_of_each_code
 from segtrain.labels import look_up
-from segtrain.model.modelfile import Model, read_model
+from segtrain.model.modelfile import Model, ModelFile, read_model_file
 from segtrain.plan import Modality, Postprocess
 from segtrain.runs.folder import find_run, model_files
 from segtrain.units import parse_bytes
@@ -32,10 +32,20 @@ from segtrain.units import parse_bytes
 Runs = str | Path | Sequence[str | Path] | None
 
 
-def load_models(runs: Runs, on_event: OnEvent) -> list[Model]:
+def read_model_files(runs: Runs, on_event: OnEvent) -> list[ModelFile]:
     given: Sequence[str | Path | None] = [runs] if isinstance(runs, (str, Path)) else runs or [None]
     paths = (path for run in given for path in model_files(find_run(run, on_event), on_event))
-    return [read_model(path) for path in paths]
+    files = list(map(read_model_file, paths))
+    for file in files:
+        if state := file.unfinished:
+            found = f"{file.path.parent} is not finished, so its last checkpoint is used"
+            done = f"step {state.step:,}, after {state.spent / state.budget.amount:.0%}"
+            on_event(WarningEvent(f"{found}: {done} of its budget of {state.budget}."))
+    return files
+
+
+def load_models(runs: Runs, on_event: OnEvent, trust_code: bool = False) -> list[Model]:
+    return [file.load(trust_code, on_event) for file in read_model_files(runs, on_event)]
 
 
 def open_device(
@@ -90,9 +100,10 @@ class Predictor:
         tta: bool = False,
         overlap: float = DEFAULT_OVERLAP,
         postprocess: Postprocess = "auto",
+        trust_code: bool = False,
         on_event: OnEvent = log_event,
     ) -> None:
-        models = load_models(run, on_event)
+        models = load_models(run, on_event, trust_code)
         hardware = open_device(device, precision, memory, on_event)
         self._segmenter = Segmenter(
             models, *hardware, on_event, tta=tta, overlap=overlap, postprocess=postprocess

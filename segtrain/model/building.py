@@ -2,22 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache
 
 import torch
 
+from segtrain.device.randomness import seeded
+from segtrain.model.external import ExternalNetwork
+from segtrain.model.factories import blaming
 from segtrain.model.network import SegmentationNetwork
 from segtrain.model.unet import UNet
 from segtrain.plan import Network
 
 
 def build_network(spec: Network) -> SegmentationNetwork:
-    return UNet(spec)
+    """For a user's own network this runs their code, so the caller must know that it is trusted."""
+    return ExternalNetwork(spec) if spec.external else UNet(spec)
 
 
 def seeded_network(spec: Network, seed: int) -> SegmentationNetwork:
     """A network whose weights depend on the seed alone. The caller's random state is kept."""
-    with torch.random.fork_rng(devices=[]):
+    with seeded(torch.device("cpu"), seed):
         torch.default_generator.manual_seed(seed)
         return build_network(spec)
 
@@ -31,8 +36,12 @@ def training_flops(spec: Network, patch: Sequence[int]) -> float:
 def _flops_a_voxel(spec: Network) -> float:
     from torch.utils.flop_counter import FlopCounterMode  # slow to import, and only for planning
 
-    patch = [2 * divisor for divisor in spec.divisors]
-    patch[0] = spec.slices or patch[0]
-    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
-        build_network(spec)(torch.empty(1, spec.in_channels, *patch))
-    return float(counter.get_total_flops() / math.prod(spec.output_shape(patch)))
+    # A user's code may look at values, which the meta device lacks.
+    with torch.device("cpu" if spec.own_factory else "meta"), torch.no_grad():
+        network, patch = seeded_network(spec, 0).eval(), spec.trial_patch
+        blame = (
+            blaming(f"{spec.name} fails", "Mend model.options.") if spec.external else nullcontext()
+        )
+        with blame, FlopCounterMode(display=False) as counter:
+            network(torch.zeros(1, spec.in_channels, *patch))
+    return max(1.0, float(counter.get_total_flops() / math.prod(spec.output_shape(patch))))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from segtrain.device import Device
 from segtrain.model.norm import GroupNorm
 from segtrain.plan import Network
 
@@ -17,8 +18,6 @@ class SegmentationNetwork(nn.Module, ABC):
 
     A patch's sides are multiples of `spec.divisors`.
     """
-
-    head: nn.Module  # the last layer, whose weights have a row for each output
 
     def __init__(self, spec: Network) -> None:
         super().__init__()
@@ -31,9 +30,13 @@ class SegmentationNetwork(nn.Module, ABC):
 
     def hidden_filters(self) -> list[nn.Parameter]:
         """For Muon: the convolutions' weights, less the first, the transposed ones and the head."""
-        body = [module for module in self.modules() if module not in set(self.head.modules())]
+        head = set(self.get_submodule("head").modules())
+        body = [module for module in self.modules() if module not in head]
         convolutions = [m for m in body if isinstance(m, (nn.Conv2d, nn.Conv3d))]
         return [m.weight for m in convolutions[1:] if isinstance(m.weight, nn.Parameter)]
+
+    def place(self, device: Device, channels_last: bool = False) -> None:
+        device.place(self, channels_last)
 
     def use_checkpointing(self, is_on: bool) -> None:
         """Whether each stage's activations are computed again in the backward pass."""

@@ -81,6 +81,8 @@ def rounded_patch(network: Network, patch: Sequence[float], up: bool) -> tuple[i
         divisor * max(1, math.ceil(size / divisor - 1e-6) if up else round(size / divisor))
         for size, divisor in zip(patch, network.divisors, strict=True)
     ]
-    if math.prod(network.output_shape(sizes)) == math.prod(network.divisors):
+    if network.external and network.own_factory:
+        sizes = list(map(max, sizes, network.external.least_patch))
+    elif math.prod(network.output_shape(sizes)) == math.prod(network.divisors):
         sizes[2] *= 2  # A norm needs more than one voxel at the bottom.
     return (network.slices or sizes[0], *sizes[1:])

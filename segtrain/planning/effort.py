@@ -28,6 +28,16 @@ class Effort:
             return int(self.budget.amount)
         return max(1, int(self.budget.amount / self.speed.step_seconds(step_flops)))
 
+    def slowed(self, factor: float) -> "Effort":
+        """As many steps, for a network whose operations each take `factor` times as long."""
+        assert self.speed is not None
+        return replace(
+            self,
+            step_flops=self.step_flops / factor,
+            speed=replace(self.speed, flops_a_second=self.speed.flops_a_second / factor),
+            reason=f"{self.reason}, of which this network gets {1 / factor:.0%}",
+        )
+
 
 def plan_effort(
     budget: Budget, device: Device, precision: Precision, slices: int | None, ranks: int

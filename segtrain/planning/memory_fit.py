@@ -54,7 +54,8 @@ def does_not_fit(plan: Plan, execution: Execution, device: Device) -> str:
     def axes(patch: tuple[int, ...]) -> str:
         return format_axes(patch[plan.network.spatial_axes])
 
-    remedy = "No patch would: make model.features smaller"
+    smaller = "the network" if plan.network.external else "model.features"
+    remedy = f"No patch would: make {smaller} smaller"
     if patch := fitting_patch(plan, execution, device):
         remedy = f"train.patch=[{axes(patch).replace(' x ', ',')}] is estimated to fit"
     return (
@@ -66,9 +67,7 @@ def does_not_fit(plan: Plan, execution: Execution, device: Device) -> str:
 def fitting_patch(plan: Plan, execution: Execution, device: Device) -> tuple[int, ...] | None:
     """A smaller patch, as like the plan's as can be, that is estimated to fit."""
     divisors = np.array(plan.network.divisors)
-    smallest = np.array(plan.patch if plan.network.slices else 2 * divisors)
-    smallest[1:] = 2 * divisors[1:]
-    patch = np.array(plan.patch)
+    smallest, patch = np.array(plan.network.trial_patch), np.array(plan.patch)
     while (patch > smallest).any():
         target_voxels = 0.8 * patch.prod()
         while patch.prod() > target_voxels and (patch > smallest).any():

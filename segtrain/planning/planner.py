@@ -11,17 +11,21 @@ from segtrain.dataset.images import unlike_units
 from segtrain.dataset.outliers import stated_modalities
 from segtrain.dataset.value_units import units_by_channel
 from segtrain.device import Device
-from segtrain.events import Event, Note, OnEvent, WarningEvent
-from segtrain.model.modelfile import Model
-from segtrain.plan import Plan, Preprocessing, format_axes
+from segtrain.events import Event, Note, OnEvent, WarningEvent, ignore_event
+from segtrain.model.modelfile import ModelFile
+from segtrain.plan import Labelling, Plan, Preprocessing, format_axes
 from segtrain.planning.architecture import in_array_order, rounded_patch
 from segtrain.planning.channels import plan_channels
 from segtrain.planning.effort import SMALLEST_STEP_FLOPS, Effort, plan_effort
+from segtrain.planning.external import examined, with_options
 from segtrain.planning.fingerprint import Fingerprint
 from segtrain.planning.footprint import estimate_footprint
+from segtrain.planning.memory_fit import fit_to_memory
+from segtrain.planning.own_network import with_configs_code
 from segtrain.planning.reasons import BY_HAND, Reasons
 from segtrain.planning.recipe import plan_activation, plan_loss, plan_recipe
 from segtrain.planning.sizing import BATCH_LIMITS, Size, choose_size
+from segtrain.planning.speed import slowdown
 from segtrain.planning.transfer import kept_preprocessing, refuse_misfit
 from segtrain.runs.budget import Budget
 from segtrain.step.execution import allowed_executions
@@ -36,7 +40,7 @@ def make_plan(
     dataset_stats: DatasetStats,
     device: Device,
     on_event: OnEvent,
-    model: Model | None = None,
+    model: ModelFile | None = None,
     ranks: int = 1,
 ) -> Plan:
     """The plan, for training afresh or for fine-tuning a `model`."""
@@ -54,22 +58,29 @@ def make_plan(
     fingerprint = Fingerprint(case_stats, dataset_stats.labelling, stated)
     planner = _Planner(config, dataset_stats, fingerprint, source, ranks)
 
-    can_shrink = source is None and config.train.patch == config.model.features == "auto"
-    while True:
-        events: list[Event] = []
-        plan, size = planner.plan(effort, events.append)
-        if not can_shrink or effort.step_flops <= SMALLEST_STEP_FLOPS:
-            break
-        whole_batch = allowed_executions(plan, config.engine, precision, False, ranks)[0]
-        excess = estimate_footprint(plan, whole_batch, device).peak / max(1, device.room_bytes)
-        if excess <= 1:
-            break
-        reason = f"{format_bytes(device.memory_bytes)} of memory"
-        flops = max(SMALLEST_STEP_FLOPS, min(size.step_flops, effort.step_flops) / max(excess, 1.2))
-        effort = replace(effort, step_flops=flops, reason=reason)
+    plan, events = planner.plan_within_memory(effort, device)
+    if plan.network.external and effort.speed and device.present:
+        # The speed is the U-Net's, and an operation of another network may take far longer.
+        execution = fit_to_memory(plan, config.engine, device, ranks).execution
+        effort = effort.slowed(slowdown(plan, execution, device, effort.speed) / ranks)
+        device.release_memory()
+        plan, events = planner.plan_within_memory(effort, device)
     for event in events:
         on_event(event)
     return plan
+
+
+def try_network(config: Config, dataset_stats: DatasetStats) -> None:
+    """Refuse a network that fails on this data's channels and classes, with no device or budget."""
+    labelling, case_stats = dataset_stats.labelling, list(dataset_stats.case_stats.values())
+    outputs = _outputs(labelling, plan_activation(config, labelling, Reasons()))
+    ends = (len(case_stats[0].channels), outputs)
+    size = choose_size(config, Fingerprint(case_stats, labelling), ends, SMALLEST_STEP_FLOPS, 1)
+    examined(size.network, ignore_event)
+
+
+def _outputs(labelling: Labelling, activation: str) -> int:
+    return len(labelling.classes) + (1 if activation == "softmax" else 0)  # the background
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,22 @@ class _Planner:
     fingerprint: Fingerprint
     source: Plan | None
     ranks: int
+
+    def plan_within_memory(self, effort: Effort, device: Device) -> tuple[Plan, list[Event]]:
+        config, precision = self.config, device.precision(self.config.engine.precision)
+        can_shrink = self.source is None and config.train.patch == config.model.features == "auto"
+        while True:
+            events: list[Event] = []
+            plan, size = self.plan(effort, events.append)
+            if not can_shrink or effort.step_flops <= SMALLEST_STEP_FLOPS:
+                return plan, events
+            whole_batch = allowed_executions(plan, config.engine, precision, False, self.ranks)[0]
+            excess = estimate_footprint(plan, whole_batch, device).peak / max(1, device.room_bytes)
+            if excess <= 1:
+                return plan, events
+            flops = min(size.step_flops, effort.step_flops) / max(excess, 1.2)
+            reason = f"{format_bytes(device.memory_bytes)} of memory"
+            effort = replace(effort, step_flops=max(SMALLEST_STEP_FLOPS, flops), reason=reason)
 
     def plan(self, effort: Effort, on_event: OnEvent) -> tuple[Plan, Size]:
         config, labelling, reasons = self.config, self.dataset_stats.labelling, Reasons()
@@ -92,11 +119,11 @@ class _Planner:
             Reasons() if self.source else reasons,
         )
         activation = plan_activation(config, labelling, reasons)
-        outputs = len(labelling.classes) + (1 if activation == "softmax" else 0)  # the background
+        outputs = _outputs(labelling, activation)
         if self.source:
             refuse_misfit(config, channels, self.source)
             preprocessing = kept_preprocessing(self.source, self.dataset_stats.dataset.channels)
-            size = self._source_size(self.source, outputs)
+            size = self._source_size(self.source, outputs, on_event)
         else:
             ends = (len(channels), outputs)
             size = choose_size(config, self.fingerprint, ends, effort.step_flops, self.ranks)
@@ -105,6 +132,7 @@ class _Planner:
                 slice_axis=self.fingerprint.slice_axis,
                 spacing_mm=self._spacing(size),
             )
+        size = replace(size, network=examined(size.network, on_event))
         units = units_by_channel(self.dataset_stats.case_stats)
         for warning in unlike_units([own[0] if own else "" for own in units], preprocessing.units):
             on_event(WarningEvent(warning))
@@ -143,9 +171,13 @@ class _Planner:
         keeps_slices = size.network.slices and (asked == "auto" or len(asked) == 2)
         return (None if keeps_slices else float(size.spacing_mm[0]), *size.spacing_mm[1:].tolist())
 
-    def _source_size(self, source: Plan, outputs: int) -> Size:
+    def _source_size(self, source: Plan, outputs: int, on_event: OnEvent) -> Size:
         train = self.config.train
         network, patch = source.network.replace(out_channels=outputs), source.patch
+        if network.external:
+            assert train.init_from is not None
+            network = with_configs_code(network, self.config, train.init_from, on_event)
+            network = with_options(network, self.config.model.options)
         if train.patch != "auto":
             patch = rounded_patch(network, in_array_order(train.patch), up=True)
         own_mm = np.median(self.fingerprint.spacings_mm, axis=0)
@@ -179,11 +211,18 @@ class _Planner:
             )
         record("data.spacing", config.data.spacing, format_axes(preprocessing.spacing_mm), reason)
         fits = f"sized for {effort.reason}"
-        record("model.features", config.model.features, [s.features for s in network.stages], fits)
-        reason = "only a large budget and large scans repay a deep residual encoder"
-        record("model.residual", config.model.residual, network.residual, reason)
-        strides = [format_axes(stage.stride).replace(" ", "") for stage in network.stages[1:]]
-        record("strides", "auto", strides, "the finest axes are halved first")
+        if network.external:
+            reasons.record("model.network", network.name, FROM_SOURCE if self.source else BY_HAND)
+            for name, value in network.external.factory.options.items():
+                asked = config.model.options.get(name, "auto")
+                record(f"model.options.{name}", asked, value, fits)
+        else:
+            features = [stage.features for stage in network.stages]
+            record("model.features", config.model.features, features, fits)
+            reason = "only a large budget and large scans repay a deep residual encoder"
+            record("model.residual", config.model.residual, network.residual, reason)
+            strides = [format_axes(stage.stride).replace(" ", "") for stage in network.stages[1:]]
+            record("strides", "auto", strides, "the finest axes are halved first")
 
         patch = size.patch[network.spatial_axes]
         reason = f"{fits}; it shows {size.coverage:.0%} of the median scan"

@@ -10,6 +10,7 @@ from segtrain.geometry import Array
 from segtrain.model.building import training_flops
 from segtrain.plan import Network
 from segtrain.planning.architecture import Family, in_array_order, rounded_patch
+from segtrain.planning.external import MonaiFamily, OwnFamily, external_family
 from segtrain.planning.fingerprint import Fingerprint
 
 # The top stage's features, and the step's cost from which each is the least.
@@ -22,6 +23,8 @@ BATCH_LIMITS = {"unet3d": (2, 8), "unet2.5d": (8, 64)}
 # A patch that shows less of a scan than this lacks context, and a coarser spacing is worth more.
 WANTED_COVERAGE = 0.4
 VOXELS_ACROSS_THINNEST = 8
+
+AnyFamily = Family | MonaiFamily | OwnFamily
 
 
 @dataclass(frozen=True)
@@ -73,9 +76,12 @@ def _widest_size(
     return size
 
 
-def _family(config: Config, ends: tuple[int, int], width: int, step_flops: float) -> Family:
+def _family(config: Config, ends: tuple[int, int], width: int, step_flops: float) -> AnyFamily:
     model = config.model
     is_3d = model.type == "unet3d"
+    slices = None if is_3d else model.slices
+    if model.network != "unet":
+        return external_family(config, ends, slices, width, step_flops < FULL_BLOCKS_FROM_FLOPS)
     widest = width * (10 if is_3d else 16)
     features = tuple(min(width * 2**level, widest) for level in range(6 if is_3d else 7))
     is_auto = model.features == "auto"
@@ -83,7 +89,7 @@ def _family(config: Config, ends: tuple[int, int], width: int, step_flops: float
     return Family(
         in_channels=ends[0],
         out_channels=ends[1],
-        slices=None if is_3d else model.slices,
+        slices=slices,
         norm=model.norm,
         features=features if model.features == "auto" else model.features,
         all_stages=not is_auto,
@@ -103,7 +109,7 @@ def _usual_spacing(config: Config, fingerprint: Fingerprint) -> Array:
 
 
 def _spaced_size(
-    config: Config, fingerprint: Fingerprint, family: Family, step_flops: float, ranks: int
+    config: Config, fingerprint: Fingerprint, family: AnyFamily, step_flops: float, ranks: int
 ) -> Size:
     """The size at the usual spacing, or at a coarser one if the patch would see too little."""
     extent_mm = np.median(fingerprint.extents_mm, axis=0)
@@ -114,7 +120,7 @@ def _spaced_size(
     scan_voxels = math.prod(size.network.output_shape((extent_mm / finest_mm).tolist()))
     wanted = min(WANTED_COVERAGE, 0.7 * FULL_PATCH_VOXELS[config.model.type] / scan_voxels)
     coarsest_mm = np.maximum(finest_mm, fingerprint.thinnest_mm / VOXELS_ACROSS_THINNEST)
-    if family.slices:
+    if size.network.slices:
         coarsest_mm[0] = finest_mm[0]
     least_mm = float(finest_mm.min())
     while size.coverage < wanted and least_mm < coarsest_mm.max():
@@ -128,7 +134,7 @@ def _size_at(
     spacing_mm: Array,
     extent_mm: Array,
     config: Config,
-    family: Family,
+    family: AnyFamily,
     step_flops: float,
     ranks: int,
 ) -> Size:

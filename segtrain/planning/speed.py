@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
-from segtrain.device import Device, Precision
+from segtrain.device import Device, Precision, is_out_of_memory
 from segtrain.events import OnEvent, ignore_event
 from segtrain.model.building import seeded_network, training_flops
 from segtrain.patches.batches import Batch
 from segtrain.plan import Labelling, Objective, Plan, Preprocessing, Recipe, Target, TrainingRange
 from segtrain.planning.architecture import Family
+from segtrain.planning.footprint import blank_batch
 from segtrain.step.distributed import Ranks
 from segtrain.step.engine import Engine
 from segtrain.step.execution import Execution
@@ -120,6 +121,24 @@ def measure_speed(
     speed = line_through(*((job.flops, seconds(job)) for job in jobs))
     device.release_memory()
     return speed
+
+
+def slowdown(plan: Plan, execution: Execution, device: Device, speed: Speed) -> float:
+    """How many times as long the work of the plan's step takes as `speed` would have it."""
+    blank = blank_batch(plan)[: execution.micro_batch]
+    images = torch.randn(blank.images.shape, generator=torch.Generator().manual_seed(0))
+    try:
+        batch = Batch(device.upload(images), device.upload(blank.labels), blank.cases)
+        engine = Engine(plan, seeded_network(plan.network, 0), device, execution, Ranks())
+        seconds = Tuner(engine, batch, ignore_event).time_step()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return 1.0  # Training has fallbacks for that.
+    work_seconds = max(seconds - speed.fixed_seconds, seconds / 2)
+    return (
+        work_seconds * speed.flops_a_second / len(images) / training_flops(plan.network, plan.patch)
+    )
 
 
 def line_through(small: tuple[float, float], large: tuple[float, float]) -> Speed:

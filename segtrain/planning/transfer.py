@@ -9,19 +9,22 @@ from segtrain.config import Config
 from segtrain.discovery.channel_names import by_position, misplaced, order_by_name
 from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent, WarningEvent
-from segtrain.model.modelfile import Model, read_model
+from segtrain.inference.predictor import read_model_files
+from segtrain.model.building import seeded_network
+from segtrain.model.modelfile import ModelFile, Weights
 from segtrain.model.network import SegmentationNetwork
-from segtrain.plan import Channel, Plan, Preprocessing, format_axes
-from segtrain.runs.folder import find_run, model_files
+from segtrain.plan import Channel, Factory, Plan, Preprocessing, format_axes
 
 
-def read_source(config: Config, on_event: OnEvent) -> Model | None:
+def read_source(config: Config, on_event: OnEvent) -> ModelFile | None:
     if config.train.init_from is None:
         return None
-    first, *others = model_files(find_run(config.train.init_from, on_event), on_event)
+    first, *others = read_model_files(config.train.init_from, on_event)
     if others:
-        raise InputError(f"train.init_from has several folds. Name one, such as {first.parent}.")
-    return read_model(first)
+        raise InputError(
+            f"train.init_from has several folds. Name one, such as {first.path.parent}."
+        )
+    return first
 
 
 def refuse_misfit(config: Config, channels: tuple[Channel, ...], source: Plan) -> None:
@@ -45,13 +48,17 @@ def _differences(config: Config, channels: tuple[Channel, ...], source: Plan) ->
     network = source.network
     own = {
         "type": "unet2.5d" if network.slices else "unet3d",
+        "network": network.name,
         "slices": network.slices or config.model.slices,
         "features": tuple(stage.features for stage in network.stages),
-        "norm": network.norm,
+        "norm": "instance" if network.external else network.norm,
         "residual": network.residual,
     }
-    for key in sorted(config.model.model_fields_set):
-        if (asked := getattr(config.model, key)) not in ("auto", own[key]):
+    given = {key: getattr(config.model, key) for key in config.model.model_fields_set & own.keys()}
+    if "network" in given:
+        given["network"] = Factory(reference=given["network"]).name
+    for key, asked in sorted(given.items()):
+        if asked not in ("auto", own[key]):
             yield f"its model.{key} is {own[key]}, not {asked}"
     spacing_mm = [step for step in source.preprocessing.spacing_mm[::-1] if step]
     asked_mm = () if config.data.spacing == "native" else config.data.spacing
@@ -71,12 +78,13 @@ def kept_preprocessing(source: Plan, names: Sequence[str]) -> Preprocessing:
 
 
 def reuse_weights(
-    network: SegmentationNetwork, plan: Plan, source: Model, on_event: OnEvent
+    network: SegmentationNetwork, plan: Plan, source: ModelFile, on_event: OnEvent
 ) -> None:
     """Copy all but the head, and of the head, the classes that have the same name."""
     _warn_of_other_channels(plan, source.plan, on_event)
-    weights = source.network.state_dict()
-    head = {name: t.clone() for name, t in network.state_dict().items() if name.startswith("head.")}
+    weights, fresh = source.weights, network.state_dict()
+    axes = _output_axes(network, weights)
+    head = {name: fresh[name].clone() for name in axes}
     ours, theirs = _outputs(plan), _outputs(source.plan)
     shared = [
         name
@@ -86,7 +94,8 @@ def reuse_weights(
     with torch.no_grad():
         for key, tensor in head.items():
             for name in shared:
-                tensor[ours.index(name)] = weights[key][theirs.index(name)]
+                known = weights[key].select(axes[key], theirs.index(name))
+                tensor.select(axes[key], ours.index(name)).copy_(known)
     network.load_state_dict(weights | head)
     reused = [name for name in plan.labelling.names if name in shared]
     new = [name for name in plan.labelling.names if name not in shared]
@@ -95,6 +104,33 @@ def reuse_weights(
             "Reused the source model's preprocessing, encoder and decoder. Outputs reused: "
             f"{', '.join(reused) or 'none'}. Outputs that start afresh: {', '.join(new) or 'none'}."
         )
+    )
+
+
+def _output_axes(network: SegmentationNetwork, source: Weights) -> dict[str, int]:
+    """The head's weights, each with its axis that has an entry for every output."""
+    spec, ours = network.spec, network.state_dict()
+    if not spec.external:
+        return {name: 0 for name in ours if name.startswith("head.")}
+    wider = seeded_network(spec.replace(out_channels=spec.out_channels + 1), 0).state_dict()
+    axes = {}
+    for name in ours.keys() | source.keys():
+        if name not in ours.keys() & source.keys() & wider.keys():
+            raise _misfit(spec.name, name)
+        shapes = np.array([own[name].shape for own in (ours, wider, source)], int)
+        grown = np.flatnonzero(shapes[1] != shapes[0])
+        if len(grown) == 1 and shapes[0, grown[0]] == spec.out_channels:
+            axes[name] = int(grown[0])
+            shapes = np.delete(shapes, grown[0], axis=1)
+        if (shapes[0] != shapes[2]).any():
+            raise _misfit(spec.name, name)
+    return axes
+
+
+def _misfit(network: str, weight: str) -> InputError:
+    return InputError(
+        f"{network} now builds another network than train.init_from holds: they differ in "
+        f"{weight}. Give it the source's code and model.options."
     )
 
 

@@ -38,6 +38,24 @@ class Run:
         self.validation = self.folder / "validation"
         self.metrics = self.validation / "metrics.json"  # Written last: with it, a run is complete.
 
+    @property
+    def name(self) -> str:
+        """With its parent's, for a fold."""
+        folder = self.folder.resolve()
+        is_fold = re.fullmatch(r"fold_\d+", folder.name)
+        return f"{folder.parent.name}/{folder.name}" if is_fold else folder.name
+
+    @property
+    def weights(self) -> Path:
+        """The model file, or until there is one, the checkpoint."""
+        return self.model if self.model.exists() else self.checkpoint
+
+    def trained_parts(self) -> list["Run"]:
+        """Of the folds or the run itself, those that have finished, or else have a checkpoint."""
+        parts = self.folds() or [self]
+        finished = [part for part in parts if part.model.exists()]
+        return finished or [p for p in parts if p.checkpoint.exists() and p.plan.exists()]
+
     def fold(self, number: int) -> "Run":
         return Run(self.folder / f"fold_{number}")
 
@@ -137,7 +155,10 @@ def _last_trained(run: Run) -> float:
 
 
 def model_files(path: Path, on_event: OnEvent) -> list[Path]:
-    """The model file itself, a run's model, or the model of each fold that has finished."""
+    """The model file itself, a run's model, or the model of each fold that has finished.
+
+    If nothing has finished, checkpoints stand in for models.
+    """
     if not path.is_dir():
         return [path]
     run = Run(path)
@@ -145,16 +166,15 @@ def model_files(path: Path, on_event: OnEvent) -> list[Path]:
     with suppress(InputError):  # The model files need no plan beside them.
         planned = map(run.fold, range(run.read_plan().folds if run.folds() else 0))
         parts = list(dict.fromkeys([*parts, *planned]))
-    unfinished = [part.folder.name for part in parts if not part.model.exists()]
-    if len(unfinished) == len(parts):
-        cause = "has not finished training" if run.plan.exists() else "is not a run folder"
+    if not (trained := run.trained_parts()):
+        cause = "has saved nothing yet" if run.plan.exists() else "is not a run folder"
         raise InputError(
-            f"{path} {cause}: it has no {run.model.name}. Run `segtrain train` to its end, or "
-            "name another run."
+            f"{path} {cause}: it has no {run.model.name} and no {run.checkpoint.name}. Run "
+            "`segtrain train`, or name another run."
         )
-    if unfinished:
+    if unfinished := [part.folder.name for part in parts if part not in trained]:
         on_event(WarningEvent(f"Not finished, and so left out: {', '.join(unfinished)}."))
     whole = run if run.folds() else Run(path.parent)
     if parts[0] in whole.folds() and not whole.metrics.exists():
         on_event(Note("Folds choose together whether to remove strays, so masks may yet change."))
-    return [part.model for part in parts if part.model.exists()]
+    return [part.weights for part in trained]

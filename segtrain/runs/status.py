@@ -16,6 +16,7 @@ class Status(Frozen):
     seconds: float = 0.0
     device: str = ""
     execution: str = ""
+    versions: dict[str, str] = Field(default_factory=dict)  # by package, at the last save
     warnings: tuple[str, ...] = Field(
         default=(), validation_alias="alarms", serialization_alias="alarms"
     )

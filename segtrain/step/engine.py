@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from segtrain.device import Device
+from segtrain.device.randomness import seeded
 from segtrain.model.losses import Loss
 from segtrain.model.network import SegmentationNetwork
 from segtrain.patches.batches import Batch
@@ -64,6 +65,7 @@ class Engine:
         device.place(self.loss)
         self.loss_scale = LossScale(device.handle, execution.precision == "fp16")
         self._lay_out(path)
+        self._step = 0
         self._buffers = list(network.train().buffers())
         self._lr = torch.zeros((), device=device.handle)
         self._is_halted = torch.zeros((), dtype=torch.bool, device=device.handle)
@@ -89,18 +91,20 @@ class Engine:
             self._loss_sums = torch.compile(self.loss.sums, dynamic=False)
 
     def _lay_out(self, path: StepPath) -> None:
-        self.device.place(self.network, channels_last=path.fused)
+        self.network.place(self.device, channels_last=path.fused)
         self.network.fuse_norms(path.fused)
-        self.weights = dict([*self.network.named_parameters(), *self.loss.named_parameters()])
+        weights = [*self.network.named_parameters(), *self.loss.named_parameters()]
+        self.weights = {name: weight for name, weight in weights if weight.requires_grad}
         hidden = self.network.hidden_filters()
         self.optimizer = Optimizer(self.plan.recipe, list(self.weights.values()), hidden)
 
-    def launch(self, batch: Batch, lr: float) -> Callable[[], StepResult]:
+    def launch(self, batch: Batch, lr: float, step: int = 0) -> Callable[[], StepResult]:
         """Queue a step. The function waits for it, and gives its result.
 
         A step that is not sound changes nothing, and nor does any after it until `carry_on`.
         """
         self._lr.fill_(lr)
+        self._step = step
         numbers = self._replay(batch) if self.path.captured else self.take_step(batch)
         download = self.device.download_later(numbers)
 
@@ -180,13 +184,15 @@ class Engine:
 
         def forward_pass() -> tuple[Tensor, Tensor]:
             with torch.no_grad(), self.restoring_statistics() if rest else nullcontext():
-                previews = [self._preview(part) for part in rest]
-            sums = self._sums(first)
+                previews = [self._preview(part, n) for n, part in enumerate(rest, 1)]
+            sums = self._sums(first, 0)
             return sums, sum(previews, sums.detach())
 
         def backward_pass() -> Tensor:
             seen = self._backward(first_sums, derivative)
-            return sum((self._backward(self._sums(part), derivative) for part in rest), seen)
+            for number, part in enumerate(rest, 1):
+                seen = seen + self._backward(self._sums(part, number), derivative)
+            return seen
 
         first_sums, expected = self.ranks.together(forward_pass)
         totals = self.ranks.sum(expected.clone()).requires_grad_()
@@ -230,14 +236,22 @@ class Engine:
         self.optimizer.load_state_dict(state["optimizer"])
         self.loss_scale.load_state_dict(state["scaler"])
 
-    def _sums(self, part: Batch) -> Tensor:
+    def drawing(self, step: int, part: int) -> AbstractContextManager[None]:
+        """Inside, dropout draws the same whenever this part of this step's batch goes through."""
+        if not self.plan.network.is_random:
+            return nullcontext()
+        return seeded(self.device.handle, self.plan.seed, step, self.ranks.rank, part)
+
+    def _sums(self, part: Batch, number: int) -> Tensor:
         with self._offloading():
-            with self.device.autocast(self.execution.precision):
+            with self.device.autocast(self.execution.precision), self.drawing(self._step, number):
                 logits = self._forward(part.images)
             return self._loss_sums(logits, part.labels)
 
-    def _preview(self, part: Batch) -> Tensor:
-        return self._sums(part) if self.plan.loss.batch_dice else self.loss.label_sums(part.labels)
+    def _preview(self, part: Batch, number: int) -> Tensor:
+        if self.plan.loss.batch_dice:
+            return self._sums(part, number)
+        return self.loss.label_sums(part.labels)
 
     def _backward(self, sums: Tensor, derivative: Tensor) -> Tensor:
         # Checkpointing runs each stage again, and BatchNorm would count its batch twice.

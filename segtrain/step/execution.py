@@ -4,6 +4,7 @@ import math
 
 from segtrain.config import EngineConfig
 from segtrain.device import Precision
+from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningEvent
 from segtrain.plan import Frozen, Plan
 
@@ -21,7 +22,10 @@ class Execution(Frozen):
             ranks > 1 or self.micro_batch < plan.recipe.batch_size
         ):
             found = "BatchNorm sees only part of the batch at a time, which changes the gradient."
-            on_event(WarningEvent(f"{found} With model.norm: instance, splitting changes nothing."))
+            remedy = (
+                "an instance or group norm" if plan.network.external else "model.norm: instance"
+            )
+            on_event(WarningEvent(f"{found} With {remedy}, splitting changes nothing."))
 
     def __str__(self) -> str:
         parts = [self.precision, f"{self.micro_batch} at a time"]
@@ -46,6 +50,14 @@ def allowed_executions(
     # Offloading leaves less on the device alone than with checkpointing, whose recomputed
     # activations stay there.
     savings = [(False, False), (True, False)]
+    if plan.network.external and not plan.network.external.can_checkpoint:
+        savings.pop()
+        if engine.checkpoint_activations is True:
+            raise InputError(
+                f"{plan.network.name} cannot be checkpointed: run twice, a part of it fails or "
+                "gives another gradient. Look for an input that is changed in place, or leave "
+                "engine.checkpoint_activations out."
+            )
     if can_offload:
         savings.append((False, True))
     if engine.checkpoint_activations != "auto":

@@ -91,7 +91,10 @@ class Tuner:
     def parts_for(self, seconds: float) -> tuple[str, ...]:
         """What a path can have here, and what this much training would repay."""
         engine, device = self.engine, self.engine.device
-        norm = engine.plan.network.norm
+        network, norm = engine.plan.network, engine.plan.network.norm
+        if network.is_random:
+            self.on_event(Note("Steps are plain, since other paths would draw other dropout."))
+            return ()
         is_repaid = {part: seconds >= least for part, least in REPAID_AFTER_SECONDS.items()}
         has_triton = device.no_triton_reason is None
         if not has_triton and not device.is_cpu and norm == "instance" and is_repaid["fused"]:
@@ -99,7 +102,7 @@ class Tuner:
         # Ranks meet on the host in mid-step, and offloading waits for each copy.
         never_waits = engine.ranks.count == 1 and not engine.execution.offload_activations
         keeps_layout = (norm == "instance" and has_triton) or (
-            norm == "batch" and not device.is_cpu
+            norm == "batch" and not device.is_cpu and not network.own_factory
         )
         is_possible = {
             "fused": is_repaid["fused"] and keeps_layout,

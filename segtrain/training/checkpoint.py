@@ -1,8 +1,6 @@
 """checkpoint.pt: all that resuming needs, in tensors and plain values."""
 
 import io
-import pickle
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +9,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from segtrain.errors import InputError, SegtrainError
+from segtrain.errors import SegtrainError
 from segtrain.files import atomic_write
-from segtrain.plan import FORMAT_VERSION, check_format
+from segtrain.plan import FORMAT_VERSION
 from segtrain.runs.budget import State
+from segtrain.runs.checkpoint_file import reading_checkpoint
 from segtrain.runs.history import Row
 from segtrain.step.execution import Execution
 
@@ -28,6 +27,7 @@ class Checkpoint:
     history: list[Row]
     losses: Sequence[float] = ()  # since the history's last row
     source_trained_on: frozenset[str] | None = None  # in fine-tuning, the source's image digests
+    trained_on: frozenset[str] = frozenset()  # this run's own
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -46,6 +46,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "history": checkpoint.history,
         "losses": list(checkpoint.losses),
         "source_trained_on": sorted(checkpoint.source_trained_on or ()),
+        "trained_on": sorted(checkpoint.trained_on),
     }
     # Through memory, because torch's own writer hides a full disk behind a RuntimeError.
     torch.save(contents, buffer := io.BytesIO())
@@ -54,12 +55,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile("a checksum does not match")
-        contents = torch.load(path, map_location="cpu", weights_only=True)
-        check_format(contents["format_version"], path)
+    with reading_checkpoint(path) as contents:
         inherited = contents.get("source_trained_on")
         return Checkpoint(
             State(**contents["state"]),
@@ -69,16 +65,5 @@ def read_checkpoint(path: Path) -> Checkpoint:
             contents["history"],
             contents.get("losses", ()),
             None if inherited is None else frozenset(inherited),
+            frozenset(contents.get("trained_on", ())),
         )
-    except (
-        zipfile.BadZipFile,
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        TypeError,
-        ValueError,
-    ) as error:
-        raise InputError(
-            f"{path} is damaged. Restore it from a copy, or start again with --restart."
-        ) from error

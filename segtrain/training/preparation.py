@@ -14,10 +14,12 @@ from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent, announce, ignore_event
 from segtrain.files import write_text
 from segtrain.model.building import seeded_network
-from segtrain.model.modelfile import Model
+from segtrain.model.modelfile import ModelFile
 from segtrain.model.network import SegmentationNetwork
+from segtrain.model.trust import keep_code
 from segtrain.plan import Plan, format_axes
 from segtrain.planning.memory_fit import MemoryFit, fit_to_memory, memory_setting
+from segtrain.planning.own_network import with_configs_code
 from segtrain.planning.planner import make_plan
 from segtrain.planning.transfer import read_source, reuse_weights
 from segtrain.runs.budget import Budget, State
@@ -38,7 +40,7 @@ class Start:
     state: State
     fit: MemoryFit
     saved: Checkpoint | None
-    source: Model | None  # to fine-tune
+    source: ModelFile | None  # to fine-tune
 
     def network(self, on_event: OnEvent) -> SegmentationNetwork:
         """With the weights that training goes on from."""
@@ -54,6 +56,11 @@ class Start:
         elif self.source:
             reuse_weights(network, self.plan, self.source, on_event)
         return network
+
+    @property
+    def trained_on(self) -> frozenset[str]:
+        stats = self.dataset_stats
+        return frozenset(stats.case_stats[case].image_digest for case in stats.split.train)
 
     @cached_property
     def source_trained_on(self) -> frozenset[str]:
@@ -103,6 +110,7 @@ def prepare(
         plan = shared_plan.replace(split=stats.cohort)
     else:
         plan = make_plan(config, stats, device, on_event, source, ranks)
+    plan = plan.replace(network=with_configs_code(plan.network, config, run.plan, on_event))
     earlier = None
     if saved and saved.setting == memory_setting(config.engine, device, ranks):
         earlier = saved.execution
@@ -115,9 +123,13 @@ def prepare(
     if restart:
         run.set_aside(on_event)
     write_text(run.config, dump_config(config))
+    factory = plan.network.own_factory
     if not saved:
         run.write_plan(plan)
     if not state.is_finished:
+        if factory:  # Its file may have moved or changed.
+            keep_code(factory, run.folder)
+            run.write_plan(plan)
         # Left from a smaller budget, these would pass for the result of this one.
         run.metrics.unlink(missing_ok=True)
     return start
@@ -150,7 +162,6 @@ def _describe(plan: Plan, state: State, saved: Checkpoint | None) -> str:
     assert split is not None
     return (
         f"{len(split.train)} cases to train on and {len(split.val)} held out. "
-        f"{'2.5D' if network.slices else '3D'} U-Net of {network.stages[0].features} to "
-        f"{network.stages[-1].features} features, {plan.recipe.batch_size} patches of "
+        f"{network}, {plan.recipe.batch_size} patches of "
         f"{format_axes(plan.patch)} a step, for {state.budget}."
     )

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from segtrain.device import first_line, safer_precision
 from segtrain.errors import SegtrainError, join_truncated
@@ -91,7 +92,7 @@ class Recovery:
             results[self._pending.popleft().step] = result
 
     def _launch(self, pending: _Pending) -> Callable[[], StepResult]:
-        return self.engine.launch(self.batch(pending.step), pending.lr)
+        return self.engine.launch(self.batch(pending.step), pending.lr, pending.step)
 
     def retrying(self, work: Callable[[], T]) -> T:
         """Do `work`, in less memory or by a simpler path if it must."""
@@ -168,27 +169,29 @@ class Recovery:
 
         def replay() -> tuple[str | None, tuple[str, ...]]:
             batch = self.batch(step)
-            return ranks.together(lambda: self._first_bad_layer(batch)), batch.cases
+            return ranks.together(lambda: self._first_bad_layer(batch, step)), batch.cases
 
         self.engine.free_graph()
         layers, cases = zip(*ranks.gather(self.retrying(replay)), strict=True)
         return next(filter(None, layers), None), sorted({case for own in cases for case in own})
 
-    def _first_bad_layer(self, batch: Batch) -> str | None:
+    def _first_bad_layer(self, batch: Batch, step: int) -> str | None:
         """Replay the forward pass, which the same batch and weights make the same."""
         engine = self.engine
         names = {module: name for name, module in engine.network.named_modules()}
         bad: list[str] = []
 
-        def check(module: nn.Module, _: object, output: Tensor) -> None:
-            if not bad and not output.isfinite().all():
+        def check(module: nn.Module, _: object, output: object) -> None:
+            tensors = (leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+            if not bad and not all(tensor.isfinite().all() for tensor in tensors):
                 bad.append(names[module])
 
         hooks = [module.register_forward_hook(check) for module in names]
         try:
             with torch.no_grad(), engine.restoring_statistics():
-                for part in batch.split(engine.execution.micro_batch):
-                    with engine.device.autocast(engine.execution.precision):
+                for number, part in enumerate(batch.split(engine.execution.micro_batch)):
+                    autocast = engine.device.autocast(engine.execution.precision)
+                    with autocast, engine.drawing(step, number):
                         engine.network(part.images)
         finally:
             for hook in hooks:

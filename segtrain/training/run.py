@@ -12,7 +12,7 @@ from segtrain.discovery.cases import Dataset
 from segtrain.errors import InputError, join_truncated
 from segtrain.events import Note, WarningEvent, WarningLog
 from segtrain.inference.segmenter import Segmenter
-from segtrain.model.modelfile import Model, read_model, write_model
+from segtrain.model.modelfile import Model, read_model_file, write_model
 from segtrain.model.network import SegmentationNetwork
 from segtrain.patches.batches import Batches
 from segtrain.patches.sampling import Sampler
@@ -22,6 +22,7 @@ from segtrain.planning.memory_fit import memory_setting
 from segtrain.runs.budget import State
 from segtrain.runs.folder import Run
 from segtrain.runs.history import History, open_tensorboard
+from segtrain.runs.provenance import Provenance, software_versions
 from segtrain.runs.status import Status
 from segtrain.step.distributed import Ranks
 from segtrain.step.engine import Engine
@@ -157,6 +158,7 @@ class Trainer:
             seconds=state.seconds,
             device=f"{count} x {self.device.name}" if count > 1 else self.device.name,
             execution=str(engine.execution),
+            versions=software_versions(),
             warnings=tuple(dict.fromkeys([*earlier_warnings, *self.log.warnings])),
         ).write(run)
         setting = memory_setting(start.config.engine, self.device, count)
@@ -168,24 +170,25 @@ class Trainer:
             history.rows,
             history.losses,
             start.source_trained_on,
+            start.trained_on,
         )
         # Last, because nothing is written again once a checkpoint says that the run has ended.
         write_checkpoint(run.checkpoint, checkpoint)
 
     def _finish(self, start: Start, network: SegmentationNetwork) -> Result:
-        run, stats = start.run, start.dataset_stats
+        run = start.run
         if start.state.is_finished and (metrics := run.read_metrics()):
             with suppress(InputError):  # A damaged model file is written again.
-                read_model(run.model)
+                read_model_file(run.model)
                 return Result(run.folder, run.validation, metrics)
-        trained_on = {stats.case_stats[case].image_digest for case in stats.split.train}
-        model = Model(start.plan, network, start.source_trained_on | trained_on)
+        trained_on = start.source_trained_on | start.trained_on
+        model = Model(start.plan, network, trained_on, Provenance.of(run))
         self.device.release_memory()
         segmenter = partial(self._segmenter, start)
         if self.shared_plan is None:
             return validate_run(run, run.validation, segmenter, self.log, unwritten=model)
         write_model(run.model, model)
-        return validate_run(run, run.validation, segmenter, self.log)
+        return validate_run(run, run.validation, segmenter, self.log, trust_code=True)
 
     def _segmenter(self, start: Start, models: Sequence[Model]) -> Segmenter:
         precision = self.device.precision(start.config.engine.precision)

@@ -9,13 +9,15 @@ from segtrain.dataset.case_stats import image_digest
 from segtrain.discovery.cases import Case
 from segtrain.discovery.finder import find_cases
 from segtrain.errors import InputError, join_truncated
+from segtrain.evaluation.summary import summarise
 from segtrain.events import Note, OnEvent, WarningEvent, WarningLog
 from segtrain.inference.segmenter import Segmenter
 from segtrain.io import Scan
 from segtrain.labels import LabelMap
-from segtrain.model.modelfile import Model, read_model, write_model
+from segtrain.model.modelfile import Model, read_model_file, write_model
 from segtrain.runs.budget import Budget
 from segtrain.runs.folder import Run
+from segtrain.runs.provenance import HeldOutScores
 from segtrain.runs.resuming import stored_config
 from segtrain.validation.options import DEFAULT_OPTIONS, ScoreOptions
 from segtrain.validation.reporting import Result, publish
@@ -24,7 +26,7 @@ from segtrain.validation.scoring import CaseScorer, Predict, Scores
 
 def held_out_cases(run: Run, parts: Sequence[Run] = ()) -> list[Case]:
     """The cases that these parts of the run did not train on: by default, all that have a model."""
-    if not (ids := list(_owners(parts or _finished(run)))):
+    if not (ids := list(_owners(parts or run.trained_parts()))):
         return []
     remedy = f"If the data has moved, correct data.root in {run.config}, or use --data."
     try:
@@ -36,10 +38,6 @@ def held_out_cases(run: Run, parts: Sequence[Run] = ()) -> list[Case]:
             f"the held-out cases {join_truncated(missing)} are no longer there. {remedy}"
         )
     return [cases[case] for case in ids]
-
-
-def _finished(run: Run) -> list[Run]:
-    return [part for part in run.folds() or [run] if part.model.exists()]
 
 
 def _owners(parts: Sequence[Run]) -> dict[str, Run]:
@@ -55,6 +53,7 @@ def validate_run(
     log: WarningLog,
     *,
     preview: bool = False,
+    trust_code: bool = False,
     unwritten: Model | None = None,
     options: ScoreOptions = DEFAULT_OPTIONS,
 ) -> Result:
@@ -63,13 +62,14 @@ def validate_run(
     A model that has just been trained is `unwritten`. The scores choose its component filter, and
     only then is its file written, so that the file is final when it appears.
     """
-    owners = _owners([run] if unwritten else _finished(run))
+    owners = _owners([run] if unwritten else run.trained_parts())
     loaded: dict[Run, Segmenter] = {}
 
     def predict(case: Case, scan: Scan) -> LabelMap:
         if (part := owners[case.id]) not in loaded:
             loaded.clear()
-            loaded[part] = make_segmenter([unwritten or read_model(part.model)])
+            model = unwritten or read_model_file(part.weights).load(trust_code, log)
+            loaded[part] = make_segmenter([model])
         return loaded[part].segment(scan.volume)
 
     return _validate(run, folder, predict, log, preview, unwritten is not None, unwritten, options)
@@ -91,7 +91,7 @@ def _warn_of_unlike_budgets(folds: Sequence[Run], on_event: OnEvent) -> None:
 
 def pool_folds(run: Run, log: WarningLog) -> Result:
     """Score the masks that the folds saved, together, and choose the filter on them all."""
-    labelling, owners = run.read_plan().labelling, _owners(_finished(run))
+    labelling, owners = run.read_plan().labelling, _owners(run.trained_parts())
 
     def saved(case: Case, scan: Scan) -> LabelMap:
         fold = owners[case.id]
@@ -104,7 +104,7 @@ def pool_folds(run: Run, log: WarningLog) -> Result:
             ) from error
 
     # Once it is chosen, `validate` on a fold saves filtered masks, which cannot show its gain.
-    filters = {read_model(fold.model).plan.largest_component_only for fold in run.folds()}
+    filters = {read_model_file(fold.model).plan.largest_component_only for fold in run.folds()}
     is_chosen = len(filters) == 1 and any(filters)
     return _validate(run, run.validation, saved, log, False, not is_chosen)
 
@@ -120,10 +120,10 @@ def _validate(
     options: ScoreOptions = DEFAULT_OPTIONS,
 ) -> Result:
     plans, trained_on = {}, {}
-    parts = [run] if unwritten else _finished(run)
+    parts = [run] if unwritten else run.trained_parts()
     _warn_of_unlike_budgets(parts, log)
     for part in parts:
-        model = unwritten or read_model(part.model)
+        model = unwritten or read_model_file(part.weights)
         # A fine-tuned model has also seen all that its source saw.
         plans[part], trained_on[part] = model.plan, model.trained_on
     plan, cases, owners = next(iter(plans.values())), held_out_cases(run, parts), _owners(parts)
@@ -146,8 +146,11 @@ def _validate(
         names = ", ".join(plan.labelling.names[number] for number in largest_only)
         log(Note(f"Keeping only the largest component helps, and is now done, for: {names}."))
         scores = scorer.score(cases, scorer.saved, largest_only)
+    if unwritten and scores:
+        found = HeldOutScores.of(summarise(scores.final, plan.labelling.names).to_json())
+        unwritten = replace(unwritten, provenance=unwritten.provenance.replace(scores=found))
     for part, own in plans.items():
         if unwritten or (choose_filter and own.largest_component_only != largest_only):
             chosen = own.replace(largest_component_only=largest_only)
-            write_model(part.model, replace(unwritten or read_model(part.model), plan=chosen))
+            write_model(part.model, replace(unwritten or read_model_file(part.model), plan=chosen))
     return publish(scorer, run.folder, scores, largest_only, scorer.saved)

@@ -25,7 +25,7 @@ from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.events import Note, OnEvent, WarningEvent, announce
 from segtrain.inference.training_range import differences
 from segtrain.io.names import volume_suffix
-from segtrain.model.modelfile import Model
+from segtrain.model.modelfile import ModelFile
 from segtrain.plan import FileReading, Labelling
 from segtrain.validation.held_out import warn_of_trained_on
 from segtrain.validation.scoring import LoadedCase, unscored
@@ -33,7 +33,7 @@ from segtrain.validation.scoring import LoadedCase, unscored
 
 def read_other_data(
     config: Config,
-    models: Sequence[Model],
+    models: Sequence[ModelFile],
     model_runs: bool,
     log: OnEvent,
     file_reading: FileReading,
@@ -62,7 +62,7 @@ def _checked(
     labelling: Labelling,
     reading: MaskReading,
     findings: list[Finding],
-    models: Sequence[Model],
+    models: Sequence[ModelFile],
     log: OnEvent,
     file_reading: FileReading,
 ) -> Iterator[LoadedCase]:

@@ -52,7 +52,7 @@ class CheckResult:
         }
 
 
-def check(config: Config, on_event: OnEvent) -> CheckResult:
+def check(config: Config, on_event: OnEvent, trust_code: bool = False) -> CheckResult:
     """Read and draw every case. Their statistics are kept, so `train` need not read them again."""
     try:
         dataset = find_cases(config.data)
@@ -82,7 +82,25 @@ def check(config: Config, on_event: OnEvent) -> CheckResult:
     paths = sheets.close()
     for path in paths:
         write_mark(path, "check", origin)
-    return CheckResult(checked.findings, _summary(checked), paths)
+    findings = [*checked.findings, *_check_network(config, checked, trust_code)]
+    return CheckResult(findings, _summary(checked), paths)
+
+
+def _check_network(config: Config, stats: DatasetStats, trust_code: bool) -> list[Finding]:
+    """Try a network other than the U-Net, as planning would."""
+    if config.model.network == "unet" and not config.train.init_from:
+        return []
+    # These import MONAI, which takes seconds.
+    from segtrain.planning.own_network import import_network, with_trusted_network
+    from segtrain.planning.planner import try_network
+
+    try:
+        import_network(with_trusted_network(config, trust_code))
+        if not (config.train.init_from or any(f.severity == "error" for f in stats.findings)):
+            try_network(config, stats)
+    except InputError as error:
+        return [Finding("error", str(error))]
+    return []
 
 
 def _sheets_folder(config: Config, origin: Origin, on_event: OnEvent) -> Path:

@@ -11,12 +11,12 @@ from segtrain.io.replacing import deliver, staging
 from segtrain.runs.folder import find_run, model_files
 
 
-def export(run: Path | None, output: Path, on_event: OnEvent) -> Path:
+def export(run: Path | None, output: Path, on_event: OnEvent, trust_code: bool = False) -> Path:
     """Write the ONNX file, and return its path: `output`, unless what lies there must be kept."""
     if output.suffix.lower() != ".onnx":
         raise InputError(f"{output} is not the name of an ONNX file. End it in .onnx.")
     run = find_run(run, on_event)
-    models = load_models(run, on_event)
+    models = load_models(run, on_event, trust_code)
     origin = frozenset([digest(run.resolve()), digest(checksum(model_files(run, ignore_event)))])
     with staging(output.parent) as stage:
         difference = export_onnx(models, stage / output.name)

@@ -39,6 +39,7 @@ def predict(
     device: str = "auto",
     precision: str = "auto",
     memory: str | int = "auto",
+    trust_code: bool = False,
     on_event: OnEvent = log_event,
     on_prediction: Callable[[Prediction], None] | None = None,
 ) -> list[Prediction]:
@@ -50,7 +51,7 @@ def predict(
     """
     suffix = mask_format(format).written[0]
     outputs = Outputs(format, probabilities, uncertainty, preview, frames)
-    folder, models = Path(output).expanduser(), load_models(run, on_event)
+    folder, models = Path(output).expanduser(), load_models(run, on_event, trust_code)
     check_folder(folder)
     hardware = open_device(device, precision, memory, on_event)
     segmenter = Segmenter(

@@ -10,6 +10,7 @@ from segtrain.device import find_device
 from segtrain.discovery.finder import find_cases
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningLog, ignore_event, log_event
+from segtrain.planning.own_network import import_network, with_trusted_network
 from segtrain.runs.folder import Run
 from segtrain.step.distributed import is_leader, join_ranks
 from segtrain.training.cross_validation import cross_validate
@@ -22,17 +23,21 @@ def train(
     *,
     restart: bool = False,
     cv: bool = False,
+    trust_code: bool = False,
     on_event: OnEvent = log_event,
 ) -> Result:
     """Check the data, plan, train and validate. Called again, it resumes.
 
     `config` is a loaded config, or anything that `load_config` takes. `restart` moves an old run
     of the same name aside. `cv` trains every fold, or only that of an override `data.fold=N`.
+    `trust_code` lets the network that `train.init_from` names be imported.
     """
     config = config if isinstance(config, Config) else load_config(config)
     log = WarningLog(on_event if is_leader() else ignore_event)
     if config.engine.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise InputError("engine.tensorboard is on, but it is missing: pip install tensorboard")
+    config = with_trusted_network(config, trust_code)
+    import_network(config)
     device = find_device(config.engine.device, config.engine.memory, log)
     dataset = find_cases(config.data)
     run = Run(config.output / config.name)

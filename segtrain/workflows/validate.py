@@ -12,7 +12,7 @@ from segtrain.errors import Finding, InputError
 from segtrain.evaluation.surfaces import SURFACE_TOLERANCE_MM
 from segtrain.events import OnEvent, WarningLog, announce, log_event
 from segtrain.files import check_folder, safe_name
-from segtrain.inference.predictor import load_models, open_device
+from segtrain.inference.predictor import open_device, read_model_files
 from segtrain.inference.segmenter import Segmenter
 from segtrain.io import Scan
 from segtrain.labels import LabelMap
@@ -40,6 +40,7 @@ def validate(
     device: str = "auto",
     precision: str = "auto",
     memory: str | int = "auto",
+    trust_code: bool = False,
     on_event: OnEvent = log_event,
 ) -> Result:
     """Score whole scans on their own grids, and write the metrics, the report and the masks.
@@ -51,8 +52,12 @@ def validate(
     log, options = WarningLog(on_event), ScoreOptions(tolerance, by)
     config = data if data is None or isinstance(data, Config) else load_config(data)
     path = None if predictions and config and run is None else find_run(run, log)
-    models = load_models(path, log) if path else []
+    models = read_model_files(path, log) if path else []
+    for model in () if predictions else models:
+        model.refuse_untrusted(trust_code)
     label = Path(predictions).resolve().name if predictions else config.name if config else None
+    if any(model.unfinished for model in models) and not predictions:
+        label = f"{label}-unfinished" if label else "unfinished"
     folder = _output_folder(path, output, label)
     file_reading = TRUE_READING
     if models and not predictions:
@@ -87,12 +92,20 @@ def validate(
     hardware = open_device(device, precision, memory, log)
     if data is None:
         # With another folder for the results, the run is only read, and may be read-only.
-        with Run(path).locked(log) if folder.resolve().parent == path.resolve() else nullcontext():
+        # One that is not finished may be in training.
+        is_written = folder.resolve().parent == path.resolve() and not models[0].unfinished
+        with Run(path).locked(log) if is_written else nullcontext():
             result = validate_run(
-                Run(path), scorer.folder, make_segmenter, log, preview=preview, options=options
+                Run(path),
+                scorer.folder,
+                make_segmenter,
+                log,
+                preview=preview,
+                options=options,
+                trust_code=trust_code,
             )
         return result if is_runs_own else results.marked(result)
-    segmenter = make_segmenter(models)
+    segmenter = make_segmenter([model.load(trust_code, log) for model in models])
     largest_only = segmenter.largest_component_only
     scores = scorer.score(
         cases, lambda _, scan: segmenter.segment(scan.volume), largest_only, loaded

@@ -32,7 +32,7 @@ def test_folds_are_in_order_and_unfinished_ones_are_named(tmp_path):
     with pytest.raises(InputError, match="is not a run folder"):
         model_files(tmp_path, Events())
     touch(run.plan)
-    with pytest.raises(InputError, match="has not finished training"):
+    with pytest.raises(InputError, match="has saved nothing yet"):
         model_files(tmp_path, Events())
     for path in (run.fold(10).model, run.fold(2).model, run.fold(3).plan, tmp_path / "fold_x/a"):
         touch(path)

@@ -1,0 +1,70 @@
+"""`segtrain info`: what a run or a model file takes and gives, and how it was made."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from segtrain.events import OnEvent
+from segtrain.inference.predictor import read_model_files
+from segtrain.model.modelfile import ModelFile, checksum
+from segtrain.plan import Network
+from segtrain.runs.folder import Run, find_run
+from segtrain.runs.provenance import HeldOutScores, Provenance
+
+
+def info(run: Path | None, on_event: OnEvent) -> dict[str, Any]:
+    path = find_run(run, on_event)
+    files = read_model_files(path, on_event)
+    plan = files[0].plan
+    stored = plan.model_dump(mode="json")
+    return {
+        "name": Run(path).name if path.is_dir() else files[0].provenance.name,
+        "finished": not any(file.unfinished for file in files),
+        "models": [{"file": str(file.path), "checksum": checksum(file.weights)} for file in files],
+        "inputs": {
+            "channels": stored["preprocessing"]["channels"],
+            "spacing_mm": stored["preprocessing"]["spacing_mm"],
+            "slice_axis": plan.preprocessing.slice_axis,
+        },
+        "classes": {target.name: target.value for target in plan.labelling.classes},
+        "largest_component_only": [plan.labelling.names[n] for n in plan.largest_component_only],
+        "network": _network(plan.network, files[0]) | {"patch": stored["patch"]},
+        "training": _training(files, path) | {"loss": stored["loss"], "recipe": stored["recipe"]},
+        "scores": _scores(files, path),
+        "versions": files[0].provenance.versions,
+        "decisions": stored["decisions"],
+    }
+
+
+def _network(spec: Network, file: ModelFile) -> dict[str, Any]:
+    return {
+        "name": spec.name,
+        "description": str(spec),
+        "options": spec.external.factory.options if spec.external else {},
+        "imports": spec.own_factory.reference if spec.own_factory else None,
+        "weights": sum(weight.numel() for weight in file.weights.values()),
+    }
+
+
+def _training(files: Sequence[ModelFile], path: Path) -> dict[str, Any]:
+    """Of all the folds together. A run's folder knows what its format 1 model files do not."""
+    records = [
+        Provenance.of(Run(file.path.parent))
+        if path.is_dir() and not file.provenance.steps
+        else file.provenance
+        for file in files
+    ]
+    return {
+        "steps": sum(record.steps for record in records),
+        "seconds": sum(record.seconds for record in records),
+        "device": records[0].device,
+        "cases": len({digest for file in files for digest in file.trained_on}),
+    }
+
+
+def _scores(files: Sequence[ModelFile], path: Path) -> dict[str, Any] | None:
+    """On the held-out cases: from a run's own validation, or as its model file recorded them."""
+    metrics = Run(path).read_metrics()
+    recorded = files[0].provenance.scores if len(files) == 1 else None
+    scores = HeldOutScores.of(metrics) if metrics else recorded
+    return scores.model_dump() if scores else None
