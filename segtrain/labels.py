@@ -1,7 +1,7 @@
 """Which classes each voxel is in, whether they exclude, nest in or overlap one another."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +27,17 @@ class LabelMap:
     grid: Grid
     members: NDArray[np.bool_]  # (code, class)
     ignored: int | None = None  # the code of voxels that were not labelled; it is in no class
+    unknown: frozenset[int] = (
+        frozenset()
+    )  # the classes that were not drawn, of which it says nothing
+
+    def without(self, classes: Collection[int]) -> "LabelMap":
+        """The same voxels, with none in these classes."""
+        if not classes:
+            return self
+        members = self.members.copy()
+        members[:, list(classes)] = False
+        return replace(self, members=members)
 
     def mask(self, class_index: int) -> NDArray[np.bool_]:
         return look_up(self.members[:, class_index], self.codes)

@@ -30,6 +30,7 @@ T = TypeVar("T")
 Modality = Literal["ct", "mr", "pet"]
 Align = Literal["world", "index"]
 Arrangement = Literal["exclusive", "nested", "overlapping"]
+MissingLabels = Literal["absent", "unknown"]
 Norm = Literal["instance", "batch", "group"]
 MonaiNetwork = Literal["segresnet", "mednext"]
 TwoTermLoss = Literal["dice_ce", "dice_focal"]
@@ -139,6 +140,7 @@ class Labelling(Frozen):
     classes: tuple[Target, ...]
     arrangement: Arrangement = "exclusive"
     ignore: int | None = None
+    missing: MissingLabels = "absent"  # what a class is in a case with no file or ROI for it
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -246,6 +248,7 @@ class Objective(Frozen):
     activation: Activation
     batch_dice: bool
     weights: tuple[float, ...] | Literal["learned"]
+    class_weights: tuple[float, ...] | None = None  # by class; the background weighs 1
 
 
 class Recipe(Frozen):

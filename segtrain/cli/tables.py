@@ -142,9 +142,11 @@ def print_check(result: "CheckResult") -> None:
             for key in ("shape", "spacing_mm")
         )
         _table(("LR x AP x SI", "least", "median", "most"), spreads)
-        classes = summary["classes"].items()
-        rows = ((name, c["value"], c["cases"], _number(c["median_ml"], 2)) for name, c in classes)
-        _table(("class", "value", "cases", "median ml"), rows, numeric=True)
+        rows = (
+            (name, own["value"], own["drawn"], own["cases"], _number(own["median_ml"], 2))
+            for name, own in summary["classes"].items()
+        )
+        _table(("class", "value", "drawn in", "present in", "median ml"), rows, numeric=True)
     errors = [finding for finding in result.findings if finding.severity == "error"]
     for finding in said_once(f for f in result.findings if f.severity != "error") + errors:
         say(f"{finding.severity}: ", SEVERITY_STYLES[finding.severity], finding, out)

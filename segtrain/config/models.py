@@ -91,6 +91,8 @@ class DataConfig(Section):
     """Each class's mask values, or ROI or segment names. Default: all that are found."""
     ignore: Annotated[int, Field(ge=-(2**31), le=2**31 - 1), NUMBER] | None = None
     """The mask value of voxels that were not labelled."""
+    missing_labels: plan.MissingLabels = "absent"
+    """What a class is in a case with no file, ROI or segment for it: absent, or only not drawn."""
     align: plan.Align = "world"
     """How masks meet images: in patient space, or by index if they have no geometry."""
     modality: AskedModality | ByChannel[AskedModality] = "auto"

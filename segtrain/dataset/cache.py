@@ -22,6 +22,7 @@ from scipy import ndimage
 
 from segtrain.dataset.cached_case import POSITIONS_A_CLASS, CachedCase, CacheHeader
 from segtrain.dataset.case_stats import CaseStats, short_hash
+from segtrain.dataset.classes import labelled_digest
 from segtrain.dataset.images import read_image
 from segtrain.dataset.preprocessing import Frame, scaled_shape, working_slices
 from segtrain.dataset.regions import MaskReading, read_regions
@@ -61,7 +62,8 @@ def fill_cache(
 ) -> dict[str, CachedCase]:
     """Preprocess the cases that are missing or damaged. Several processes may do so at once."""
     recipe = [CACHE_VERSION, plan.preprocessing.model_dump(), plan.labelling.model_dump()]
-    paths = {c.id: folder / f"{short_hash([case_stats[c.id].digest, recipe])}.bin" for c in cases}
+    digests = {case.id: labelled_digest(case_stats[case.id], plan.labelling) for case in cases}
+    paths = {case: folder / f"{short_hash([own, recipe])}.bin" for case, own in digests.items()}
 
     def rewrite(case: Case) -> CacheHeader:
         on_event(WarningEvent(f"Files in {folder} were deleted or damaged, and are made again."))
@@ -175,6 +177,7 @@ def _write(path: Path, case: Case, plan: Plan, align: Align) -> CacheHeader:
         present=tuple(positions),
         lost=tuple(n for n in np.flatnonzero(labels.class_voxels).tolist() if n not in positions),
         crc32=checksum,
+        unknown=tuple(sorted(labels.unknown)),
     )
     write_text(path.with_suffix(".json"), header.model_dump_json())
     return header

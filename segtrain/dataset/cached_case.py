@@ -33,6 +33,7 @@ class CacheHeader(Frozen):
     present: tuple[int, ...]  # the classes that have positions
     lost: tuple[int, ...]  # the classes that the working grid is too coarse to hold
     crc32: int
+    unknown: tuple[int, ...] = ()  # the classes that were not drawn
 
 
 class CacheError(SegtrainError):

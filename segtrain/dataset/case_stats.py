@@ -22,7 +22,7 @@ from segtrain.geometry import AXES, Array, Grid, Volume
 from segtrain.io import Scan, scan_files
 from segtrain.plan import TRUE_READING, FileReading, Frozen, LabelSource, Modality
 
-STATS_VERSION = 2  # raise it when reading changes, so that cached statistics are not used
+STATS_VERSION = 3  # raise it when reading changes, so that cached statistics are not used
 INTENSITY_SAMPLES = 512
 SAMPLED_VOXELS = 200_000
 CONSTANT = "The image has the same value in every voxel."
@@ -69,6 +69,7 @@ class CaseStats(Frozen):
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     units: tuple[str, ...] = ()  # by channel; empty where the header does not say
+    drawn: tuple[LabelSource, ...] | None = None  # its files, ROIs or segments, empty or not
 
     @property
     def grid(self) -> Grid:
@@ -135,6 +136,7 @@ def measure_case(
         warnings=tuple(dict.fromkeys(warnings)),
         notes=regions.notes,
         units=scan.units,
+        drawn=regions.drawn,
     )
     if path:
         with suppress(SegtrainError):  # A cache that cannot be written costs only time.

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from segtrain.dataset.case_stats import CaseStats
-from segtrain.dataset.classes import present_classes
+from segtrain.dataset.classes import has_nothing_drawn, present_classes
+from segtrain.dataset.missing_labels import never_drawn
 from segtrain.dataset.regions import folded
 from segtrain.dataset.splits import Split
 from segtrain.discovery.cases import Case
@@ -42,7 +43,7 @@ def check_unwanted(
             yield Finding("note", f"Not in data.classes, and so background: {listed}.")
         for name, stats in case_stats.items():
             rois = [source for source, _ in stats.unwanted if isinstance(source, str)]
-            if rois and not stats.regions:
+            if rois and not stats.regions and not has_nothing_drawn(stats, labelling):
                 message = (
                     f"No ROI is {join_truncated(sources)}, so the mask is empty. "
                     f"It has {join_truncated(rois)}."
@@ -68,8 +69,9 @@ def check_classes(case_stats: StatsByCase, labelling: Labelling, split: Split) -
         message = f"No training case has a voxel of any class.{held}"
         yield Finding("error", message, "Check data.labels and data.classes.")
         return
+    refused = never_drawn(case_stats, labelling, split.train)
     for number, target in enumerate(labelling.classes):
-        if number not in present:
+        if number not in present | refused:
             message = f"No training case has the class {target.name}, so it cannot be learned."
             yield Finding("warning", message, "Check its value or name in data.classes.")
         if labelling.ignore in folded(target.sources):

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from segtrain.config import DataConfig
-from segtrain.dataset.case_stats import CaseStats, RegionStats
-from segtrain.dataset.regions import folded
+from segtrain.dataset.case_stats import CaseStats, RegionStats, short_hash
+from segtrain.dataset.regions import folded, unknown_classes
 from segtrain.discovery.cases import Dataset
 from segtrain.errors import Finding
-from segtrain.plan import Arrangement, Labelling, LabelSource, Target
+from segtrain.plan import Arrangement, Labelling, LabelSource, MissingLabels, Target
 
 Classes = Mapping[str, Sequence[LabelSource]]
 # Drawn one by one, neighbours overlap a little, and an inner class pokes out a little.
@@ -35,11 +35,25 @@ def regions_of(stats: CaseStats, sources: Collection[LabelSource]) -> list[Regio
 def present_classes(stats: CaseStats, labelling: Labelling) -> frozenset[int]:
     """The numbers of the classes that a case holds."""
     found = folded([source for region in stats.regions for source in region.sources])
-    return frozenset(n for n, c in enumerate(labelling.classes) if found & folded(c.sources))
+    held = frozenset(n for n, c in enumerate(labelling.classes) if found & folded(c.sources))
+    return held - unknown_classes(stats.drawn, labelling)
+
+
+def has_nothing_drawn(stats: CaseStats, labelling: Labelling) -> bool:
+    return 0 < len(labelling.classes) == len(unknown_classes(stats.drawn, labelling))
+
+
+def labelled_digest(stats: CaseStats, labelling: Labelling) -> str:
+    """Of all that is learned from a case. An empty file changes no voxel, but makes a class known."""
+    unknown = unknown_classes(stats.drawn, labelling)
+    return short_hash([stats.digest, sorted(unknown)]) if unknown else stats.digest
 
 
 def find_labelling(
-    declared: Classes | None, ignore: int | None, case_stats: Collection[CaseStats]
+    declared: Classes | None,
+    ignore: int | None,
+    case_stats: Collection[CaseStats],
+    missing: MissingLabels = "absent",
 ) -> tuple[Labelling, list[Finding]]:
     """The classes, declared or else found, and whether they exclude, nest or overlap."""
     voxels: Counter[tuple[LabelSource, ...]] = Counter()
@@ -53,13 +67,16 @@ def find_labelling(
 
     names, sources = list(classes), [tuple(sources) for sources in classes.values()]
     parts = [{part for part in voxels if folded(part) & folded(own)} for own in sources]
-    sizes = [sum(voxels[part] for part in own) for own in parts]
     inside: list[list[int]] = [[] for _ in names]
     findings, overlapping = [], False
     for pair in itertools.combinations(range(len(names)), 2):
-        outer, inner = sorted(pair, key=lambda n: -sizes[n])
-        if not (shared := sum(voxels[part] for part in parts[outer] & parts[inner])):
+        if not (shared := sum(voxels[part] for part in parts[pair[0]] & parts[pair[1]])):
             continue
+        sizes = {n: sum(voxels[part] for part in parts[n]) for n in pair}
+        if missing == "unknown":  # Only a case that has both drawn can show how they lie.
+            for n, other in (pair, pair[::-1]):
+                sizes[n] -= _voxels_without(sources[n], sources[other], case_stats)
+        outer, inner = sorted(pair, key=sizes.__getitem__, reverse=True)
         # Classes that share a value were meant to. Only drawn outlines overlap by accident.
         slack = 0 if folded(sources[outer]) & folded(sources[inner]) else SLIVER_SHARE
         if shared >= (1 - slack) * sizes[inner] and shared < (1 - slack) * sizes[outer]:
@@ -81,7 +98,18 @@ def find_labelling(
         Target(name=name, sources=own, value=value, inside=tuple(outer))
         for name, own, value, outer in zip(names, sources, values, inside, strict=True)
     )
-    return Labelling(classes=tuple(targets), arrangement=arrangement, ignore=ignore), findings
+    labelling = Labelling(
+        classes=tuple(targets), arrangement=arrangement, ignore=ignore, missing=missing
+    )
+    return labelling, findings
+
+
+def _voxels_without(
+    own: Collection[LabelSource], other: Collection[LabelSource], case_stats: Collection[CaseStats]
+) -> int:
+    """A class's voxels in the cases where another was not drawn."""
+    cases = (s for s in case_stats if s.drawn is not None and not folded(s.drawn) & folded(other))
+    return sum(region.voxels for stats in cases for region in regions_of(stats, own))
 
 
 def _classes_found(combinations: Collection[tuple[LabelSource, ...]]) -> Classes:

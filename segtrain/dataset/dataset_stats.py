@@ -10,9 +10,16 @@ from typing import Self, TypeVar
 from segtrain.config import Config
 from segtrain.dataset import checks
 from segtrain.dataset.case_stats import CaseStats, cached_stats
-from segtrain.dataset.classes import declared_classes, find_labelling, present_classes
+from segtrain.dataset.classes import (
+    declared_classes,
+    find_labelling,
+    has_nothing_drawn,
+    labelled_digest,
+    present_classes,
+)
 from segtrain.dataset.label_checks import check_labels
 from segtrain.dataset.leaks import check_leaks
+from segtrain.dataset.missing_labels import check_drawn, check_missing
 from segtrain.dataset.outliers import check_outliers, stated_modalities
 from segtrain.dataset.regions import MaskReading, has_plain_masks
 from segtrain.dataset.splits import Split, split_cases
@@ -41,7 +48,7 @@ class DatasetStats:
     @property
     def cohort(self) -> Cohort:
         train, val = (
-            {case: self.case_stats[case].digest for case in ids}
+            {case: labelled_digest(self.case_stats[case], self.labelling) for case in ids}
             for ids in (self.split.train, self.split.val)
         )
         return Cohort(train=train, val=val)
@@ -126,7 +133,9 @@ def check_dataset(
     """Split the measured cases, and gather all that is wrong without stopping at the first."""
     findings, reading = [*dataset.findings, *unreadable], mask_reading(config, dataset)
     declared = declared_classes(config.data, dataset)
-    labelling, overlaps = find_labelling(declared, reading.ignore, case_stats.values())
+    labelling, overlaps = find_labelling(
+        declared, reading.ignore, case_stats.values(), config.data.missing_labels
+    )
     split = Split((), (), ())
     if case_stats:
         readable = [case for case in dataset.cases if case.id in case_stats]
@@ -139,9 +148,11 @@ def check_dataset(
         findings += checks.check_channels(case_stats, named if named > 1 else None)
         findings += checks.check_unwanted(readable, case_stats, labelling, by_user)
         findings += check_labels(readable, case_stats, labelling, bool(declared))
+        findings += check_missing(readable, case_stats, labelling)
         findings += check_outliers(case_stats, stated_modalities(config.data, dataset))
         try:
             split = _split(config, dataset, case_stats, labelling)
+            findings += check_drawn(case_stats, labelling, split.train)
             if split.train:  # Or none could be read, which is said already.
                 findings += checks.check_classes(case_stats, labelling, split)
             findings += check_leaks(dataset, case_stats, split, config.data)
@@ -156,4 +167,5 @@ def _split(
     present = {case: present_classes(stats, labelling) for case, stats in case_stats.items()}
     split = split_cases(dataset, present, config.data.folds, config.data.fold, config.seed)
     sides = (split.train, split.val, split.test)
-    return Split(*(tuple(case for case in side if case in case_stats) for side in sides))
+    usable = {case for case, stats in case_stats.items() if not has_nothing_drawn(stats, labelling)}
+    return Split(*(tuple(case for case in side if case in usable) for side in sides))

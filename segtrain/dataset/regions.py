@@ -26,6 +26,28 @@ def folded(sources: Collection[LabelSource]) -> frozenset[LabelSource]:
     return frozenset(s.strip().casefold() if isinstance(s, str) else s for s in sources)
 
 
+def undrawn_classes(drawn: Collection[LabelSource] | None, labelling: Labelling) -> frozenset[int]:
+    """The classes that have none of these files, ROIs or segments. None stands for a label map.
+
+    A class is not drawn by the parts that it shares with inner classes, unless it has no other.
+    """
+    if drawn is None:
+        return frozenset()
+    there, sources = folded(drawn), [folded(target.sources) for target in labelling.classes]
+
+    def is_drawn(number: int) -> bool:
+        inner = [n for n, target in enumerate(labelling.classes) if number in target.inside]
+        own = sources[number].difference(*(sources[n] for n in inner))
+        return bool(own & there) if own else all(map(is_drawn, inner))
+
+    return frozenset(number for number in range(len(sources)) if not is_drawn(number))
+
+
+def unknown_classes(drawn: Collection[LabelSource] | None, labelling: Labelling) -> frozenset[int]:
+    """The classes of which a case gives no evidence, for or against."""
+    return undrawn_classes(drawn, labelling) if labelling.missing == "unknown" else frozenset()
+
+
 @dataclass(frozen=True)
 class MaskReading:
     """What to take from a mask."""
@@ -77,6 +99,8 @@ class Regions:
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     names: tuple[tuple[int, str], ...] = ()  # of the values that it holds, in Slicer's files
+    # The wanted files, ROIs or segments that it has, empty or not. A label map lists none.
+    drawn: tuple[LabelSource, ...] | None = None
 
     def as_classes(self, labelling: Labelling) -> LabelMap:
         members = np.zeros((len(self.sources), len(labelling.classes)), bool)
@@ -89,7 +113,8 @@ class Regions:
             if claims and labelling.arrangement != "overlapping":
                 claims = [claims[-1], *labelling.classes[claims[-1]].inside]
             members[code, claims] = True
-        return LabelMap(self.codes, self.grid, members, self.ignored)
+        unknown = unknown_classes(self.drawn, labelling)
+        return LabelMap(self.codes, self.grid, members, self.ignored, unknown).without(unknown)
 
 
 def has_plain_masks(cases: Collection[Case]) -> bool:
@@ -143,7 +168,8 @@ def read_regions(
         frozenset(() if unlabelled in numbers else (sources[n] for n in numbers))
         for numbers in painter.combinations
     )
-    return Regions(codes, grid, found, ignored, unwanted, tuple(warnings), tuple(notes))
+    drawn = None if files is None else tuple(dict.fromkeys(sources))
+    return Regions(codes, grid, found, ignored, unwanted, tuple(warnings), tuple(notes), (), drawn)
 
 
 def _refuse_layers_by_value(path: Path, mask: Mask, reading: MaskReading) -> None:
@@ -205,6 +231,11 @@ def _regions_of_values(mask: Mask, values: Array, grid: Grid, reading: MaskReadi
     held = set(distinct[counts > 0].tolist()) - {0, as_label(reading.ignore)}
     named = tuple((value, name) for value, name in mask.names if value in held)
     codes = look_up(table, values)
+    listed = (
+        reading.source_of(name, value, names.values()) if names else value
+        for value, name in mask.names
+    )
+    drawn = (*filter(None, listed), *(s for own in sources for s in own)) if mask.names else None
     return Regions(
-        codes, grid, tuple(sources), ignored, unwanted, tuple(warnings), mask.notes, named
+        codes, grid, tuple(sources), ignored, unwanted, tuple(warnings), mask.notes, named, drawn
     )

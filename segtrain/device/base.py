@@ -81,7 +81,7 @@ class Device:
 
         Channels-last is always faster on a CPU. On a GPU, it is only with norms that keep it.
         """
-        if any(weight.device != self.handle for weight in module.parameters()):
+        if any(t.device != self.handle for t in (*module.parameters(), *module.buffers())):
             module.to(self.handle)
         for weight in module.parameters():
             if layout := CHANNELS_LAST.get(weight.ndim):

@@ -150,6 +150,8 @@ def _shared_masks(cases: tuple[Case, ...]) -> Iterator[Finding]:
 
 
 def _missing_class_files(cases: tuple[Case, ...], data: DataConfig) -> Iterator[Finding]:
+    if data.missing_labels == "unknown":
+        return
     files = {case.id: case.labels for case in cases if isinstance(case.labels, Mapping)}
     names = {name for by_class in files.values() for name in by_class}
     if data.classes:
@@ -161,5 +163,5 @@ def _missing_class_files(cases: tuple[Case, ...], data: DataConfig) -> Iterator[
                 "warning",
                 f"There is no file of the class {name} for {join_truncated(without)}, "
                 "so it counts as absent there.",
-                "If it was only not labelled, list those cases in data.exclude.",
+                "If it was only not drawn, set data.missing_labels: unknown.",
             )

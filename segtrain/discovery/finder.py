@@ -95,7 +95,7 @@ def _candidates(
     if table and not labels and images and (column := table.first_of("label", "labels", "mask")):
         labels = f"{{{column}}}"
     if images and labels:
-        return pair_files(root, images, labels, table)
+        return pair_files(root, images, labels, table, data.missing_labels)
     if images or labels:
         given, missing = ("images", "labels") if images else ("labels", "images")
         columns = f" {table.describe_columns()}" if table else ""

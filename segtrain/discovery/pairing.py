@@ -18,18 +18,23 @@ from segtrain.discovery.listing import (
 from segtrain.discovery.patterns import Fields, Match, Pattern, stars_as_fields
 from segtrain.discovery.table import ID_COLUMNS, Table, TableRow
 from segtrain.errors import InputError, join_truncated
+from segtrain.plan import MissingLabels
 
 CLASS = "class"
 
 
 def pair_files(
-    root: Path, images: Sequence[str], labels: str, table: Table | None
+    root: Path,
+    images: Sequence[str],
+    labels: str,
+    table: Table | None,
+    missing: MissingLabels = "absent",
 ) -> list[Candidate]:
     """A candidate for each match of the first channel, and for each row that has none."""
     *channels, masks = (Pattern(text, root) for text in stars_as_fields([*images, labels]))
     if any(CLASS in channel.fields for channel in channels):
         raise InputError("data.images has {class} in it, which is for data.labels. Rename it.")
-    pairing = _Pairing(channels, masks)
+    pairing = _Pairing(channels, masks, missing == "unknown" and CLASS in masks.fields)
     if table is None:
         return pairing.from_disk()
     if not set(channels[0].fields) & set(table.columns):
@@ -41,8 +46,8 @@ def pair_files(
 
 
 class _Pairing:
-    def __init__(self, channels: Sequence[Pattern], labels: Pattern) -> None:
-        self.channels, self.labels = channels, labels
+    def __init__(self, channels: Sequence[Pattern], labels: Pattern, may_be_undrawn: bool) -> None:
+        self.channels, self.labels, self.may_be_undrawn = channels, labels, may_be_undrawn
         self.listings = Listings()
         self.claimed = cache(self._claimed)
 
@@ -96,7 +101,7 @@ class _Pairing:
             else:
                 found[0].problems.append(_missing("image", self.channels[0].path(cells)))
         # A row vouches for one case at least, and not for every scan that a pattern finds in it.
-        unlabelled = all(candidate.lacks for candidate in found)
+        unlabelled = all(candidate.lacks for candidate in found) and not self.may_be_undrawn
         for candidate in found:
             candidate.place, candidate.fields = table.place(row), {**row.cells, **candidate.fields}
             if unlabelled:

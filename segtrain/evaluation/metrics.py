@@ -89,17 +89,20 @@ class _Overlap:
 
 def dice_scores(predicted: LabelMap, truth: LabelMap) -> tuple[float | None, ...]:
     """Each class's Dice alone, in one pass over the voxels."""
-    return tuple(overlap.dice for overlap in _overlaps(predicted, truth))
+    return tuple(overlap.dice for overlap in _overlaps(predicted.without(truth.unknown), truth))
 
 
 def score_classes(
     predicted: LabelMap, truth: LabelMap, tolerance_mm: float = SURFACE_TOLERANCE_MM
 ) -> tuple[ClassScore, ...]:
     """Every metric for each class. Voxels that `truth` ignores are taken out of both masks."""
+    predicted = predicted.without(truth.unknown)
     overlaps = _overlaps(predicted, truth)
     ours, theirs = ClassMasks(predicted, truth), ClassMasks(truth)
     return tuple(
-        _score(overlap, ours[index], theirs[index], truth.grid, tolerance_mm)
+        ClassScore("unknown")
+        if index in truth.unknown
+        else _score(overlap, ours[index], theirs[index], truth.grid, tolerance_mm)
         for index, overlap in enumerate(overlaps)
     )
 

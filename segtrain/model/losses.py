@@ -5,9 +5,11 @@ function of the vectors' total. So micro-batches and ranks can give the whole ba
 batch Dice included.
 
 Labels are (batch, 1, ...) class numbers for softmax, with 0 the background, and (batch, class,
-...) zeros and ones for sigmoid. In both, -1 marks a voxel to ignore.
+...) zeros and ones for sigmoid. In both, -1 marks a voxel to ignore. `known` is (batch, class):
+a class that was not drawn in a sample gives no evidence there, for or against.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,27 +27,41 @@ TVERSKY_FALSE_POSITIVE, TVERSKY_FALSE_NEGATIVE = 0.3, 0.7
 LOG_VARIANCE_LIMIT = 3.0
 
 
-def _dice(both: Tensor, predicted: Tensor, true: Tensor) -> Tensor:
-    return (2 * both + SMOOTH) / (predicted + true + SMOOTH)
+def _mean(values: Tensor, weights: Tensor | None) -> Tensor:
+    """Over the classes, which are the last axis. With no weight at all, it is 0."""
+    if weights is None:
+        return values.mean(-1)
+    return _ratio((values * weights).sum(-1), weights.sum(-1))
 
 
-def _tversky(both: Tensor, predicted: Tensor, true: Tensor) -> Tensor:
+def _ratio(total: Tensor, count: Tensor) -> Tensor:
+    return total / torch.where(count > 0, count, 1)
+
+
+def _dice(both: Tensor, predicted: Tensor, true: Tensor, weights: Tensor | None) -> Tensor:
+    return _mean((2 * both + SMOOTH) / (predicted + true + SMOOTH), weights)
+
+
+def _tversky(both: Tensor, predicted: Tensor, true: Tensor, weights: Tensor | None) -> Tensor:
     errors = TVERSKY_FALSE_POSITIVE * (predicted - both) + TVERSKY_FALSE_NEGATIVE * (true - both)
-    return (both + SMOOTH) / (both + errors + SMOOTH)
+    return _mean((both + SMOOTH) / (both + errors + SMOOTH), weights)
 
 
-def _generalized_dice(both: Tensor, predicted: Tensor, true: Tensor) -> Tensor:
+def _generalized_dice(
+    both: Tensor, predicted: Tensor, true: Tensor, weights: Tensor | None
+) -> Tensor:
     """Classes weigh their inverse square volume. An absent one weighs as the heaviest, or 1."""
-    weights = torch.where(true > 0, true.detach().clamp(min=1) ** -2, 0)
-    largest = weights.amax(-1, keepdim=True)
-    weights = torch.where(true > 0, weights, torch.where(largest > 0, largest, 1))
-    both, total = ((weights * v).sum(-1, keepdim=True) for v in (both, predicted + true))
+    by_size = torch.where(true > 0, true.detach().clamp(min=1) ** -2, 0)
+    largest = by_size.amax(-1, keepdim=True)
+    by_size = torch.where(true > 0, by_size, torch.where(largest > 0, largest, 1))
+    weights = by_size if weights is None else by_size * weights
+    both, total = ((weights * v).sum(-1) for v in (both, predicted + true))
     return (2 * both + SMOOTH) / (total + SMOOTH)
 
 
 class Terms(NamedTuple):
-    # A score from 0 to 1, of the intersection and the predicted and true volumes: (..., class).
-    overlap: Callable[[Tensor, Tensor, Tensor], Tensor]
+    # A score from 0 to 1, of the classes' intersections, predicted and true volumes, and weights.
+    overlap: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
     by_voxel: Callable[[Tensor], Tensor] | None = None  # a voxel's loss, from its cross-entropy
 
 
@@ -61,10 +77,12 @@ LOSSES: dict[LossType, Terms] = {
 class Sums(NamedTuple):
     """What adds across samples. As one vector, it is these parts end to end."""
 
-    voxels: Tensor  # those that are not ignored
-    samples: Tensor
+    voxels: Tensor  # the weight of those that are not ignored
+    samples: Tensor  # their weight
     by_voxel: Tensor
-    overlap: Tensor  # with batch Dice, each class's three volumes; else the samples' overlap terms
+    # With batch Dice, each class's three volumes, and then any count of the samples that have it
+    # drawn. Otherwise the samples' overlap terms.
+    overlap: Tensor
 
     def vector(self) -> Tensor:
         return torch.cat([part.flatten() for part in self])
@@ -77,13 +95,17 @@ def term_count(loss_type: LossType) -> int:
 class Loss(nn.Module):
     """The weighted terms of one of `LOSSES`."""
 
+    class_weights: Tensor | None
+
     def __init__(self, spec: Objective, classes: int) -> None:
         super().__init__()
         self.spec, self.classes, self._terms = spec, classes, LOSSES[spec.type]
+        weights = torch.tensor(spec.class_weights) if spec.class_weights else None
+        self.register_buffer("class_weights", weights, persistent=False)
         if spec.weights == "learned":
             self.log_variances = nn.Parameter(torch.zeros(term_count(spec.type)))
 
-    def sums(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def sums(self, logits: Tensor, labels: Tensor, known: Tensor | None = None) -> Tensor:
         """These samples' `Sums`, as a vector."""
         # fp16 sums overflow above about 40^3 voxels; Dice then has zero gradient and nothing
         # turns NaN.
@@ -95,6 +117,9 @@ class Loss(nn.Module):
             log_probabilities = logits.log_softmax(dim=1)
             probabilities = log_probabilities[:, 1:].exp()
             cross_entropy = -log_probabilities.gather(1, labels.clamp(min=0).long())
+            if known is not None:
+                undrawn = -_log_background(log_probabilities, known)
+                cross_entropy = torch.where(labels == 0, undrawn, cross_entropy)
         else:
             probabilities = logits.sigmoid()
             cross_entropy = functional.binary_cross_entropy_with_logits(
@@ -103,16 +128,16 @@ class Loss(nn.Module):
         volumes = torch.stack(
             [(probabilities * truth).sum(2), (probabilities * labelled).sum(2), truth.sum(2)]
         )
-        overlap = volumes.sum(1) if self.spec.batch_dice else self._overlap(volumes).sum(0)
-        sums = self._counts(labels)._replace(overlap=overlap)
+        weights = self._voxel_weights(labels, known)
+        sums = self._counts(weights, known)._replace(overlap=self._overlap_sums(volumes, known))
         if by_voxel := self._terms.by_voxel:
-            total = (by_voxel(cross_entropy) * labelled).sum()
+            total = (by_voxel(cross_entropy) * weights).sum()
             sums = sums._replace(by_voxel=total / cross_entropy.shape[1])
         return sums.vector()
 
-    def label_sums(self, labels: Tensor) -> Tensor:
+    def label_sums(self, labels: Tensor, known: Tensor | None = None) -> Tensor:
         """The sums that need no network. Without batch Dice, they fix the loss's derivative."""
-        return self._counts(labels).vector()
+        return self._counts(self._voxel_weights(labels.flatten(2), known), known).vector()
 
     def forward(self, totals: Tensor) -> Tensor:
         """The loss of a batch, from the total of its parts' `sums`."""
@@ -125,10 +150,11 @@ class Loss(nn.Module):
     def terms(self, totals: Tensor) -> Tensor:
         sums = Sums(totals[0], totals[1], totals[2], totals[3:])
         if self.spec.batch_dice:
-            overlap_term = self._overlap(sums.overlap.view(3, -1))
+            rows = sums.overlap.view(-1, self.classes)
+            overlap_term = self._overlap(rows[:3], rows[3] > 0 if len(rows) > 3 else None)
         else:
-            overlap_term = sums.overlap[0] / sums.samples
-        terms = torch.stack([overlap_term, sums.by_voxel / sums.voxels.clamp(min=1)])
+            overlap_term = _ratio(sums.overlap[0], sums.samples)
+        terms = torch.stack([overlap_term, _ratio(sums.by_voxel, sums.voxels)])
         return terms[: term_count(self.spec.type)]
 
     def truth(self, labels: Tensor) -> Tensor:
@@ -138,17 +164,54 @@ class Loss(nn.Module):
         numbers = torch.arange(1, self.classes + 1, dtype=labels.dtype, device=labels.device)
         return labels == numbers[:, None]
 
-    def _counts(self, labels: Tensor) -> Sums:
-        voxels = (labels[:, 0] != IGNORED).sum().float()
-        zero = torch.zeros_like(voxels)
-        return Sums(voxels, torch.full_like(voxels, len(labels)), zero, zero)
+    def _weights(self, known: Tensor | None) -> Tensor | None:
+        """What each class counts for, (..., class). None if all count the same."""
+        if known is None:
+            return self.class_weights
+        return known.float() if self.class_weights is None else known * self.class_weights
 
-    def _overlap(self, volumes: Tensor) -> Tensor:
+    def _voxel_weights(self, labels: Tensor, known: Tensor | None) -> Tensor:
+        """What each cross-entropy counts for, (batch, 1 or class, voxel)."""
+        labelled = labels[:, :1] != IGNORED
+        if self.spec.activation == "sigmoid":
+            weights = self._weights(known)
+            return labelled if weights is None else labelled * weights[..., None]
+        if self.class_weights is None:
+            return labelled
+        by_label = functional.pad(self.class_weights, (1, 0), value=1)
+        return labelled * by_label[labels.clamp(min=0).long()]
+
+    def _sample_weights(self, known: Tensor) -> Tensor:
+        """A sample counts for as much as is drawn in it, so that each structure counts the same."""
+        return _mean(known.float(), self.class_weights)
+
+    def _counts(self, voxel_weights: Tensor, known: Tensor | None) -> Sums:
+        voxels = voxel_weights.sum().float() / voxel_weights.shape[1]
+        samples, zero = torch.full_like(voxels, len(voxel_weights)), torch.zeros_like(voxels)
+        if known is not None:
+            samples = self._sample_weights(known).sum()
+        return Sums(voxels, samples, zero, zero)
+
+    def _overlap_sums(self, volumes: Tensor, known: Tensor | None) -> Tensor:
+        """`Sums.overlap`, of volumes (3, batch, class)."""
+        if known is None:
+            return volumes.sum(1) if self.spec.batch_dice else self._overlap(volumes, None).sum(0)
+        if self.spec.batch_dice:
+            return torch.cat([volumes * known, known[None]]).sum(1)
+        return (self._overlap(volumes, known) * self._sample_weights(known)).sum()
+
+    def _overlap(self, volumes: Tensor, known: Tensor | None) -> Tensor:
         """The overlap term of volumes (3, ..., class)."""
-        both, predicted, true = volumes
-        loss: Tensor = 1 - self._terms.overlap(both, predicted, true).mean(-1)
+        (both, predicted, true), weights = volumes, self._weights(known)
+        loss: Tensor = 1 - self._terms.overlap(both, predicted, true, weights)
         if not self._terms.by_voxel:
             # With nothing to overlap, the score is near 0 whatever is predicted, and has no
             # gradient. No voxel term is there to punish false positives, so their volume does.
-            loss = loss + torch.where(true == 0, torch.log1p(predicted), 0).mean(-1) / 100
+            loss = loss + _mean(torch.where(true == 0, torch.log1p(predicted), 0), weights) / 100
         return loss
+
+
+def _log_background(log_probabilities: Tensor, known: Tensor) -> Tensor:
+    """A voxel that was left blank is background, or else of any class that was not drawn."""
+    ruled_out = functional.pad(torch.where(known, -math.inf, 0), (1, 0))
+    return (log_probabilities + ruled_out[..., None]).logsumexp(1, keepdim=True)

@@ -22,9 +22,22 @@ class Batch:
     images: Tensor  # (sample, channel, slice, row, column), fp32
     labels: Tensor  # (sample, 1 or class, slice, row, column), int16, as the loss takes them
     cases: tuple[str, ...]
+    known: Tensor | None = None  # (sample, class): whether it was drawn. None if all always are
 
     def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.images[rows], self.labels[rows], self.cases[rows])
+        known = None if self.known is None else self.known[rows]
+        return Batch(self.images[rows], self.labels[rows], self.cases[rows], known)
+
+    def clone(self) -> "Batch":
+        known = None if self.known is None else self.known.clone()
+        return Batch(self.images.clone(), self.labels.clone(), self.cases, known)
+
+    def copy_(self, other: "Batch") -> None:
+        """Take the values of a batch of the same shape, in place."""
+        self.images.copy_(other.images)
+        self.labels.copy_(other.labels)
+        if self.known is not None and other.known is not None:
+            self.known.copy_(other.known)
 
     def split(self, size: int) -> list["Batch"]:
         return [self[start : start + size] for start in range(0, len(self.cases), size)]
@@ -56,7 +69,10 @@ class Batches:
             parts.append(self._augment(images, codes, samples.augmentation[rows]))
         images, codes = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
         labels = self._labels[:, codes[:, 0]].transpose(0, 1)
-        return Batch(images, labels, tuple(self.sampler.cases[n].id for n in samples.cases))
+        known = None
+        if self.sampler.plan.labelling.missing == "unknown":
+            known = self._device.upload(torch.from_numpy(self.sampler.known[samples.cases]))
+        return Batch(images, labels, tuple(self.sampler.cases[n].id for n in samples.cases), known)
 
     def move_to_device(self, room_bytes: int, on_event: OnEvent) -> None:
         """Keep the cache on the device, if it fits in that room and gives the host's crops."""

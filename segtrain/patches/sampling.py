@@ -72,6 +72,12 @@ class Sampler:
         return np.array([case.header.shape[1:] for case in self.cases])
 
     @cached_property
+    def known(self) -> Array:
+        """Whether each class was drawn in each case."""
+        classes = range(len(self.plan.labelling.classes))
+        return np.array([[n not in case.header.unknown for n in classes] for case in self.cases])
+
+    @cached_property
     def _spacings_mm(self) -> Array:
         return np.array([case.header.spacing_mm for case in self.cases])
 

@@ -49,7 +49,10 @@ def blank_batch(plan: Plan) -> Batch:
     size, output = plan.recipe.batch_size, plan.network.output_shape(plan.patch)
     images = torch.zeros(size, plan.network.in_channels, *plan.patch)
     labels = torch.zeros(size, plan.label_layers, *output, dtype=torch.int16)
-    return Batch(images, labels, ("",) * size)
+    known = None
+    if plan.labelling.missing == "unknown":
+        known = torch.ones(size, len(plan.labelling.classes), dtype=torch.bool)
+    return Batch(images, labels, ("",) * size, known)
 
 
 def estimate_footprint(

@@ -85,7 +85,7 @@ class Engine:
         self.execution, self.path = execution, path
         self.network.use_checkpointing(execution.checkpoint_activations)
         self._forward: Callable[[Tensor], Tensor] = self.network
-        self._loss_sums: Callable[[Tensor, Tensor], Tensor] = self.loss.sums
+        self._loss_sums: Callable[[Tensor, Tensor, Tensor | None], Tensor] = self.loss.sums
         if path.compiled:
             self._forward = torch.compile(self.network, dynamic=False)
             self._loss_sums = torch.compile(self.loss.sums, dynamic=False)
@@ -143,14 +143,13 @@ class Engine:
 
     def _replay(self, batch: Batch) -> Tensor:
         if self._graph is None:
-            fixed = Batch(batch.images.clone(), batch.labels.clone(), batch.cases)
+            fixed = batch.clone()
             # Each time: running out of memory is safer here than in the capture itself.
             with self.dry_run():
                 self.device.warm_up(lambda: self.take_step(fixed))
             self._graph = fixed, self.device.capture(lambda: self.take_step(fixed))
         fixed, replay = self._graph
-        fixed.images.copy_(batch.images)
-        fixed.labels.copy_(batch.labels)
+        fixed.copy_(batch)
         return replay()
 
     def take_step(self, batch: Batch) -> Tensor:
@@ -246,12 +245,12 @@ class Engine:
         with self._offloading():
             with self.device.autocast(self.execution.precision), self.drawing(self._step, number):
                 logits = self._forward(part.images)
-            return self._loss_sums(logits, part.labels)
+            return self._loss_sums(logits, part.labels, part.known)
 
     def _preview(self, part: Batch, number: int) -> Tensor:
         if self.plan.loss.batch_dice:
             return self._sums(part, number)
-        return self.loss.label_sums(part.labels)
+        return self.loss.label_sums(part.labels, part.known)
 
     def _backward(self, sums: Tensor, derivative: Tensor) -> Tensor:
         # Checkpointing runs each stage again, and BatchNorm would count its batch twice.

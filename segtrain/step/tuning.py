@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal
@@ -119,7 +119,7 @@ class Tuner:
         engine.use(engine.execution, PLAIN)
         try:
             expected = self._finite_gradient()
-            nudged = Batch(self.batch.images * NUDGE, self.batch.labels, self.batch.cases)
+            nudged = replace(self.batch, images=self.batch.images * NUDGE)
             rounding = _errors(self._gradient(nudged), expected)
             trials = [Trial(path=PLAIN, seconds=self.time_step())]
             if not all(map(math.isfinite, rounding.values())):
@@ -161,7 +161,7 @@ class Tuner:
             engine.use(engine.execution, path)
             engine.device.release_memory()
             # A graph is captured on another batch, so one that ignored its input would show.
-            self._gradient(Batch(-self.batch.images, self.batch.labels, self.batch.cases))
+            self._gradient(replace(self.batch, images=-self.batch.images))
             errors = _errors(self._gradient(self.batch), expected)
             wrong = [measure for measure in errors if not errors[measure] <= tolerances[measure]]
             if not wrong:

@@ -49,5 +49,7 @@ def _count_part(engine: Engine, part: Batch) -> Tensor:
     is_softmax = engine.plan.loss.activation == "softmax"
     chosen = logits.max(1, keepdim=True).indices if is_softmax else logits > 0
     predicted = engine.loss.truth(chosen) & (labels[:, :1] != IGNORED)
+    if part.known is not None:
+        predicted &= part.known[..., None]
     true = engine.loss.truth(labels)
     return torch.stack([mask.sum((0, 2)) for mask in (predicted & true, predicted, true)])

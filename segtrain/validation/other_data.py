@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from segtrain.config import Config
+from segtrain.config import Config, DataConfig
 from segtrain.dataset.case_stats import measure_case
 from segtrain.dataset.checks import check_channels, check_reading
 from segtrain.dataset.classes import (
@@ -13,10 +13,12 @@ from segtrain.dataset.classes import (
     declared_classes,
     default_name,
     find_labelling,
+    has_nothing_drawn,
     present_classes,
 )
 from segtrain.dataset.dataset_stats import mask_reading, read_cases
 from segtrain.dataset.images import unlike_units
+from segtrain.dataset.missing_labels import check_missing
 from segtrain.dataset.regions import MaskReading, folded
 from segtrain.discovery.cases import Case
 from segtrain.discovery.channel_names import by_position, misplaced, order_by_name
@@ -39,22 +41,36 @@ def read_other_data(
     file_reading: FileReading,
 ) -> tuple[list[Case], Labelling, Iterator[LoadedCase]]:
     """The cases to score, their classes, and an iterator that reads and checks each case once."""
-    dataset = find_cases(config.data)
+    data = _with_models_missing_labels(config.data, models, log)
+    dataset = find_cases(data)
     cases = [case for case in dataset.cases if case.split == "test"] or list(dataset.cases)
     declared, reading = declared_classes(config.data, dataset), mask_reading(config, dataset)
     if models:
         labelling = _in_this_data(models[0].plan.labelling, declared or {}, reading.ignore, cases)
+        labelling = labelling.replace(missing=data.missing_labels)
         reading = MaskReading.for_classes(labelling, config.data.align)
         _warn_of_other_names(labelling, declared or {}, log)
     else:  # With no model, only a first pass over all the masks can say what the classes are.
         first_pass = read_cases(cases, lambda case: measure_case(case, reading)[0], [], log)
-        labelling = find_labelling(declared, reading.ignore, [own for _, own in first_pass])[0]
+        case_stats = [stats for _, stats in first_pass]
+        labelling = find_labelling(declared, reading.ignore, case_stats, data.missing_labels)[0]
     if model_runs:
         channels = [channel.name for channel in models[0].plan.preprocessing.channels]
         cases = _with_channels_in_order(cases, dataset.channels, channels, log)
     running = models if model_runs else []
     loaded = _checked(cases, labelling, reading, [*dataset.findings], running, log, file_reading)
     return cases, labelling, loaded
+
+
+def _with_models_missing_labels(
+    data: DataConfig, models: Sequence[Model], on_event: OnEvent
+) -> DataConfig:
+    """Data that do not say what a missing label means are read as the model's own were."""
+    is_inherited = models and "missing_labels" not in data.model_fields_set
+    if not is_inherited or models[0].plan.labelling.missing == "absent":
+        return data
+    on_event(Note("As in training, a class is scored only in the cases where it was drawn."))
+    return data.model_copy(update={"missing_labels": "unknown"})
 
 
 def _checked(
@@ -81,7 +97,9 @@ def _checked(
         modalities = [channel.modality for channel in stats.channels]
         if models and (found := "; ".join(differences(scan.volume, modalities, models[0].plan))):
             unlike[case.id] = found
-        yield case, scan, regions.as_classes(labelling)
+        if not has_nothing_drawn(stats, labelling):
+            yield case, scan, regions.as_classes(labelling)
+    findings += check_missing([c for c in cases if c.id in case_stats], case_stats, labelling)
     announce([*findings, *unfit, *check_reading(case_stats)], log)
 
     if unwanted := {source for stats in case_stats.values() for source, _ in stats.unwanted}:

@@ -40,7 +40,7 @@ def read_labels(
         others = (source for source in target.sources if source not in taken)
         own = (target.name, labels[number], *labelling.values_of(number))
         targets.append(target.replace(sources=(*others, *own)))
-    predicted = labelling.replace(classes=tuple(targets), ignore=None)
+    predicted = labelling.replace(classes=tuple(targets), ignore=None, missing="absent")
     regions = read_regions(files, scan, MaskReading.for_classes(predicted, align))
     unwanted = (unscored(regions.unwanted),) if regions.unwanted else ()
     return regions.as_classes(predicted), regions.warnings + unwanted
@@ -87,11 +87,12 @@ class CaseScorer:
         `loaded` gives cases that are checked as they are read, and may refuse them all at its end,
         so their files reach the folder only then.
         """
-        final, unfiltered, tried = [], [], []
+        scored, final, unfiltered, tried = [], [], [], []
         patients, gallery = patients_of(cases), Gallery(len(cases))
         with staged(self.folder) if loaded else nullcontext(self.folder) as folder:
             loaded = loaded or map_ahead(self._load, cases, 1)
             for done, (case, scan, truth) in enumerate(loaded, start=1):
+                scored.append(case)
                 raw = predict(case, scan)
                 labels = keep_largest(raw, largest_only)
                 classes = score_classes(labels, truth, self.options.tolerance_mm)
@@ -115,7 +116,7 @@ class CaseScorer:
                 self.log(Progress("Validating", done, len(cases)))
         dices = [[score.dice for score in case.classes] for case in final]
         would_gain = classes_that_gain(dices, tried) if tried else ()
-        return Scores(cases, final, unfiltered, would_gain, gallery.pictures)
+        return Scores(scored, final, unfiltered, would_gain, gallery.pictures)
 
     def saved(self, case: Case, scan: Scan) -> LabelMap:
         """The mask that `score` saved."""

@@ -19,7 +19,7 @@ from segtrain.dataset.dataset_stats import (
     new_file_reading,
     read_cases,
 )
-from segtrain.dataset.regions import folded
+from segtrain.dataset.regions import folded, undrawn_classes
 from segtrain.dataset.splits import Split
 from segtrain.discovery.finder import find_cases
 from segtrain.errors import Finding, InputError
@@ -132,13 +132,19 @@ def _summary(dataset_stats: DatasetStats) -> dict[str, Any]:
         return dict(zip(("least", "median", "most"), rows, strict=True))
 
     classes = {}
-    for target in dataset_stats.labelling.classes:
+    undrawn = [undrawn_classes(stats.drawn, dataset_stats.labelling) for stats in case_stats]
+    for number, target in enumerate(dataset_stats.labelling.classes):
         voxels = [
             sum(region.voxels for region in regions_of(s, target.sources)) for s in case_stats
         ]
         sizes_ml = [n * s.grid.voxel_ml for n, s in zip(voxels, case_stats, strict=True) if n]
         median = float(np.median(sizes_ml)) if sizes_ml else None
-        classes[target.name] = {"value": target.value, "cases": len(sizes_ml), "median_ml": median}
+        classes[target.name] = {
+            "value": target.value,
+            "drawn": sum(number not in own for own in undrawn),
+            "cases": len(sizes_ml),
+            "median_ml": median,
+        }
     return summary | {
         "channels": len(case_stats[0].channels),
         "shape": spread([stats.shape for stats in case_stats]),

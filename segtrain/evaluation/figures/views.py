@@ -63,6 +63,8 @@ class Views:
 def cut_views(image: Volume, truth: LabelMap | None, predicted: LabelMap | None) -> Views:
     """Cut the first channel and the masks through the labelled anatomy and its errors."""
     scan = Volume(image.array[0], image.grid).oriented(AXES)
+    if truth and predicted:
+        predicted = predicted.without(truth.unknown)
     truth, predicted = _on_grid(truth, scan.grid), _on_grid(predicted, scan.grid)
     point = focus(truth, predicted) or tuple(size // 2 for size in scan.grid.shape)
     steps = [math.ceil(size / MAX_SIDE_PIXELS) for size in scan.grid.shape]
