@@ -44,7 +44,7 @@ def has_nothing_drawn(stats: CaseStats, labelling: Labelling) -> bool:
 
 
 def labelled_digest(stats: CaseStats, labelling: Labelling) -> str:
-    """Of all that is learned from a case. An empty file changes no voxel, but makes a class known."""
+    """Of all that a case teaches. An empty file changes no voxel, but makes a class known."""
     unknown = unknown_classes(stats.drawn, labelling)
     return short_hash([stats.digest, sorted(unknown)]) if unknown else stats.digest
 

@@ -22,10 +22,10 @@ from segtrain.dataset.leaks import check_leaks
 from segtrain.dataset.missing_labels import check_drawn, check_missing
 from segtrain.dataset.outliers import check_outliers, stated_modalities
 from segtrain.dataset.regions import MaskReading, has_plain_masks
-from segtrain.dataset.splits import Split, split_cases
+from segtrain.dataset.splits import Split, fold_config, split_cases
 from segtrain.dataset.value_units import check_units
 from segtrain.discovery.cases import Case, Dataset
-from segtrain.errors import Finding, InputError, join_truncated
+from segtrain.errors import Finding, InputError, join_truncated, refuse_errors
 from segtrain.events import OnEvent, Progress, WarningEvent
 from segtrain.plan import TRUE_READING, Cohort, FileReading, Labelling, Plan
 from segtrain.threads import READERS, submit_ahead
@@ -159,6 +159,14 @@ def check_dataset(
         except InputError as error:
             findings.append(Finding("error", str(error)))
     return DatasetStats(dataset, case_stats, labelling, split, findings)
+
+
+def refuse_undrawn_in_folds(config: Config, stats: DatasetStats, count: int) -> None:
+    """For cross-validation: raise now what a later fold would raise after hours of training."""
+    for fold in range(count if stats.labelling.missing == "unknown" else 0):
+        own = fold_config(config, fold, count)
+        train = _split(own, stats.dataset, stats.case_stats, stats.labelling).train
+        refuse_errors(check_drawn(stats.case_stats, stats.labelling, train, f" of fold {fold}"))
 
 
 def _split(

@@ -7,6 +7,7 @@ from pathlib import Path
 from segtrain.dataset.case_stats import CaseStats
 from segtrain.dataset.classes import has_nothing_drawn, present_classes
 from segtrain.dataset.regions import folded, undrawn_classes, unknown_classes
+from segtrain.discovery.case_selection import counted_as_absent
 from segtrain.discovery.cases import Case
 from segtrain.errors import Finding, join_truncated
 from segtrain.plan import Labelling
@@ -72,17 +73,14 @@ def _suggest_unknown(
     case_stats: Mapping[str, CaseStats], labelling: Labelling
 ) -> Iterator[Finding]:
     undrawn = {case: undrawn_classes(stats.drawn, labelling) for case, stats in case_stats.items()}
-    for number, name in enumerate(labelling.names):
-        without = [case for case, classes in undrawn.items() if number in classes]
-        # With no class at all, a case is a healthy one or is misspelt, which is said elsewhere.
-        is_partial = any(len(undrawn[case]) < len(labelling.classes) for case in without)
-        if is_partial and len(without) < len(undrawn):
-            yield Finding(
-                "warning",
-                f"There is no ROI or segment of the class {name} for {join_truncated(without)}, "
-                "so it counts as absent there.",
-                "If it was only not drawn, set data.missing_labels: unknown.",
-            )
+    without = {
+        name: [case for case, classes in undrawn.items() if number in classes]
+        for number, name in enumerate(labelling.names)
+    }
+    # A name that no case has, and a case with no class, are told of elsewhere.
+    if any(0 < len(classes) < len(without) for classes in undrawn.values()):
+        partly = {name: cases for name, cases in without.items() if len(cases) < len(undrawn)}
+        yield from counted_as_absent("ROI or segment", partly)
 
 
 def _check_empty(case_stats: Mapping[str, CaseStats], labelling: Labelling) -> Iterator[Finding]:

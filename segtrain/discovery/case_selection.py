@@ -157,11 +157,16 @@ def _missing_class_files(cases: tuple[Case, ...], data: DataConfig) -> Iterator[
     if data.classes:
         wanted = {str(value).casefold() for values in data.classes.values() for value in values}
         names = {name for name in names if name.casefold() in wanted}
-    for name in sorted(names):
-        if without := [case for case, by_class in files.items() if name not in by_class]:
-            yield Finding(
-                "warning",
-                f"There is no file of the class {name} for {join_truncated(without)}, "
-                "so it counts as absent there.",
-                "If it was only not drawn, set data.missing_labels: unknown.",
-            )
+    without = {name: [case for case in files if name not in files[case]] for name in sorted(names)}
+    yield from counted_as_absent("file", without)
+
+
+def counted_as_absent(what: str, without: Mapping[str, Sequence[str]]) -> Iterator[Finding]:
+    """One warning for all the classes, each with the cases that have no such `what` for it."""
+    listed = [f"{name} ({join_truncated(cases, 3)})" for name, cases in without.items() if cases]
+    if listed:
+        yield Finding(
+            "warning",
+            f"A class with no {what} in a case counts as absent there: {join_truncated(listed)}.",
+            "If it was only not drawn, set data.missing_labels: unknown.",
+        )

@@ -100,7 +100,7 @@ class Loss(nn.Module):
     def __init__(self, spec: Objective, classes: int) -> None:
         super().__init__()
         self.spec, self.classes, self._terms = spec, classes, LOSSES[spec.type]
-        weights = torch.tensor(spec.class_weights) if spec.class_weights else None
+        weights = torch.tensor(spec.class_weights).float() if spec.class_weights else None
         self.register_buffer("class_weights", weights, persistent=False)
         if spec.weights == "learned":
             self.log_variances = nn.Parameter(torch.zeros(term_count(spec.type)))

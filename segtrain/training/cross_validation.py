@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from segtrain.config import Config, dump_config, load_config
-from segtrain.dataset.dataset_stats import DatasetStats, measure_dataset
+from segtrain.dataset.dataset_stats import DatasetStats, measure_dataset, refuse_undrawn_in_folds
 from segtrain.dataset.splits import (
     fold_config,
     fold_count,
@@ -94,6 +94,8 @@ def _new_plan(
     source = read_source(config, log)
     stats = measure_dataset(config, dataset, log, source=source.plan if source else None)
     announce(stats.findings, log)
+    if not config.is_one_fold:
+        refuse_undrawn_in_folds(config, stats, folds)
     if run.plan.exists():  # Another job has just made it.
         before, plan = load_config(run.config), run.read_plan()
         is_same = before.train == config.train and plan.labelling == stats.labelling

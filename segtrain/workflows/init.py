@@ -1,8 +1,9 @@
 """`segtrain init`: a short, commented config for a folder of labelled scans."""
 
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from segtrain.files import write_text
 from segtrain.io import read_mask, read_scan
 
 MAX_REPORTED_FINDINGS = 5
+MAX_MASKS_READ = 5
 _TRAINING_SECTIONS = """\
 train:
   time: 1h  # for example 10m or 8h
@@ -56,14 +58,28 @@ def _alternative_comments(guess: Guess) -> list[str]:
 
 
 def _class_comments(dataset: Dataset) -> list[str]:
-    labelled = next((case for case in dataset.cases if case.labels), None)
-    if dataset.classes or not labelled:
+    found = [] if dataset.classes else list(_classes_by_case(dataset))
+    if not any(found):
         return []
-    with suppress(InputError):
-        if classes := _classes_of(labelled):
-            intro = "Every class in the masks is trained. To choose or name them, edit this line:"
-            return [intro, f"classes: {_scalar(classes)}"]
-    return []
+    names = list(dict.fromkeys(name for own in found if isinstance(own, list) for name in own))
+    intro = "Every class in the masks is trained. To choose or name them, edit this line:"
+    lines = [intro, f"classes: {_scalar(names or found[-1])}"]
+    if any(len(set(own)) < len(names) for own in found if isinstance(own, list)):
+        intro = "Some cases lack some classes. If those are there but were not drawn, add this:"
+        lines += [intro, "missing_labels: unknown"]
+    return lines
+
+
+def _classes_by_case(dataset: Dataset) -> Iterator[list[str] | dict[str, int]]:
+    """Those of every case with a file a class; else of a few with names, or of one label map."""
+    labelled = [case for case in dataset.cases if case.labels]
+    if labelled and isinstance(labelled[0].labels, Path):
+        labelled = labelled[:: math.ceil(len(labelled) / MAX_MASKS_READ)]
+    for case in labelled:
+        with suppress(InputError):
+            yield (classes := _classes_of(case))
+            if isinstance(classes, dict):
+                return
 
 
 def _classes_of(case: Case) -> list[str] | dict[str, int]:

@@ -13,14 +13,14 @@ TYPES = get_args(LossType)
 CLASSES = 3
 
 
-def make_loss(kind, activation, batch_dice=False, weights=None):
+def make_loss(kind, activation, batch_dice=False, weights=None, **more):
     weights = weights or (1.0,) * (2 if kind in get_args(TwoTermLoss) else 1)
     spec = Objective(type=kind, activation=activation, batch_dice=batch_dice, weights=weights)
-    return Loss(spec, CLASSES)
+    return Loss(spec.replace(**more), CLASSES)
 
 
-def value(loss, logits, labels):
-    return loss(loss.sums(logits, labels))
+def value(loss, logits, labels, known=None):
+    return loss(loss.sums(logits, labels, known))
 
 
 def example(activation, shape=(6, 7, 8)):
@@ -108,6 +108,70 @@ def test_weights_scale_their_terms():
     options = {"include_background": False, "softmax": True, "lambda_dice": 2.0, "lambda_ce": 0.5}
     ours = value(make_loss("dice_ce", "softmax", weights=(2.0, 0.5)), logits, labels)
     assert ours.item() == pytest.approx(monai.DiceCELoss(**options)(logits, target).item())
+
+
+# Two samples of two voxels. The first has only class 1 drawn, the second 1 and 2, and none has 3.
+KNOWN = torch.tensor([[True, False, False], [True, True, False]])
+NUMBERS = torch.tensor([[[1, 0]], [[2, 0]]], dtype=torch.int16)
+CHANCES = torch.tensor(
+    [
+        [[0.1, 0.6, 0.2, 0.1], [0.2, 0.1, 0.4, 0.3]],
+        [[0.1, 0.3, 0.5, 0.1], [0.6, 0.1, 0.1, 0.2]],
+    ]
+).transpose(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("batch_dice", "dice"),
+    [(True, (1.2 / 2.1 + 1.0 / 1.6) / 2), (False, (1.2 / 1.7 + 0 / 0.4 + 1.0 / 1.6) / 3)],
+)
+def test_unknown_classes_give_the_loss_that_is_worked_out_on_paper(batch_dice, dice):
+    # A blank voxel's chance is the background's and the unknown classes' together.
+    entropy = -math.log(0.6 * (0.2 + 0.4 + 0.3) * 0.5 * (0.6 + 0.2)) / 4
+    found = value(make_loss("dice_ce", "softmax", batch_dice), CHANCES.log(), NUMBERS, KNOWN)
+    assert found.item() == pytest.approx(1 - dice + entropy, abs=2e-5)
+
+    entropy = -math.log((0.6 * 0.9) * (0.7 * 0.9) * (0.5 * 0.9)) / 6
+    layers = torch.cat([number == NUMBERS for number in (1, 2, 3)], 1).short()
+    found = value(
+        make_loss("dice_ce", "sigmoid", batch_dice), CHANCES[:, 1:].logit(), layers, KNOWN
+    )
+    assert found.item() == pytest.approx(1 - dice + entropy, abs=2e-5)
+
+
+@pytest.mark.parametrize("batch_dice", [False, True])
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("kind", TYPES)
+def test_an_unknown_class_is_as_if_the_network_had_no_such_output(kind, activation, batch_dice):
+    logits, labels, _ = example(activation)
+    if activation == "softmax":
+        labels[labels == 3] = 0
+        fewer = torch.cat([logits[:, [0, 3]].logsumexp(1, keepdim=True), logits[:, 1:3]], 1), labels
+    else:
+        labels[:, 2] = 0
+        fewer = logits[:, :2], labels[:, :2]
+    loss = make_loss(kind, activation, batch_dice)
+    found = value(loss, logits, labels, torch.tensor([[True, True, False]] * 2))
+    expected = value(Loss(loss.spec, 2), *fewer)
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
+    gradients = [torch.autograd.grad(each, logits)[0] for each in (found, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-8)
+
+
+def test_class_weights_are_monais_but_only_their_ratios_count_in_dice():
+    logits, labels, target = example("softmax")
+    weights = torch.tensor([1.0, 2.0, 6.0, 1.0])
+    dice = monai.DiceLoss(include_background=False, softmax=True, weight=weights[1:] / 3)
+    expected = dice(logits, target) + functional.cross_entropy(logits, labels[:, 0].long(), weights)
+    found = value(make_loss("dice_ce", "softmax", class_weights=(2, 6, 1)), logits, labels)
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
+
+    logits, labels, target = example("sigmoid")
+    weights = (weights[1:] / 3).view(3, 1, 1, 1)
+    dice = monai.DiceLoss(sigmoid=True, weight=weights.flatten())(logits, target)
+    expected = dice + functional.binary_cross_entropy_with_logits(logits, target, weights)
+    found = value(make_loss("dice_ce", "sigmoid", class_weights=(2, 6, 1)), logits, labels)
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_a_learned_weight_is_bounded():

@@ -28,7 +28,7 @@ FALLBACKS = (
 def plain_backward(engine, batch, share=1.0):
     """A step as anyone would write it."""
     logits = engine.network(batch.images)
-    loss = engine.loss(engine.loss.sums(logits, batch.labels))
+    loss = engine.loss(engine.loss.sums(logits, batch.labels, batch.known))
     (share * loss).backward()
     return loss.item()
 
@@ -51,6 +51,20 @@ def test_every_fallback_gives_the_gradient_of_the_whole_batch(loss, activation, 
         assert relative_error(gradient_of(engine), expected) < 1e-4, fallback
         if learned:
             assert relative_error(engine.loss.log_variances.grad, expected[-2:]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("loss", "activation", "batch_dice"),
+    list(itertools.product(LOSSES, ("softmax", "sigmoid"), (True, False))),
+)
+def test_micro_batches_give_the_whole_gradient_with_unknown_classes(loss, activation, batch_dice):
+    partly = {"classes": 3, "missing": "unknown", "class_weights": (1, 3, 0.5), "features": (4,)}
+    plan = tiny_plan(loss=loss, activation=activation, batch_dice=batch_dice, **partly)
+    batch, engine = random_batch(plan), engine_for(plan, micro_batch=1)
+    expected_loss = plain_backward(engine, batch)
+    expected = gradient_of(engine)
+    assert float(engine.compute_gradients(batch)) == pytest.approx(expected_loss, rel=1e-5)
+    assert relative_error(gradient_of(engine), expected) < 1e-4
 
 
 def test_failure_4_plain_accumulation_changes_the_gradient_of_batch_dice():

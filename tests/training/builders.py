@@ -51,6 +51,8 @@ def tiny_plan(
     batch_size=4,
     channels=1,
     classes=2,
+    missing="absent",
+    class_weights=None,
 ):
     depth = 1 if slices else 3
     stages = [
@@ -72,7 +74,8 @@ def tiny_plan(
             spacing_mm=(None,) * 3,
         ),
         labelling=Labelling(
-            classes=[Target(name=str(n), sources=(n,), value=n) for n in range(1, classes + 1)]
+            classes=[Target(name=str(n), sources=(n,), value=n) for n in range(1, classes + 1)],
+            missing=missing,
         ),
         network=Network(
             in_channels=channels,
@@ -87,6 +90,7 @@ def tiny_plan(
             activation=activation,
             batch_dice=batch_dice,
             weights="learned" if learned else (1.0,) * term_count(loss),
+            class_weights=class_weights,
         ),
         recipe=Recipe(
             batch_size=batch_size,
@@ -112,12 +116,18 @@ def random_batch(plan, seed=0, device=CPU):
     share = torch.linspace(0.02, 0.6, size).view(-1, 1, 1, 1, 1)
     labels = torch.randint(1, classes + 1, shape, generator=random)
     labels *= torch.rand(shape, generator=random) < share
+    known = None
+    if plan.labelling.missing == "unknown":  # The first sample has only the first class, and so on.
+        known = (torch.arange(1, size + 1)[:, None] >> torch.arange(classes)) % 2 == 1
+        for row, number in (~known).nonzero().tolist():
+            labels[row][labels[row] == number + 1] = 0
+        known = device.upload(known)
     if not is_softmax:
         labels = torch.cat([labels == number for number in range(1, classes + 1)], 1)
     ignored = torch.rand(shape, generator=random) < share.flip(0)
     labels = labels.to(torch.int16).masked_fill(ignored, IGNORED)
     cases = tuple(f"case_{n}" for n in range(size))
-    return Batch(device.upload(images.half().float()), device.upload(labels), cases)
+    return Batch(device.upload(images.half().float()), device.upload(labels), cases, known)
 
 
 class GivenBatches:
