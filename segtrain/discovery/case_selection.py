@@ -163,7 +163,7 @@ def _missing_class_files(cases: tuple[Case, ...], data: DataConfig) -> Iterator[
 
 def counted_as_absent(what: str, without: Mapping[str, Sequence[str]]) -> Iterator[Finding]:
     """One warning for all the classes, each with the cases that have no such `what` for it."""
-    listed = [f"{name} ({join_truncated(cases, 3)})" for name, cases in without.items() if cases]
+    listed = [f"{name} for {join_truncated(ids, 3)}" for name, ids in without.items() if ids]
     if listed:
         yield Finding(
             "warning",

@@ -158,6 +158,6 @@ def test_check_and_init_count_and_suggest_for_rois_and_segments(root, tmp_path, 
         "organ": 2,
         "rare": 1,
     }
-    assert "rare (c0). If it was only not drawn, set data.missing" in str(checked.findings[0])
+    assert "rare for c0. If it was only not drawn, set data.missing" in str(checked.findings[0])
     written.write_text(written.read_text().replace("# missing_labels", "missing_labels"))
     assert check(load_config(written, settings), Heard()).findings == []
