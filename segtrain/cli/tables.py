@@ -143,7 +143,7 @@ def print_check(result: "CheckResult") -> None:
         )
         _table(("LR x AP x SI", "least", "median", "most"), spreads)
         rows = (
-            (name, own["value"], own["drawn"], own["cases"], _number(own["median_ml"], 2))
+            (name, own["value"], own.get("drawn", "-"), own["cases"], _number(own["median_ml"], 2))
             for name, own in summary["classes"].items()
         )
         _table(("class", "value", "drawn in", "present in", "median ml"), rows, numeric=True)

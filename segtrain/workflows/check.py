@@ -139,12 +139,9 @@ def _summary(dataset_stats: DatasetStats) -> dict[str, Any]:
         ]
         sizes_ml = [n * s.grid.voxel_ml for n, s in zip(voxels, case_stats, strict=True) if n]
         median = float(np.median(sizes_ml)) if sizes_ml else None
-        classes[target.name] = {
-            "value": target.value,
-            "drawn": sum(number not in own for own in undrawn),
-            "cases": len(sizes_ml),
-            "median_ml": median,
-        }
+        classes[target.name] = {"value": target.value, "cases": len(sizes_ml), "median_ml": median}
+        if any(stats.drawn is not None for stats in case_stats):  # Label maps cannot say.
+            classes[target.name]["drawn"] = sum(number not in own for own in undrawn)
     return summary | {
         "channels": len(case_stats[0].channels),
         "shape": spread([stats.shape for stats in case_stats]),
