@@ -63,7 +63,7 @@ def read_other_data(
 
 
 def _with_models_missing_labels(
-    data: DataConfig, models: Sequence[Model], on_event: OnEvent
+    data: DataConfig, models: Sequence[ModelFile], on_event: OnEvent
 ) -> DataConfig:
     """Data that do not say what a missing label means are read as the model's own were."""
     is_inherited = models and "missing_labels" not in data.model_fields_set
