@@ -107,6 +107,8 @@ class DataConfig(Section):
     """How many folds the cases are divided into."""
     fold: Literal["all"] | Annotated[int, Field(ge=0), NUMBER] = 0
     """The fold to hold out, from 0. `all` holds nothing out."""
+    split_seed: Annotated[int, Field(ge=0, le=2**32 - 1), NUMBER] | None = None
+    """Decides the folds, so that `seed` can vary on the same ones. Default: `seed`."""
 
     def _conflicts(self) -> Conflicts:
         if self.fold != "all" and self.fold >= self.folds:
@@ -242,7 +244,7 @@ class Config(Section):
     output: values.AbsolutePath = Field(default_factory=lambda: Path.cwd() / "runs")
     """The folder of runs, relative to the working directory. Default: runs."""
     seed: Annotated[int, Field(ge=0, le=2**32 - 1), NUMBER] = 0
-    """Decides the folds, the first weights and every batch."""
+    """Decides the first weights, every batch and, without data.split_seed, the folds."""
     data: DataConfig
     model: ModelConfig = Field(default_factory=ModelConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
@@ -257,6 +259,11 @@ class Config(Section):
     def is_one_fold(self) -> bool:
         """Whether `--cv` is narrowed to `data.fold`: by an override, and never by the file."""
         return self._fold_is_overridden
+
+    @property
+    def split_seed(self) -> int:
+        """The seed that decides the folds."""
+        return self.seed if self.data.split_seed is None else self.data.split_seed
 
     @field_validator("train")
     @classmethod

@@ -173,7 +173,7 @@ def _split(
     config: Config, dataset: Dataset, case_stats: Mapping[str, CaseStats], labelling: Labelling
 ) -> Split:
     present = {case: present_classes(stats, labelling) for case, stats in case_stats.items()}
-    split = split_cases(dataset, present, config.data.folds, config.data.fold, config.seed)
+    split = split_cases(dataset, present, config.data.folds, config.data.fold, config.split_seed)
     sides = (split.train, split.val, split.test)
     usable = {case for case, stats in case_stats.items() if not has_nothing_drawn(stats, labelling)}
     return Split(*(tuple(case for case in side if case in usable) for side in sides))

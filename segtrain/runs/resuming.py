@@ -24,6 +24,8 @@ def changed_keys(before: Config, now: Config) -> dict[str, str]:
         dump = config.model_dump(mode="json")
         sections = ("data", "model", "loss", "train")
         values = {f"{name}.{key}": value for name in sections for key, value in dump[name].items()}
+        if config.split_seed == config.seed:
+            values["data.split_seed"] = None
         # Channels and classes are numbered by their order.
         for key, value in values.items():
             if isinstance(value, dict) and key.startswith("data."):
