@@ -24,7 +24,9 @@ from segtrain.io.names import split_selector, suffix_among
 from segtrain.io.scan import reading
 
 # The first three are predict's: a mask, one class of a mask, and any other file of a scan.
-Kind = Literal["mask", "class", "extra", "validate", "convert", "export", "check", "demo"]
+Kind = Literal[
+    "mask", "class", "extra", "validate", "convert", "export", "check", "demo", "compare"
+]
 Origin = frozenset[str]  # digests of an input, of which any one identifies it
 
 HEAD_BYTES = 8192  # A table's mark follows its first row, which may hold a path.

@@ -1,0 +1,45 @@
+"""A comparison of runs on stdout."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from segtrain.cli.display import out, plain
+from segtrain.cli.tables import _table, print_path
+from segtrain.comparison.wording import (
+    change_text,
+    dice_text,
+    interval_text,
+    p_text,
+    training_text,
+)
+from segtrain.workflows.compare import Comparison
+
+
+def print_comparison(comparison: Comparison) -> None:
+    content = comparison.content
+    runs = (
+        (
+            run["name"],
+            dice_text(run["mean_dice"]),
+            training_text(run),
+            " ".join(f"{key}={value}" for key, value in run["settings"].items()) or "-",
+        )
+        for run in content["runs"]
+    )
+    _table(("run", "mean Dice", "training", "settings that differ"), runs)
+    for each in content["differences"]:
+        out.print(plain(f"{each['run']} minus {each['against']}:"))
+        rows = [_row(name, own) for name, own in [("mean", each), *each["classes"].items()]]
+        header = ("class", "Dice", "95% interval", "p", "corrected", "verdict")
+        _table(header, rows, numeric=True)
+    out.print(
+        f"Cases in common: {len(content['cases'])}. Patients: {content['patients']}. "
+        "p is of a permutation test over patients, and corrected by Holm's method."
+    )
+    print_path("Report:", comparison.page)
+
+
+def _row(name: str, difference: Mapping[str, Any]) -> tuple[str, ...]:
+    ps = (p_text(difference[key]) for key in ("p", "p_corrected"))
+    change = change_text(difference["mean_dice"])
+    return name, change, interval_text(difference), *ps, difference["verdict"]

@@ -1,0 +1,93 @@
+"""`segtrain compare`: runs side by side on their common cases."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from segtrain.comparison.differences import compare_runs
+from segtrain.comparison.nnunet_summary import SUMMARY, named_as_others, read_nnunet
+from segtrain.comparison.page import write_page
+from segtrain.comparison.results import METRICS, Results, read_results
+from segtrain.errors import InputError
+from segtrain.events import OnEvent, WarningLog, log_event
+from segtrain.files import check_folder, write_text
+from segtrain.io.marks import Origin, is_own, origin_of_folders, write_mark
+from segtrain.io.replacing import in_the_way, kept, numbered
+
+FOLDER, PAGE, DATA = "comparison", "comparison.html", "comparison.json"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    page: Path
+    content: dict[str, Any]  # as in comparison.json
+
+
+def compare(
+    paths: Sequence[Path], output: Path | None = None, on_event: OnEvent = log_event
+) -> Comparison:
+    """Compare each later run or validation folder with the first, and write the page and JSON."""
+    if len(paths) < 2:
+        raise InputError("it takes two runs to compare. Give the baseline, and then the others.")
+    log = WarningLog(on_event)
+    read = [_read(path.expanduser(), log) for path in paths]
+    folders = [results.folder.resolve() for results in read]
+    runs = {
+        name: named_as_others(results, read, log)
+        for name, results in zip(_names(folders), read, strict=True)
+    }
+    text = json.dumps(compare_runs(runs, log), indent=2, allow_nan=False) + "\n"
+    content = json.loads(text)
+    output = output and output.expanduser()
+    origin = origin_of_folders(sorted(folders), output or Path(FOLDER))
+    folder = _free_folder(output, origin, on_event)
+    write_page(folder / PAGE, content, [results.training for results in read])
+    write_text(folder / DATA, text)
+    write_mark(folder / PAGE, "compare", origin, [folder / DATA])
+    return Comparison(folder / PAGE, content)
+
+
+def _read(path: Path, on_event: OnEvent) -> Results:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a run or a validation folder.")
+    folder = path.parent if path.name in (METRICS, SUMMARY) else path
+    if not folder.is_dir():
+        raise InputError(
+            f"{path} is a file, with no scores. Give a run or a validation folder: "
+            "`segtrain validate` writes one for a model file."
+        )
+    return read_nnunet(folder, on_event) or read_results(folder, on_event)
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """The shortest end of each path that tells it from the others, and is more than `fold_0`."""
+    names: list[str] = []
+    for folder in folders:
+        parts = folder.parts
+        for count in range(1, len(parts) + 1):
+            is_shared = any(o != folder and o.parts[-count:] == parts[-count:] for o in folders)
+            if not is_shared and not parts[-count].startswith(("validation", "fold_")):
+                break
+        end = Path(*parts[-count:]).as_posix()
+        names.append(next(name for name in numbered(end) if name not in names))
+    return names
+
+
+def _free_folder(output: Path | None, origin: Origin, on_event: OnEvent) -> Path:
+    """One in which nothing must be kept. It stays within a given one."""
+
+    def obstacle(folder: Path) -> Path | None:
+        if folder.is_file():
+            return folder
+        is_same = is_own(folder / PAGE, "compare", origin, [folder / DATA])
+        return in_the_way([folder / PAGE, folder / DATA], lambda _: is_same)
+
+    home, usual = output or Path(), output or Path(FOLDER)
+    check_folder(home)
+    if not (old := obstacle(usual)):
+        return usual
+    folder = next(home / name for name in numbered(FOLDER) if not obstacle(home / name))
+    on_event(kept(old, folder))
+    return folder
