@@ -1,6 +1,7 @@
 """Check segtrain's SEG and RTSTRUCT output with programs that share no code with it.
 
-For each series, write both formats from a mask with holes, islands, overlap and an empty class.
+For each series, write both formats from a mask with holes, islands, overlap and an empty class: as
+an ensemble's prediction, and through `convert` from that prediction and from a file a class.
 Read the RTSTRUCT back with plastimatch and the SEG with dcmqi, and validate both with dciodvfy.
 The status is 1 if a voxel differs, or if dciodvfy finds an error that the series itself lacks.
 
@@ -12,16 +13,23 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 from segtrain import io
 from segtrain.geometry import Grid
 from segtrain.labels import LabelMap
+from segtrain.workflows.convert import convert
 
 PROGRAMS = ("plastimatch", "segimage2itkimage", "dciodvfy")
-CLASSES = [("shell", 1), ("specks", 2), ("absent", 3)]
+CLASSES = [("Body", 1), ("GTV", 2), ("Liver", 3)]
+MODELS = [
+    SimpleNamespace(name="a", digest="0123abcd"),
+    SimpleNamespace(name="b", digest="4567cdef"),
+]
 MEMBERS = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0], [1, 1, 0]], bool)
 
 
@@ -68,20 +76,32 @@ def count_wrong_voxels(files: list[Path], labels: LabelMap) -> int:
     return wrong
 
 
-def check_series(series: Path) -> bool:
+def written(series: Path, scan: io.Scan, labels: LabelMap, folder: Path) -> Iterator[Path]:
+    io.write_mask(folder / "classes", labels, CLASSES, scan.source, "nrrd", overlapping=True)
+    for format in ("seg", "rtstruct"):
+        # plastimatch reads every DICOM file that lies beside the one that it is given.
+        predicted, again, drawn = (
+            folder / format / name / f"{name}{io.SUFFIXES[format]}"
+            for name in ("predicted", "predicted_and_converted", "converted")
+        )
+        yield from io.write_mask(predicted, labels, CLASSES, scan.source, format, models=MODELS)
+        yield from convert(predicted, again, series)
+        yield from convert(folder / "classes", drawn, series)
+
+
+def check_series(series: Path, folder: Path) -> bool:
     scan = io.read_scan(series)
     labels = awkward_labels(scan.volume.grid)
     inherited = validation_errors(io.scan_files(series)[0])
     passed = True
-    for format, read in (("seg", read_with_dcmqi), ("rtstruct", read_with_plastimatch)):
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "input", "mask.dcm")
-            io.write_mask(file, labels, CLASSES, scan.source, format)
-            wrong = count_wrong_voxels(read(file, scan, Path(folder)), labels)
-            # A missing attribute is ours to supply; only a bad value can be inherited.
-            errors = validation_errors(file) - {e for e in inherited if "Missing" not in e}
+    for file in written(series, scan, labels, folder):
+        read = read_with_dcmqi if file.name.endswith(".seg.dcm") else read_with_plastimatch
+        with tempfile.TemporaryDirectory() as scratch:
+            wrong = count_wrong_voxels(read(file, scan, Path(scratch)), labels)
+        # A missing attribute is ours to supply; only a bad value can be inherited.
+        errors = validation_errors(file) - {e for e in inherited if "Missing" not in e}
         print(
-            f"{series} {format}: {wrong} of {labels.class_voxels.sum()} labelled voxels differ; "
+            f"{series} {file.name}: {wrong} of {labels.class_voxels.sum()} labelled voxels differ; "
             f"{len(errors)} dciodvfy errors"
         )
         for error in sorted(errors):
@@ -98,7 +118,10 @@ def main() -> int:
     arguments = parser.parse_args()
     if missing := [program for program in PROGRAMS if not shutil.which(program)]:
         parser.error(f"not on the PATH: {', '.join(missing)}. --help says where to get them.")
-    results = [check_series(series) for series in arguments.series]
+    results = []
+    for series in arguments.series:
+        with tempfile.TemporaryDirectory() as folder:
+            results.append(check_series(series, Path(folder)))
     return int(not all(results))
 
 

@@ -123,6 +123,27 @@ def validate(
 
 
 @app.command()
+def compare(
+    runs: Annotated[
+        list[Path],
+        Argument(metavar="RUN RUN...", help="Runs or validation folders, the baseline first."),
+    ],
+    output: Annotated[Path | None, Option("--output", "-o", help="Default: comparison.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set runs side by side on their common cases, and test whether they differ."""
+    from segtrain.cli.comparison import print_comparison
+    from segtrain.workflows.compare import compare
+
+    with displaying() as display:
+        comparison = compare(runs, output, display)
+    if as_json:
+        tables.print_json(comparison.content)
+    else:
+        print_comparison(comparison)
+
+
+@app.command()
 def predict(
     inputs: Annotated[
         list[str] | None,
@@ -258,14 +279,23 @@ def info(run: RunArgument = None, as_json: AsJson = False) -> None:
 @app.command()
 def convert(
     source: Annotated[Path, Argument(metavar="INPUT", help="An image or a mask.")],
-    output: Annotated[Path, Argument(metavar="OUTPUT", help="A .nii.gz, .nii, .nrrd or .mha.")],
-    like: Annotated[Path | None, Option(metavar="IMAGE", help="Use this image's grid.")] = None,
+    output: Annotated[
+        Path,
+        Argument(metavar="OUTPUT", help="A .nii.gz, .nii, .nrrd, .mha, .rtstruct.dcm or .seg.dcm."),
+    ],
+    like: Annotated[
+        Path | None, Option(metavar="IMAGE", help="Use this image's grid, or this DICOM series.")
+    ] = None,
+    run: Annotated[Path | None, Option(help="For DICOM: name the values as this run does.")] = None,
+    classes: Annotated[
+        list[str] | None, Option("--class", metavar="NAME=VALUE", help="For DICOM: name a value.")
+    ] = None,
 ) -> None:
-    """Write an image or a mask as segtrain reads it."""
+    """Write an image or a mask as segtrain reads it, or a mask as RTSTRUCT or SEG."""
     from segtrain.workflows.convert import convert
 
     with displaying() as display:
-        for path in convert(source, output, like, display):
+        for path in convert(source, output, like, display, run, classes or ()):
             tables.print_path("Wrote", path)
 
 

@@ -1,7 +1,14 @@
 """Scans and masks on disk. Only this package knows LPS or a file's axis order."""
 
 from segtrain.io.finding import find_scans, is_annotation, is_mask, is_scan, scan_files
-from segtrain.io.formats import SUFFIXES, MaskFormat, VolumeFormat, mask_format, read_scan
+from segtrain.io.formats import (
+    SUFFIXES,
+    DicomFormat,
+    MaskFormat,
+    VolumeFormat,
+    mask_format,
+    read_scan,
+)
 from segtrain.io.mask_files import holds_labels, read_mask
 from segtrain.io.names import is_junk, scan_stem, split_selector
 from segtrain.io.nifti import write_channels
@@ -13,8 +20,10 @@ from segtrain.io.writing import (
     check_writable,
     class_paths,
     image_format,
+    label_warnings,
     save_labels,
     value_of_each_code,
+    write_dicom_mask,
     write_image,
     write_mask,
 )

@@ -2,20 +2,28 @@
 
 import pkgutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Volume
 from segtrain.io import itk, nifti
+from segtrain.io.descriptions import Description
 from segtrain.io.dicom.source import DicomSource
-from segtrain.io.names import ITK_SUFFIXES, NIFTI_SUFFIXES, split_selector, suffix_among
+from segtrain.io.names import (
+    ITK_SUFFIXES,
+    NIFTI_SUFFIXES,
+    dicom_labels,
+    split_selector,
+    suffix_among,
+)
 from segtrain.io.scan import Scan, ScanSource, reading
 from segtrain.labels import LabelMap
 from segtrain.plan import TRUE_READING, FileReading
 
-MaskFormat = Literal["nifti", "nrrd", "seg", "rtstruct"]
+DicomFormat = Literal["seg", "rtstruct"]
+MaskFormat = Literal["nifti", "nrrd", DicomFormat]
 
 
 @dataclass(frozen=True)
@@ -38,9 +46,11 @@ class DicomMaskFormat:
     writer: str  # imported on use, since highdicom and pydicom are slow to load
 
     def write(
-        self, path: Path, labels: LabelMap, names: Sequence[str], source: DicomSource
+        self, path: Path, labels: LabelMap, descriptions: Sequence[Description], source: DicomSource
     ) -> None:
-        pkgutil.resolve_name(self.writer)(path, labels, names, source)
+        names = dicom_labels([each.name for each in descriptions])
+        valid = [replace(each, name=name) for each, name in zip(descriptions, names, strict=True)]
+        pkgutil.resolve_name(self.writer)(path, labels, valid, source)
 
 
 FORMATS: dict[MaskFormat, VolumeFormat | DicomMaskFormat] = {

@@ -67,9 +67,14 @@ def unique_names(texts: Iterable[str]) -> list[str]:
     return list(names.values())
 
 
+def dicom_text(text: str) -> str:
+    """`text`, with only the characters that a DICOM Long String may hold."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\\\ud800-\udfff]", "_", text).strip()
+
+
 def dicom_labels(names: Sequence[str]) -> list[str]:
     """Classes' names as DICOM Long Strings that all differ. A valid name stays as it is."""
-    plain = [re.sub(r"[\x00-\x1f\x7f\\\ud800-\udfff]", "_", name).strip() or "_" for name in names]
+    plain = [dicom_text(name) or "_" for name in names]
     labels: dict[int, str] = {}
     for index in sorted(range(len(names)), key=lambda n: _shortened(plain[n]) != names[n]):
         label, copy = _shortened(plain[index]), 1

@@ -72,6 +72,8 @@ class Segment:
     name: str
     number: int
     fill: Callable[[], NDArray[np.bool_]]
+    roi_type: str = ""  # where the file says
+    algorithm: str | None = None  # its name, which may be empty, if the file says that one drew it
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import numpy as np
 
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Volume
+from segtrain.io.descriptions import Algorithm, Description, NamedModel
 from segtrain.io.dicom.source import DicomSource
 from segtrain.io.formats import (
     VOLUME_FORMATS,
@@ -45,14 +46,15 @@ def write_mask(
     source: ScanSource,
     format: MaskFormat,
     overlapping: bool = False,
+    models: Sequence[NamedModel] = (),
 ) -> list[Path]:
-    """Write labels that lie on the scan's grid. `classes` holds each class's name and value."""
-    check_writable(source, format)
+    """Write what `models` predicted on the scan's grid. `classes` holds each name and value."""
     names, writer = [name for name, _ in classes], mask_format(format)
     codes = Volume(labels.codes, labels.grid)
     if isinstance(writer, DicomMaskFormat):
-        assert isinstance(source, DicomSource)
-        writer.write(path, labels, dicom_labels(names), source)
+        algorithm = Algorithm.of(models) if models else Algorithm()
+        descriptions = [Description(name, algorithm=algorithm) for name in names]
+        write_dicom_mask(path, labels, descriptions, source, format)
     elif overlapping:
         named = path if suffix_among(path, writer.written) else Path(f"{path}{writer.written[0]}")
         with all_or_none() as written:
@@ -66,12 +68,41 @@ def write_mask(
     return [path]
 
 
+def write_dicom_mask(
+    path: Path,
+    labels: LabelMap,
+    descriptions: Sequence[Description],
+    source: ScanSource,
+    format: MaskFormat,
+) -> None:
+    check_writable(source, format)
+    writer = mask_format(format)
+    assert isinstance(writer, DicomMaskFormat)
+    assert isinstance(source, DicomSource)
+    writer.write(path, labels, descriptions, source)
+
+
+def label_warnings(names: Sequence[str], format: MaskFormat) -> list[str]:
+    """A warning, if the format will change any of the classes' names."""
+    pairs = zip(names, dicom_labels(names), strict=True)
+    changed = [f"{name!r} is written as {label!r}" for name, label in pairs if name != label]
+    if changed and isinstance(mask_format(format), DicomMaskFormat):
+        return [f"DICOM cannot hold every class's name: {'; '.join(changed)}."]
+    return []
+
+
 def save_labels(
-    path: Path, labels: LabelMap, labelling: Labelling, source: ScanSource, format: MaskFormat
+    path: Path,
+    labels: LabelMap,
+    labelling: Labelling,
+    source: ScanSource,
+    format: MaskFormat,
+    models: Sequence[NamedModel] = (),
 ) -> list[Path]:
     """`write_mask`, for a plan's classes."""
     classes = [(target.name, target.value) for target in labelling.classes]
-    return write_mask(path, labels, classes, source, format, labelling.arrangement == "overlapping")
+    overlapping = labelling.arrangement == "overlapping"
+    return write_mask(path, labels, classes, source, format, overlapping, models)
 
 
 def value_of_each_code(members: Array, values: Sequence[int]) -> Array:

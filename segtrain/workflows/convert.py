@@ -1,4 +1,4 @@
-"""`segtrain convert`: write an image or a mask as segtrain reads it."""
+"""`segtrain convert`: write an image or a mask as segtrain reads it, or a mask back as DICOM."""
 
 import re
 from collections.abc import Sequence
@@ -7,9 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from segtrain import io
+from segtrain.conversion.class_sources import NamingRun, parse_classes
+from segtrain.conversion.naming import Namer
+from segtrain.conversion.to_dicom import dicom_format, write_segments
 from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent, WarningEvent, ignore_event
 from segtrain.geometry import Array, Grid, Volume
+from segtrain.io.class_files import class_files, read_class_files
+from segtrain.io.dicom.source import DicomSource
 from segtrain.io.marks import origin_of
 from segtrain.io.names import suffix_among
 from segtrain.io.replacing import deliver, staging
@@ -20,18 +25,66 @@ OWN_REMEDY = "Check that it belongs to the image, and save it again with the ima
 
 
 def convert(
-    source: Path, output: Path, like: Path | None = None, on_event: OnEvent = ignore_event
+    source: Path,
+    output: Path,
+    like: Path | None = None,
+    on_event: OnEvent = ignore_event,
+    run: Path | None = None,
+    classes: Sequence[str] = (),
 ) -> list[Path]:
-    """Write `source` in the format of `output`'s suffix, on the grid of `like` if that is given."""
-    suffix = suffix_among(output, io.image_format(output).written)
-    inputs = [source, like] if like else [source]
-    _refuse_overwriting(output, [file for path in inputs for file in io.scan_files(path)])
+    """Write `source` in the format of `output`'s suffix, on the grid of `like` if that is given.
+
+    For SEG and RTSTRUCT, `run` or `classes`, each `NAME=VALUE`, name a mask's values.
+    """
+    format, suffix = dicom_format(output) or (None, _image_suffix(output))
+    if not format and (run or classes):
+        raise InputError(f"{output} holds no names, so it takes neither --run nor --class.")
+    files_by_class = class_files(source) if format else {}
+    inputs = [*(files_by_class.values() or [source]), *([like] if like else [])]
+    _refuse_overwriting(output, source, inputs)
     with staging(output.parent) as stage:
         try:
-            files = _convert(source, stage / output.name, like, on_event)
+            if format:
+                files = _to_dicom(source, stage / output.name, format, like, run, classes, on_event)
+            else:
+                files = _convert(source, stage / output.name, like, on_event)
         except InputError as error:
             raise InputError(CONFIG_REMEDY.sub(OWN_REMEDY, str(error))) from error
         return deliver(files, output, suffix, "convert", origin_of(inputs), on_event)
+
+
+def _image_suffix(output: Path) -> str:
+    try:
+        return suffix_among(output, io.image_format(output).written)
+    except InputError as error:
+        raise InputError(f"{error} A mask may also end in .rtstruct.dcm or .seg.dcm.") from error
+
+
+def _to_dicom(
+    source: Path,
+    output: Path,
+    format: io.DicomFormat,
+    like: Path | None,
+    run: Path | None,
+    classes: Sequence[str],
+    on_event: OnEvent,
+) -> list[Path]:
+    given, naming_run = parse_classes(classes), NamingRun.read(run.expanduser()) if run else None
+    target = _read(like, on_event) if like else None
+    if not (target and isinstance(target.source, DicomSource)):
+        raise InputError(
+            f"{format.upper()} refers to the slices of a DICOM series. Give the series that the "
+            "mask was drawn on as --like SERIES."
+        )
+    if files := class_files(source):
+        mask = read_class_files(files, target.volume.grid, target.source)
+    else:
+        mask = io.read_mask(source, target.volume.grid, target.source)
+    _report_mask(source, mask, on_event)
+    segments = Namer(source, target, given, naming_run, on_event).segments(mask)
+    _report(source, io.label_warnings([segment.name for segment in segments], format), on_event)
+    write_segments(output, format, source, segments, target)
+    return [output]
 
 
 def _convert(source: Path, output: Path, like: Path | None, on_event: OnEvent) -> list[Path]:
@@ -50,9 +103,7 @@ def _convert(source: Path, output: Path, like: Path | None, on_event: OnEvent) -
             io.write_image(output, _resampled(source, scan.volume, like, grid), target.source)
             return [output]
     mask = io.read_mask(source, grid, target.source)
-    _report(source, mask.warnings, on_event)
-    for note in mask.notes:
-        on_event(Note(f"{source}: {note}"))
+    _report_mask(source, mask, on_event)
     if mask.values is not None:
         io.write_image(output, mask.values, target.source)
         return [output]
@@ -75,8 +126,17 @@ def _report(path: Path, warnings: Sequence[str], on_event: OnEvent) -> None:
         on_event(WarningEvent(f"{path}: {warning}"))
 
 
-def _refuse_overwriting(output: Path, inputs: Sequence[Path]) -> None:
-    if output.exists() and any(file.exists() and output.samefile(file) for file in inputs):
+def _report_mask(path: Path, mask: io.Mask, on_event: OnEvent) -> None:
+    _report(path, mask.warnings, on_event)
+    for note in mask.notes:
+        on_event(Note(f"{path}: {note}"))
+
+
+def _refuse_overwriting(output: Path, source: Path, inputs: Sequence[Path]) -> None:
+    """A mask in the folder of a series is no part of that series."""
+    paths = [source] if output.exists() and io.is_annotation(output) else inputs
+    files = [file for path in paths for file in io.scan_files(path)]
+    if output.exists() and any(file.exists() and output.samefile(file) for file in files):
         raise InputError(f"{output} is one of the inputs. Choose another output.")
 
 

@@ -15,8 +15,7 @@ from segtrain.inference.pipeline import Pipeline, Prediction
 from segtrain.inference.predictor import Runs, load_models, open_device
 from segtrain.inference.segmenter import DEFAULT_OVERLAP, Segmenter
 from segtrain.inference.uncertainty_table import write_uncertainty_table
-from segtrain.io import MaskFormat, VolumeFormat, mask_format
-from segtrain.io.names import dicom_labels
+from segtrain.io import MaskFormat, label_warnings, mask_format
 from segtrain.io.replacing import staging
 from segtrain.plan import Postprocess
 
@@ -63,7 +62,8 @@ def predict(
         postprocess=postprocess,
         scratch=folder,
     )
-    _warn_of_labels(segmenter.plan.labelling.names, format, on_event)
+    for warning in label_warnings(segmenter.plan.labelling.names, format):
+        on_event(WarningEvent(warning))
     endings = outputs.endings(segmenter.plan.labelling)
     names = [channel.name for channel in models[0].plan.preprocessing.channels]
     texts = [str(inputs)] if isinstance(inputs, (str, Path)) else list(map(str, inputs))
@@ -101,13 +101,6 @@ def predict(
     if failures:
         raise _one_error(failures, len(scans))
     return predictions
-
-
-def _warn_of_labels(names: Sequence[str], format: MaskFormat, on_event: OnEvent) -> None:
-    pairs = zip(names, dicom_labels(names), strict=True)
-    changed = [f"{name!r} is written as {label!r}" for name, label in pairs if name != label]
-    if changed and not isinstance(mask_format(format), VolumeFormat):
-        on_event(WarningEvent(f"DICOM cannot hold every class's name: {'; '.join(changed)}."))
 
 
 def _one_error(failures: Mapping[str, SegtrainError], count: int) -> SegtrainError:

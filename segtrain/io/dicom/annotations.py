@@ -102,7 +102,10 @@ def _place(path: Path, annotation: Annotation, grid: Grid, series: DicomSource |
     for region in annotation.regions:
         if annotation.has_contours and _is_thin(region, grid) and not draw(region).any():
             warnings += (f"The ROI {region.name} holds no voxel's centre, so it is empty.",)
-    segments = tuple(Segment(r.name, r.number, partial(draw, r)) for r in annotation.regions)
+    segments = tuple(
+        Segment(r.name, r.number, partial(draw, r), r.roi_type, r.algorithm)
+        for r in annotation.regions
+    )
     return Mask(segments=segments, warnings=warnings, notes=() if on_slices else (RESAMPLED,))
 
 

@@ -2,7 +2,7 @@
 
 import colorsys
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,13 @@ from pydicom import Dataset
 from pydicom.uid import generate_uid
 
 from segtrain.files import atomic_write
+from segtrain.io.descriptions import Algorithm, Description
 from segtrain.io.dicom.source import REQUIRED_IDENTITY, DicomSource, Slice
+from segtrain.io.names import dicom_text
 from segtrain.labels import LabelMap, count_codes, look_up
 
 PRODUCT = "segtrain"
-DESCRIPTION = "Automatic segmentation by segtrain"
+LONG_STRING_BYTES, LONG_TEXT_BYTES = 64, 10240
 SERIES_NUMBER = 900
 UTF8 = "ISO_IR 192"
 GOLDEN_RATIO = 0.618034
@@ -42,6 +44,51 @@ def item(**attributes: Any) -> Dataset:
     for keyword, value in attributes.items():
         setattr(dataset, keyword, value)
     return dataset
+
+
+def series_description(descriptions: Sequence[Description]) -> str:
+    """An archive lists a series by this, so it tells two models' masks apart."""
+    if any(each.generation != "AUTOMATIC" for each in descriptions):
+        return f"Segmentation converted by {PRODUCT}"
+    start, algorithm = f"Automatic segmentation by {PRODUCT}", descriptions[0].algorithm
+    if algorithm and algorithm.digest:
+        return f"{start}: {fitted(algorithm.name, LONG_STRING_BYTES - len(start) - 2)}"
+    return start
+
+
+def fitted(text: str, limit_bytes: int = LONG_STRING_BYTES) -> str:
+    """Valid text, without its middle if it is too long. Some readers count a limit in bytes."""
+    encoded = dicom_text(text).encode()
+    if len(encoded) > limit_bytes:
+        half = max(1, (limit_bytes - 3) // 2)
+        encoded = encoded[:half] + b"..." + encoded[-half:]
+    return encoded.decode(errors="ignore")
+
+
+def algorithm_line(description: Description) -> str:
+    """What viewers show of the algorithm. Only a model's name may be cut short."""
+    algorithm = description.algorithm or Algorithm()
+    if algorithm.digest:
+        rest = f" {algorithm.digest} ({PRODUCT} {version()})"
+        return fitted(fitted(algorithm.name, LONG_STRING_BYTES - len(rest)) + rest)
+    return fitted(algorithm.name) or ("unknown" if description.may_be_corrected else PRODUCT)
+
+
+def algorithm_identification(algorithm: Algorithm) -> list[Dataset]:
+    """Of a model whose weights are known. Their digest is its version."""
+    family = item(
+        CodeValue="123110", CodingSchemeDesignator="DCM", CodeMeaning="Artificial Intelligence"
+    )
+    identification = item(
+        AlgorithmFamilyCodeSequence=[family],
+        AlgorithmName=fitted(algorithm.name) or PRODUCT,
+        AlgorithmVersion=fitted(algorithm.digest),
+        AlgorithmSource=fitted(f"{PRODUCT} {version()}"),
+    )
+    if algorithm.members:
+        members = ",".join(f"{name}={digest}" for name, digest in algorithm.members)
+        identification.AlgorithmParameters = fitted(members, LONG_TEXT_BYTES)
+    return [identification]
 
 
 def identity(source: DicomSource) -> Dataset:

@@ -36,6 +36,8 @@ class Structure:
     number: int
     masks: list[PlanarMask]
     join: Join  # draws those of its masks that share a plane
+    roi_type: str = ""
+    algorithm: str | None = None  # as a Segment's
 
 
 @dataclass(frozen=True, eq=False)

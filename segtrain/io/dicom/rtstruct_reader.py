@@ -1,7 +1,9 @@
 """The ROIs of an RTSTRUCT. Contours are placed by position: their slice references often rot."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +30,7 @@ XOR_TYPE = "CLOSEDPLANAR_XOR"
 CLOSED_TYPES = ("CLOSED_PLANAR", XOR_TYPE, "INTERPOLATED_PLANAR", "")
 # Points that are all within this many voxels of voxel centres were there, but for rounding.
 ON_CENTRE = 0.05
+CODE_STRING = re.compile(r"[A-Z0-9_ ]{1,16}")
 
 
 class Contour(NamedTuple):
@@ -37,7 +40,7 @@ class Contour(NamedTuple):
 
 def read_rtstruct(path: Path, dataset: Dataset, grid: Grid, true_masks: bool) -> list[Annotation]:
     """An annotation for each frame of reference. Without `true_masks`, one for them all."""
-    contours = _contours(path, dataset)
+    contours, types = _contours(path, dataset), _roi_types(dataset)
     frames = items(dataset, "ReferencedFrameOfReferenceSequence")
     listed_uids = {text(frame, "FrameOfReferenceUID") for frame in frames}
     groups: dict[str, list[Dataset]] = defaultdict(list)
@@ -45,9 +48,16 @@ def read_rtstruct(path: Path, dataset: Dataset, grid: Grid, true_masks: bool) ->
         groups[text(roi, "ReferencedFrameOfReferenceUID") if true_masks else ""].append(roi)
     annotations = []
     for frame_uid, rois in groups.items():
-        names = {int(roi.ROINumber): text(roi, "ROIName") for roi in rois}
+        by_number = {int(roi.ROINumber): roi for roi in rois}
         build = partial(_structure, grid=grid) if true_masks else _first_release_structure
-        regions = [build(name or f"ROI {n}", n, contours[n]) for n, name in names.items()]
+        regions = [
+            replace(
+                build(text(roi, "ROIName") or f"ROI {n}", n, contours[n]),
+                roi_type=types.get(n, ""),
+                algorithm=_algorithm(roi),
+            )
+            for n, roi in by_number.items()
+        ]
         own = [frame for frame in frames if text(frame, "FrameOfReferenceUID") == frame_uid]
         series = [
             item
@@ -67,6 +77,20 @@ def read_rtstruct(path: Path, dataset: Dataset, grid: Grid, true_masks: bool) ->
             )
         )
     return annotations
+
+
+def _roi_types(dataset: Dataset) -> dict[int, str]:
+    """By ROI number. A damaged observation must not cost the contours, and gives no type."""
+    found = (
+        (text(each, "ReferencedROINumber"), text(each, "RTROIInterpretedType").upper())
+        for each in items(dataset, "RTROIObservationsSequence")
+    )
+    return {int(n): kind for n, kind in found if n.isdecimal() and CODE_STRING.fullmatch(kind)}
+
+
+def _algorithm(roi: Dataset) -> str | None:
+    is_computed = text(roi, "ROIGenerationAlgorithm").endswith("AUTOMATIC")
+    return text(roi, "ROIGenerationDescription") if is_computed else None
 
 
 def _contours(path: Path, dataset: Dataset) -> dict[int, list[Contour]]:

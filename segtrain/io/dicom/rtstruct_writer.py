@@ -8,10 +8,12 @@ import numpy as np
 from pydicom import Dataset, FileMetaDataset, uid
 
 from segtrain.geometry import Array
+from segtrain.io.descriptions import Description
 from segtrain.io.dicom import derived
 from segtrain.io.dicom.datasets import silence_libraries
 from segtrain.io.dicom.derived import item
 from segtrain.io.dicom.polygons import trace_outlines
+from segtrain.io.dicom.roi_types import roi_types
 from segtrain.io.dicom.source import DicomSource, Slice
 from segtrain.labels import LabelMap
 
@@ -19,27 +21,41 @@ from segtrain.labels import LabelMap
 DETACHED_STUDY_MANAGEMENT = "1.2.840.10008.3.1.2.3.1"
 
 
-def write_rtstruct(path: Path, labels: LabelMap, names: Sequence[str], source: DicomSource) -> None:
+def write_rtstruct(
+    path: Path, labels: LabelMap, descriptions: Sequence[Description], source: DicomSource
+) -> None:
     silence_libraries()
     dataset = _header(source)
-    contours: list[list[Dataset]] = [[] for _ in names]
+    dataset.SeriesDescription = derived.series_description(descriptions)
+    contours: list[list[Dataset]] = [[] for _ in descriptions]
     for class_index, n, mask in derived.class_planes(labels, source):
         contours[class_index] += [_contour(each, source.slices[n]) for each in trace_outlines(mask)]
     dataset.StructureSetROISequence = [
-        item(
-            ROINumber=number,
-            ReferencedFrameOfReferenceUID=dataset.FrameOfReferenceUID,
-            ROIName=name,
-            ROIGenerationAlgorithm="AUTOMATIC",
-        )
-        for number, name in enumerate(names, start=1)
+        _roi(n, each, dataset.FrameOfReferenceUID) for n, each in enumerate(descriptions, start=1)
     ]
     dataset.ROIContourSequence = [_roi_contours(n, each) for n, each in enumerate(contours)]
     dataset.RTROIObservationsSequence = [
-        item(ObservationNumber=n, ReferencedROINumber=n, RTROIInterpretedType="", ROIInterpreter="")
-        for n in range(1, len(names) + 1)
+        item(
+            ObservationNumber=n, ReferencedROINumber=n, RTROIInterpretedType=kind, ROIInterpreter=""
+        )
+        for n, kind in enumerate(roi_types(descriptions), start=1)
     ]
     derived.save(path, dataset)
+
+
+def _roi(number: int, description: Description, frame_uid: str) -> Dataset:
+    roi = item(
+        ROINumber=number,
+        ReferencedFrameOfReferenceUID=frame_uid,
+        ROIName=description.name,
+        ROIGenerationAlgorithm=description.generation or "",
+    )
+    if algorithm := description.algorithm:
+        roi.ROIGenerationDescription = derived.algorithm_line(description)
+        if algorithm.digest:
+            identification = derived.algorithm_identification(algorithm)
+            roi.ROIDerivationAlgorithmIdentificationSequence = identification
+    return roi
 
 
 def _header(source: DicomSource) -> Dataset:
@@ -61,7 +77,6 @@ def _header(source: DicomSource) -> Dataset:
             Modality="RTSTRUCT",
             SeriesInstanceUID=uid.generate_uid(),
             SeriesNumber=derived.SERIES_NUMBER,
-            SeriesDescription=derived.DESCRIPTION,
             OperatorsName="",
             Manufacturer=derived.PRODUCT,
             ManufacturerModelName=derived.PRODUCT,

@@ -25,6 +25,13 @@ from segtrain.io.scan import FLIP_LPS_RAS, damaged
 
 IsInside = Callable[[Array], NDArray[np.bool_]]  # which of a frame's values are a segment's
 BACKGROUND_CODE = "125040"
+ROI_TYPE_CODES = {  # The targets are of CID 9534: plain, nodal and primary.
+    "GTV": {"228791009", "130051", "130052"},
+    "CTV": {"228792002", "130049", "130050"},
+    "PTV": {"228793007", "130053", "130054"},
+    "EXTERNAL": {"130047"},
+    "ORGAN": {"91723000", "123037004", "T-D000A"},  # Anatomical Structure, now and formerly
+}
 
 
 def read_seg(path: Path, dataset: Dataset, true_masks: bool) -> Annotation:
@@ -35,9 +42,8 @@ def read_seg(path: Path, dataset: Dataset, true_masks: bool) -> Annotation:
         bits = len(frames) * dataset.Rows * dataset.Columns * dataset.BitsAllocated
         if 8 * len(dataset.PixelData) < bits:
             raise damaged(path, "its pixels are truncated")
-    names = {
-        int(item.SegmentNumber): text(item, "SegmentLabel") for item in dataset.SegmentSequence
-    }
+    segments = {int(item.SegmentNumber): item for item in dataset.SegmentSequence}
+    names = {n: text(item, "SegmentLabel") for n, item in segments.items()}
     kind = text(dataset, "SegmentationType")
     is_fractional = kind == "FRACTIONAL" and dataset.BitsAllocated > 1
     background, warnings = _background(dataset, names) if true_masks else ({0}, [])
@@ -54,7 +60,8 @@ def read_seg(path: Path, dataset: Dataset, true_masks: bool) -> Annotation:
             warnings += doubts
         is_inside = partial(np.equal, n) if kind == "LABELMAP" else partial(np.less_equal, least)
         masks = [PlanarMask(outlines[frame], partial(_draw, frame, is_inside)) for frame in own]
-        regions.append(Structure(name, n, masks, join_with(np.logical_or)))
+        about = _roi_type(segments[n]), _algorithm(segments[n])
+        regions.append(Structure(name, n, masks, join_with(np.logical_or), *about))
     series = items(dataset, "ReferencedSeriesSequence")
     return Annotation(
         regions=regions,
@@ -65,6 +72,18 @@ def read_seg(path: Path, dataset: Dataset, true_masks: bool) -> Annotation:
         has_contours=False,
         warnings=tuple(warnings),
     )
+
+
+def _roi_type(segment: Dataset) -> str:
+    codes = items(segment, "SegmentedPropertyTypeCodeSequence")
+    codes += items(segment, "SegmentedPropertyCategoryCodeSequence")
+    values = [text(code, "CodeValue") for code in codes]
+    return next((kind for kind, own in ROI_TYPE_CODES.items() if own & set(values)), "")
+
+
+def _algorithm(segment: Dataset) -> str | None:
+    is_computed = text(segment, "SegmentAlgorithmType").endswith("AUTOMATIC")
+    return text(segment, "SegmentAlgorithmName") if is_computed else None
 
 
 def _background(dataset: Dataset, names: dict[int, str]) -> tuple[set[int], list[str]]:

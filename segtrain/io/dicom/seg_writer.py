@@ -14,21 +14,35 @@ from pydicom.sr.coding import Code
 from pydicom.valuerep import format_number_as_ds
 
 from segtrain.geometry import Array, Grid
+from segtrain.io.descriptions import Description
 from segtrain.io.dicom import derived
 from segtrain.io.dicom.datasets import silence_libraries
 from segtrain.io.dicom.derived import item
+from segtrain.io.dicom.roi_types import type_of_name
 from segtrain.io.dicom.source import DicomSource, Slice
 from segtrain.labels import LabelMap
 
 TISSUE = Code("85756007", "SCT", "Tissue")
-NEURAL_NETWORK = Code("123110", "DCM", "Artificial Intelligence")
+RT_TARGET = Code("130041", "DCM", "RT Target")
+SEGMENT_CODES = {  # the category and the type that stand for a type of ROI
+    "GTV": (RT_TARGET, Code("228791009", "SCT", "GTV")),
+    "CTV": (RT_TARGET, Code("228792002", "SCT", "CTV")),
+    "PTV": (RT_TARGET, Code("228793007", "SCT", "PTV")),
+    "ORGAN": (Code("91723000", "SCT", "Anatomical Structure"), Code("113343008", "SCT", "Organ")),
+    "EXTERNAL": (
+        Code("130047", "DCM", "External Body Model"),
+        Code("130067", "DCM", "Patient Anatomy Model"),
+    ),
+}
 SEGMENTATION = Code("113076", "DCM", "Segmentation")
 SOURCE_IMAGE = Code("121322", "DCM", "Source image for image processing operation")
 
 
-def write_seg(path: Path, labels: LabelMap, names: Sequence[str], source: DicomSource) -> None:
+def write_seg(
+    path: Path, labels: LabelMap, descriptions: Sequence[Description], source: DicomSource
+) -> None:
     silence_libraries()
-    seg = _empty_seg(labels.grid, names, source)
+    seg = _empty_seg(labels.grid, descriptions, source)
     frames: list[Dataset] = []
     bits = _Bits()
     for class_index, n, mask in derived.class_planes(labels, source):
@@ -68,12 +82,12 @@ def _decimals(values: Iterable[float]) -> list[str]:
     return [format_number_as_ds(float(value)) for value in values]
 
 
-def _empty_seg(grid: Grid, names: Sequence[str], source: DicomSource) -> Dataset:
+def _empty_seg(grid: Grid, descriptions: Sequence[Description], source: DicomSource) -> Dataset:
     seg = highdicom.seg.Segmentation(
         source_images=[_first_image(grid, source)],
         pixel_array=np.zeros((1, grid.shape[1], grid.shape[0]), np.uint8),
         segmentation_type="BINARY",
-        segment_descriptions=[_description(n, name) for n, name in enumerate(names)],
+        segment_descriptions=[_segment(n, each) for n, each in enumerate(descriptions)],
         series_instance_uid=uid.generate_uid(),
         series_number=derived.SERIES_NUMBER,
         sop_instance_uid=uid.generate_uid(),
@@ -82,7 +96,7 @@ def _empty_seg(grid: Grid, names: Sequence[str], source: DicomSource) -> Dataset
         manufacturer_model_name=derived.PRODUCT,
         software_versions=derived.version(),
         device_serial_number="0",
-        series_description=derived.DESCRIPTION,
+        series_description=derived.series_description(descriptions),
         content_label="SEGTRAIN",
         omit_empty_frames=False,
     )
@@ -117,18 +131,28 @@ def _first_image(grid: Grid, source: DicomSource) -> Dataset:
     return image
 
 
-def _description(class_index: int, name: str) -> highdicom.seg.SegmentDescription:
-    return highdicom.seg.SegmentDescription(
+def _segment(class_index: int, description: Description) -> highdicom.seg.SegmentDescription:
+    roi_type = description.roi_type or type_of_name(description.name)
+    category, kind = SEGMENT_CODES.get(roi_type, (TISSUE, TISSUE))
+    segment = highdicom.seg.SegmentDescription(
         segment_number=class_index + 1,
-        segment_label=name,
-        segmented_property_category=TISSUE,
-        segmented_property_type=TISSUE,
-        algorithm_type="AUTOMATIC",
-        algorithm_identification=highdicom.AlgorithmIdentificationSequence(
-            derived.PRODUCT, NEURAL_NETWORK, derived.version()
-        ),
+        segment_label=description.name,
+        segmented_property_category=category,
+        segmented_property_type=kind,
+        # A SEG has no word for unknown. For the other types, highdicom wants an identification.
+        algorithm_type="MANUAL",
         display_color=highdicom.color.CIELabColor.from_rgb(*derived.colour(class_index)),
     )
+    if algorithm := description.algorithm:
+        made = item(
+            SegmentAlgorithmType=description.generation,
+            SegmentAlgorithmName=derived.algorithm_line(description),
+        )
+        if algorithm.digest:
+            identification = derived.algorithm_identification(algorithm)
+            made.SegmentationAlgorithmIdentificationSequence = identification
+        segment.update(made)
+    return segment
 
 
 def _code(code: Code) -> list[Dataset]:

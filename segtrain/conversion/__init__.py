@@ -1,0 +1,1 @@
+"""A corrected mask on its way back to DICOM: its classes, their names, and the format."""

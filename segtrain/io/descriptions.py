@@ -1,0 +1,47 @@
+"""What a SEG or an RTSTRUCT says of a class beside its voxels: what it is, and how it was made."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, Self
+
+
+class NamedModel(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def digest(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """What drew a mask, or its first draft."""
+
+    name: str = ""
+    digest: str = ""  # of the weights, where they are known
+    members: tuple[tuple[str, str], ...] = ()  # an ensemble's models: each name and digest
+
+    @classmethod
+    def of(cls, models: Sequence[NamedModel]) -> Self:
+        """One model, or an ensemble, whose digest does not depend on their order or names."""
+        members = tuple(sorted((model.name, model.digest) for model in models))
+        if len(members) == 1:
+            return cls(*members[0])
+        digests = sorted(digest for _, digest in members)
+        digest = hashlib.sha256(" ".join(digests).encode()).hexdigest()[: len(digests[0])]
+        return cls("+".join(dict.fromkeys(name for name, _ in members)), digest, members)
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    roi_type: str = ""  # its source's own; otherwise the name may tell
+    algorithm: Algorithm | None = None  # only where one is known to have had a part
+    may_be_corrected: bool = False
+
+    @property
+    def generation(self) -> Literal["AUTOMATIC", "SEMIAUTOMATIC"] | None:
+        if self.algorithm is None:
+            return None
+        return "SEMIAUTOMATIC" if self.may_be_corrected else "AUTOMATIC"
