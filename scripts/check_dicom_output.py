@@ -15,21 +15,18 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
 from segtrain import io
 from segtrain.geometry import Grid
+from segtrain.io.descriptions import Algorithm
 from segtrain.labels import LabelMap
 from segtrain.workflows.convert import convert
 
 PROGRAMS = ("plastimatch", "segimage2itkimage", "dciodvfy")
 CLASSES = [("Body", 1), ("GTV", 2), ("Liver", 3)]
-MODELS = [
-    SimpleNamespace(name="a", digest="0123abcd"),
-    SimpleNamespace(name="b", digest="4567cdef"),
-]
+ENSEMBLE = Algorithm("a+b", "89abcdef", (("a", "0123abcd"), ("b", "4567cdef")))
 MEMBERS = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0], [1, 1, 0]], bool)
 
 
@@ -84,7 +81,9 @@ def written(series: Path, scan: io.Scan, labels: LabelMap, folder: Path) -> Iter
             folder / format / name / f"{name}{io.SUFFIXES[format]}"
             for name in ("predicted", "predicted_and_converted", "converted")
         )
-        yield from io.write_mask(predicted, labels, CLASSES, scan.source, format, models=MODELS)
+        yield from io.write_mask(
+            predicted, labels, CLASSES, scan.source, format, algorithm=ENSEMBLE
+        )
         yield from convert(predicted, again, series)
         yield from convert(folder / "classes", drawn, series)
 

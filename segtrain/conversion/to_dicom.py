@@ -9,7 +9,7 @@ import numpy as np
 from segtrain import io
 from segtrain.errors import InputError
 from segtrain.geometry import Grid
-from segtrain.io.descriptions import Algorithm, Description
+from segtrain.io.descriptions import UNNAMED, Algorithm, Description
 from segtrain.io.marks import is_own
 from segtrain.io.names import suffix_among
 from segtrain.labels import LabelMap, Painter
@@ -46,7 +46,7 @@ def write_segments(
     for segment in segments:
         algorithm = None if segment.algorithm is None else Algorithm(segment.algorithm)
         if is_predicted:
-            algorithm = algorithm or Algorithm()
+            algorithm = algorithm or UNNAMED
         descriptions.append(
             Description(segment.name, segment.roi_type, algorithm, not is_predicted)
         )

@@ -32,6 +32,7 @@ from segtrain.io import (
     save_labels,
     shear_warnings,
 )
+from segtrain.io.descriptions import Algorithm
 from segtrain.io.marks import write_table_to_mark
 from segtrain.labels import LabelMap, stacked_frames
 from segtrain.threads import submit_ahead
@@ -65,6 +66,7 @@ class Pipeline:
     segmenter: Segmenter
     deliver: Callable[[Prediction], Prediction]  # takes a scan's files to their final place
     outputs: Outputs
+    algorithm: Algorithm  # which SEG and RTSTRUCT name
 
     def predictions(
         self, scans: Sequence[PredictionInput], on_failure: OnFailure
@@ -144,7 +146,9 @@ class Pipeline:
     ) -> Prediction:
         labelling = self.segmenter.plan.labelling
         labels = stacked_frames(frames) if len(frames) > 1 else frames[0]
-        masks = save_labels(scan.output, labels, labelling, source, self.outputs.format)
+        masks = save_labels(
+            scan.output, labels, labelling, source, self.outputs.format, self.algorithm
+        )
         volumes_ml = np.array([frame.class_voxels for frame in frames]) * labels.grid.voxel_ml
         by_frame = dict(zip(labelling.names, volumes_ml.T.tolist(), strict=True))
         first = {name: own[0] for name, own in by_frame.items()}

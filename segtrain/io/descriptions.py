@@ -33,6 +33,9 @@ class Algorithm:
         return cls("+".join(dict.fromkeys(name for name, _ in members)), digest, members)
 
 
+UNNAMED = Algorithm()
+
+
 @dataclass(frozen=True)
 class Description:
     name: str

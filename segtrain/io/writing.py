@@ -8,7 +8,7 @@ import numpy as np
 
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Volume
-from segtrain.io.descriptions import Algorithm, Description, NamedModel
+from segtrain.io.descriptions import UNNAMED, Algorithm, Description
 from segtrain.io.dicom.source import DicomSource
 from segtrain.io.formats import (
     VOLUME_FORMATS,
@@ -46,13 +46,12 @@ def write_mask(
     source: ScanSource,
     format: MaskFormat,
     overlapping: bool = False,
-    models: Sequence[NamedModel] = (),
+    algorithm: Algorithm = UNNAMED,
 ) -> list[Path]:
-    """Write what `models` predicted on the scan's grid. `classes` holds each name and value."""
+    """Write a prediction that lies on the scan's grid. `classes` holds each name and value."""
     names, writer = [name for name, _ in classes], mask_format(format)
     codes = Volume(labels.codes, labels.grid)
     if isinstance(writer, DicomMaskFormat):
-        algorithm = Algorithm.of(models) if models else Algorithm()
         descriptions = [Description(name, algorithm=algorithm) for name in names]
         write_dicom_mask(path, labels, descriptions, source, format)
     elif overlapping:
@@ -97,12 +96,12 @@ def save_labels(
     labelling: Labelling,
     source: ScanSource,
     format: MaskFormat,
-    models: Sequence[NamedModel] = (),
+    algorithm: Algorithm = UNNAMED,
 ) -> list[Path]:
     """`write_mask`, for a plan's classes."""
     classes = [(target.name, target.value) for target in labelling.classes]
     overlapping = labelling.arrangement == "overlapping"
-    return write_mask(path, labels, classes, source, format, overlapping, models)
+    return write_mask(path, labels, classes, source, format, overlapping, algorithm)
 
 
 def value_of_each_code(members: Array, values: Sequence[int]) -> Array:

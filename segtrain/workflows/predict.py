@@ -16,6 +16,7 @@ from segtrain.inference.predictor import Runs, load_models, open_device
 from segtrain.inference.segmenter import DEFAULT_OVERLAP, Segmenter
 from segtrain.inference.uncertainty_table import write_uncertainty_table
 from segtrain.io import MaskFormat, label_warnings, mask_format
+from segtrain.io.descriptions import Algorithm
 from segtrain.io.replacing import staging
 from segtrain.plan import Postprocess
 
@@ -52,6 +53,7 @@ def predict(
     outputs = Outputs(format, probabilities, uncertainty, preview, frames)
     folder, models = Path(output).expanduser(), load_models(run, on_event, trust_code)
     check_folder(folder)
+    algorithm = Algorithm.of(models)  # while the weights are still on the host
     hardware = open_device(device, precision, memory, on_event)
     segmenter = Segmenter(
         models,
@@ -85,7 +87,7 @@ def predict(
         masks = [folder / (name + ending) for ending, kind in endings.items() if kind != "extra"]
         return replace(staged, name=name, masks=masks)
 
-    pipeline = Pipeline(segmenter, deliver, outputs)
+    pipeline = Pipeline(segmenter, deliver, outputs, algorithm)
     with staging(folder) as stage:
         scans = [replace(scan, output=stage / (scan.name + suffix)) for scan in scans]
         with closing(pipeline.predictions(scans, fail)) as written:

@@ -4,6 +4,7 @@ from unittest import mock
 import nibabel
 import numpy as np
 import pytest
+import safetensors
 import SimpleITK
 from matplotlib.image import imread
 from scipy.spatial.transform import Rotation
@@ -218,6 +219,9 @@ def test_a_dicom_series_gets_a_dicom_mask(predict, tmp_path, format):
     assert [segment.name for segment in mask.segments] == ["organ", "lesion"]
     for segment, value in zip(mask.segments, (3, 7), strict=True):
         assert np.array_equal(segment.fill(), mask_of(HU) == value)
+    with safetensors.safe_open("model.safetensors", "numpy") as file:
+        name_and_digest = [tmp_path.name, file.metadata()["crc32"]]
+    assert mask.segments[0].algorithm.split()[:2] == name_and_digest
 
 
 def test_a_dicom_series_gets_an_nrrd_mask_that_itk_lays_on_it(predict, tmp_path):

@@ -13,7 +13,7 @@ from pydicom import Dataset
 from pydicom.uid import generate_uid
 
 from segtrain.files import atomic_write
-from segtrain.io.descriptions import Algorithm, Description
+from segtrain.io.descriptions import UNNAMED, Algorithm, Description
 from segtrain.io.dicom.source import REQUIRED_IDENTITY, DicomSource, Slice
 from segtrain.io.names import dicom_text
 from segtrain.labels import LabelMap, count_codes, look_up
@@ -67,7 +67,7 @@ def fitted(text: str, limit_bytes: int = LONG_STRING_BYTES) -> str:
 
 def algorithm_line(description: Description) -> str:
     """What viewers show of the algorithm. Only a model's name may be cut short."""
-    algorithm = description.algorithm or Algorithm()
+    algorithm = description.algorithm or UNNAMED
     if algorithm.digest:
         rest = f" {algorithm.digest} ({PRODUCT} {version()})"
         return fitted(fitted(algorithm.name, LONG_STRING_BYTES - len(rest)) + rest)

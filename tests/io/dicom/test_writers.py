@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import highdicom
 import numpy as np
 import pydicom
@@ -9,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from segtrain import io
 from segtrain.errors import InputError
+from segtrain.io.descriptions import Algorithm
 from segtrain.io.dicom.polygons import trace_outlines
 from segtrain.labels import LabelMap
 from tests.io import builders
@@ -141,3 +144,19 @@ def test_no_two_classes_share_a_label(tmp_path, format):
     assert found[:4] == [*names[:2], "a_b_2", "a_b"]
     assert len(set(found)) == 6
     assert max(map(len, found)) == 64
+
+
+def test_an_ensemble_is_named_by_its_members_and_keeps_its_digest_whole(tmp_path):
+    names = {"0123abcd": "肝" * 40, "4567cdef": "a\\b"}
+    models = [SimpleNamespace(name=name, digest=digest) for digest, name in names.items()]
+    algorithm = Algorithm.of(models)
+    assert algorithm == Algorithm.of(models[::-1])
+    assert algorithm.digest not in (*names, Algorithm.of(models[:1] * 2).digest)
+    scan = io.read_scan(save_series(tmp_path, ramp()))
+    labels = builders.exclusive_labels(np.ones((5, 6, 4)), scan.volume.grid, 1)
+    io.write_mask(tmp_path / "m", labels, CLASSES[:1], scan.source, "seg", algorithm=algorithm)
+    [segment] = pydicom.dcmread(tmp_path / "m").SegmentSequence
+    [identification] = segment.SegmentationAlgorithmIdentificationSequence
+    assert identification.AlgorithmParameters == f"a_b=4567cdef,{'肝' * 40}=0123abcd"
+    assert f" {algorithm.digest} (segtrain " in segment.SegmentAlgorithmName
+    assert len(segment.SegmentAlgorithmName.encode()) <= 64
