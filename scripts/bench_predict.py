@@ -6,6 +6,7 @@ file. nnU-Net needs the environment that scripts/peers.sh makes. The jobs are:
   peers       a one-layer network, so that only the pipelines are timed
   scaling     segtrain alone: a longer scan, more classes, a noisy model
   unet        a real U-Net, and the share of the time that is spent in it
+  imported    an nnU-Net model folder: imported, and with nnUNetv2_predict itself
   validation  `segtrain validate` on ten times as many scans
 
 On a GPU, `--jobs unet --short 300 --peer-seconds 100` takes about two minutes. Add `--small` to try
@@ -26,7 +27,7 @@ import torch
 from bench_predict_inputs import write_network, write_scan
 
 PEERS = Path(__file__).resolve().parent / "peers"
-JOBS = ("peers", "scaling", "unet", "validation")
+JOBS = ("peers", "scaling", "unet", "imported", "validation")
 # A child's peak counts that of the process that started it, so a small one does.
 LAUNCHER = """
 import resource, subprocess, sys
@@ -65,6 +66,20 @@ def measure(*command: object, limit_seconds: float = 0) -> Cost:
     return Cost(time.perf_counter() - start, int(peak), last_line)
 
 
+def _report(peer: str, ours: Cost, theirs: Cost, our_mask: Path, mask: Path) -> None:
+    print(f"  {peer:8} {theirs}")
+    if theirs.last_line == "stopped":
+        speed = theirs.seconds / ours.seconds
+        print(f"  segtrain is over {speed:.2f} times as fast: {peer} was stopped unfinished")
+        return
+    one, other = (np.asarray(nibabel.load(path).dataobj) for path in (our_mask, mask))
+    print(
+        f"  segtrain is {theirs.seconds / ours.seconds:.2f} times as fast, in "
+        f"{ours.peak_bytes / theirs.peak_bytes:.1%} of the memory; "
+        f"the masks agree on {np.mean(one == other):.2%} of voxels"
+    )
+
+
 @dataclass(frozen=True)
 class Bench:
     options: argparse.Namespace
@@ -83,6 +98,31 @@ class Bench:
         # On a GPU the first two are the plain and the fused trial, which tune and compile kernels.
         first, rest = sum(passes[:2]), sum(passes[2:])
         print(f"  of {len(passes)} passes, the first two take {first:.1f} s, the rest {rest:.1f} s")
+
+    def imported(self) -> None:
+        options, folder = self.options, self.folder / "imported"
+        model = folder / "Dataset001_Bench/nnUNetTrainer__nnUNetPlans__3d_fullres"
+        python, scan = Path(options.nnunet_python), folder / "scans/ct_0000.nii.gz"
+        sizes = (options.classes, options.patch, options.imported_mm)
+        measure(python, PEERS / "write_nnunet_model.py", model, *sizes)
+        write_scan(scan, (options.width, options.width, options.slices), options.classes)
+        title = self._title("unet", options.slices, options.classes)
+        print(f"{title} at {options.imported_mm} mm, imported")
+        segtrain = (sys.executable, "-m", "segtrain")
+        print(f"  import   {measure(*segtrain, 'import', model, '-o', folder / 'run')}")
+        ours = measure(
+            *(*segtrain, "predict", scan.parent, "--run", folder / "run", "-o", folder / "ours"),
+            *("--device", options.device),
+        )
+        print(f"  segtrain {ours}")
+        # With no workers, it is quicker and smaller for one scan, and its peak is one process's.
+        theirs = measure(
+            *("env", f"nnUNet_results={folder}", python.with_name("nnUNetv2_predict")),
+            *("-i", scan.parent, "-o", folder / "theirs", "-d", 1, "-c", "3d_fullres", "-f", 0),
+            *("--disable_tta", "-npp", 0, "-nps", 0, "-device", options.device),
+            limit_seconds=options.peer_seconds,
+        )
+        _report("nnU-Net", ours, theirs, folder / "ours/ct.nii.gz", folder / "theirs/ct.nii.gz")
 
     def scaling(self) -> None:
         options = self.options
@@ -128,17 +168,7 @@ class Bench:
         mask = self.folder / "peer.nii.gz"
         command = (python, PEERS / script, model, scan, mask, self.options.device)
         theirs = measure(*command, limit_seconds=self.options.peer_seconds)
-        print(f"  {peer:8} {theirs}")
-        if theirs.last_line == "stopped":
-            speed = theirs.seconds / ours.seconds
-            print(f"  segtrain is over {speed:.2f} times as fast: {peer} was stopped unfinished")
-            return ours
-        one, other = (np.asarray(nibabel.load(path).dataobj) for path in (our_mask, mask))
-        print(
-            f"  segtrain is {theirs.seconds / ours.seconds:.2f} times as fast, in "
-            f"{ours.peak_bytes / theirs.peak_bytes:.1%} of the memory; "
-            f"the masks agree on {np.mean(one == other):.2%} of voxels"
-        )
+        _report(peer, ours, theirs, our_mask, mask)
         return ours
 
     def _segtrain(self, kind: str, slices: int, classes: int) -> tuple[Cost, Path]:
@@ -179,6 +209,7 @@ def main() -> None:
     parser.add_argument("--classes", type=int, default=30, help="with the background")
     parser.add_argument("--many-classes", type=int, default=118)
     parser.add_argument("--patch", type=int, default=128, help="a multiple of 32, from 64")
+    parser.add_argument("--imported-mm", type=float, default=3, help="the imported model's spacing")
     parser.add_argument("--scans", type=int, default=5, help="to validate, and then ten times that")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--nnunet-python", default=PEERS.parents[1] / ".venv-nnunet/bin/python")
@@ -187,7 +218,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.small:
         options.width, options.patch = 96, 64
-    if {"peers", "unet"} & set(options.jobs) and not Path(options.nnunet_python).exists():
+    if {"peers", "unet", "imported"} & set(options.jobs) and not Path(
+        options.nnunet_python
+    ).exists():
         parser.error("nnU-Net is not installed. Run scripts/peers.sh, or give --nnunet-python.")
     sys.stdout.reconfigure(line_buffering=True)
     print(

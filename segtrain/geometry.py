@@ -11,6 +11,7 @@ Array = NDArray[Any]
 Shape = tuple[int, int, int]
 Axis = Literal["LR", "AP", "SI"]
 AXES: tuple[Axis, Axis, Axis] = ("LR", "AP", "SI")
+DIRECTIONS = ("LR", "PA", "IS")  # of each of these axes: backwards, then forwards
 
 # Headers round positions, so two grids are the same if no voxel centre moves by more than this.
 SAME_GRID_VOXELS = 0.02
@@ -81,6 +82,12 @@ class Grid:
         columns = max(itertools.permutations(range(3)), key=fit)
         return tuple(columns.index(axis) for axis in range(3))
 
+    @property
+    def axis_codes(self) -> str:
+        """Where the array's axes run to, such as `LPS`."""
+        axes = enumerate(self.anatomical_axes())
+        return "".join(DIRECTIONS[ras][int(self.affine[ras, n] > 0)] for n, ras in axes)
+
     def slice_axis(self, preferred: Axis = "SI") -> Axis:
         """The anatomical axis with the coarsest spacing, or `preferred` if it is as coarse."""
         spacing = np.round(self.spacing_mm[np.argsort(self.anatomical_axes())], 4)
@@ -102,6 +109,12 @@ class Orientation:
         order = tuple(grid.anatomical_axes().index(axis) for axis in wanted)
         return cls(order, tuple(n for n in range(3) if grid.affine[wanted[n], order[n]] < 0))
 
+    @classmethod
+    def to_codes(cls, grid: Grid, codes: str) -> Self:
+        """The orientation whose axes run to these directions, such as `SPL`."""
+        order = tuple(grid.anatomical_axes().index(AXES.index(axis)) for axis in axes_of(codes))
+        return cls(order, tuple(n for n in range(3) if grid.axis_codes[order[n]] != codes[n]))
+
     def apply(self, array: Array) -> Array:
         """A view of `array` in this orientation."""
         moved = np.moveaxis(array, [axis - 3 for axis in self.order], [-3, -2, -1])
@@ -118,6 +131,11 @@ class Orientation:
             affine[:, 3] += affine[:, axis] * ((i, j, k)[axis] - 1)
             affine[:, axis] *= -1
         return Grid((i, j, k), affine)
+
+
+def axes_of(codes: str) -> tuple[Axis, ...]:
+    """The anatomical axes that directions such as `SPL` lie along."""
+    return tuple(axis for letter in codes for axis in AXES if letter in axis)
 
 
 def working_axes(slice_axis: Axis) -> tuple[Axis, ...]:

@@ -39,6 +39,7 @@ Activation = Literal["softmax", "sigmoid"]
 OptimizerName = Literal["muon", "adamw", "adam", "sgd"]
 Augmentation = Literal["none", "light", "strong"]
 Postprocess = Literal["auto", "none", "largest"]
+ArrayAxis = Literal["slice", "row", "column"]
 LabelSource = int | str  # a mask's value, or the name of an ROI, a segment or a class's file
 
 
@@ -103,6 +104,7 @@ class Channel(Frozen):
     modality: Modality
     scaling: Scaling | None  # None: each scan's own mean and deviation
     nonzero_only: bool = False  # zeros are outside the body: left out of the mean, and kept zero
+    unit_range: bool = False  # in place of a z-score, each scan's own range becomes 0 to 1
 
 
 class FileReading(Frozen):
@@ -117,12 +119,30 @@ class FileReading(Frozen):
 TRUE_READING = FileReading(true_values=True, true_masks=True, true_positions=True)
 
 
+class Interpolation(Frozen):
+    """Splines of this order, but of `coarse_order` along an axis much coarser than the rest."""
+
+    order: int
+    coarse_order: int = 0
+    coarse_ratio: float | None = 3  # how much coarser; None if no axis is ever set apart
+
+
+class NnunetPreprocessing(Frozen):
+    """Where a model that nnU-Net trained departs from segtrain's preprocessing."""
+
+    file_axes: ByAxis[int]  # which of a file's (i, j, k) each axis of the working grid is
+    orientation: str | None = None  # such as RAS: what scans are turned to first, if anything
+    image: Interpolation
+    scores: Interpolation  # linear, or along a coarse axis the nearest
+
+
 class Preprocessing(Frozen):
     channels: tuple[Channel, ...]
     slice_axis: Axis  # of scans with no coarsest axis
     spacing_mm: ByAxis[float | None]  # None keeps each scan's own
     reading: FileReading = FileReading()
     units: tuple[tuple[str, ...], ...] = ()  # by channel: those that training scans' headers gave
+    nnunet: NnunetPreprocessing | None = None
 
 
 class Target(Frozen):
@@ -141,6 +161,7 @@ class Labelling(Frozen):
     arrangement: Arrangement = "exclusive"
     ignore: int | None = None
     missing: MissingLabels = "absent"  # what a class is in a case with no file or ROI for it
+    precedence: tuple[int, ...] = ()  # if given, predictions are painted in this order
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -186,6 +207,7 @@ class Network(Frozen):
     stages: tuple[Stage, ...]
     norm: Norm = "instance"
     residual: bool = False
+    nnunet_blocks: bool = False
     external: External | None = None  # then there are no stages
 
     @property
@@ -261,16 +283,17 @@ class Recipe(Frozen):
     clip_norm: float
     warmup_steps: int
     augment: Augmentation
-    mirror: tuple[Axis, ...]
+    mirror: tuple[Axis | ArrayAxis, ...]  # an imported model knows only its array's axes
     validation_batches: int
 
 
 class TrainingRange(Frozen):
-    """The range of the training scans, to tell when a new scan is unlike them."""
+    """The range of the training scans, to tell when a new scan is unlike them. Empty if unknown."""
 
     spacing_mm: tuple[ByAxis[float], ByAxis[float]]
     extent_mm: tuple[ByAxis[float], ByAxis[float]]
     intensity: tuple[tuple[float, float, float, float], ...]  # by channel: low's range, high's
+    orientations: tuple[str, ...] = ()  # how they were stored, if the model depends on that
 
 
 class Decision(Frozen):

@@ -313,6 +313,27 @@ def export(
     tables.print_path("Wrote", written)
 
 
+@app.command("import")
+def import_model(
+    folder: Annotated[
+        Path, Argument(metavar="NNUNET_MODEL_FOLDER", help="It holds plans.json and the folds.")
+    ],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="RUN", help="Default: a folder under ./runs.")
+    ] = None,
+    orientation: Annotated[
+        str | None,
+        Option(help="How the training scans were stored, such as RAS. Scans are turned to it."),
+    ] = None,
+) -> None:
+    """Turn a trained nnU-Net v2 model, with all its folds, into a run."""
+    from segtrain.workflows.import_model import import_model
+
+    with displaying() as display:
+        run = import_model(folder, output, orientation, display)
+    tables.print_path("Wrote", run)
+
+
 @app.command()
 def selftest(
     device: DeviceOption = "auto",

@@ -41,9 +41,11 @@ CACHE_VERSION = 2
 PRUNED_ABOVE_BYTES, PRUNED_AFTER_DAYS = 20 * 2**30, 30
 
 
-def working_geometry(stats: CaseStats, slice_axis: Axis) -> tuple[list[int], list[float]]:
+def working_geometry(
+    stats: CaseStats, slice_axis: Axis, axes: Sequence[Axis] = ()
+) -> tuple[list[int], list[float]]:
     """A measured case's shape and spacing, as (slice, row, column)."""
-    order = [AXES.index(axis) for axis in working_axes(stats.grid.slice_axis(slice_axis))]
+    order = [AXES.index(axis) for axis in axes or working_axes(stats.grid.slice_axis(slice_axis))]
     return [stats.shape[axis] for axis in order], [stats.spacing_mm[axis] for axis in order]
 
 

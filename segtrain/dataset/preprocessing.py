@@ -14,11 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from segtrain.dataset import nnunet_preprocessing
+from segtrain.dataset.nnunet_preprocessing import Splines
 from segtrain.dataset.slabs import HOST, SliceBuffer, slabs_of, stacked
 from segtrain.device import Device
-from segtrain.geometry import Array, Axis, Grid, Orientation, Volume, working_axes
+from segtrain.geometry import Array, Axis, Grid, Orientation, Volume, axes_of, working_axes
 from segtrain.labels import Box
-from segtrain.plan import Channel, Preprocessing, Scaling
+from segtrain.plan import Channel, NnunetPreprocessing, Preprocessing, Scaling
 
 HALF_MAX = float(np.finfo(np.float16).max)
 # These go to the device as they are stored. The host turns any other type into fp32.
@@ -59,15 +61,34 @@ class Frame:
     orientation: Orientation
     box: Box  # in the reoriented scan
     shape: tuple[int, ...]  # of the working grid, which spans the box
+    splines: Splines | None = None  # for a model that nnU-Net trained
 
     @classmethod
     def of(cls, image: Volume, spec: Preprocessing) -> Self:
+        if spec.nnunet:
+            return cls._as_nnunet(image, spec.nnunet, spec.spacing_mm)
         axes = working_axes(image.grid.slice_axis(spec.slice_axis))
         orientation = Orientation.towards(image.grid, axes)
         box = occupied_box(orientation.apply(image.array))
         spacing_mm = orientation.apply_to_grid(image.grid).spacing_mm.tolist()
         shape = scaled_shape([s.stop - s.start for s in box], spacing_mm, spec.spacing_mm)
         return cls(image.grid, axes, orientation, box, shape)
+
+    @classmethod
+    def _as_nnunet(
+        cls, image: Volume, spec: NnunetPreprocessing, target_mm: Sequence[float | None]
+    ) -> Self:
+        stored = spec.orientation or image.grid.axis_codes
+        codes = "".join(stored[axis] for axis in spec.file_axes)
+        orientation = Orientation.to_codes(image.grid, codes)
+        box = occupied_box(orientation.apply(image.array))
+        own_mm = orientation.apply_to_grid(image.grid).spacing_mm.tolist()
+        new_mm = [target or own for target, own in zip(target_mm, own_mm, strict=True)]
+        # To the last digit as nnU-Net has it, since that decides how a half is rounded.
+        sides = zip(box, own_mm, new_mm, strict=True)
+        shape = tuple(max(1, round(own / new * (s.stop - s.start))) for s, own, new in sides)
+        splines = Splines.between(own_mm, new_mm, spec)
+        return cls(image.grid, axes_of(codes), orientation, box, shape, splines)
 
     @property
     def box_shape(self) -> tuple[int, ...]:
@@ -107,6 +128,13 @@ def working_slices(
     They are made on `device`, up to `thickness` at a time.
     """
     source = frame.view(image.array)
+    if frame.splines:
+        slabs = nnunet_preprocessing.working_slabs(
+            source, frame.shape, channels, frame.splines, device, thickness
+        )
+        for blend in slabs:
+            yield from blend.clamp_(-HALF_MAX, HALF_MAX).half()
+        return
     scalings = [c.scaling or _own_scaling(source[n], c) for n, c in enumerate(channels)]
     count, source_count = frame.shape[0], source.shape[1]
     normalised = SliceBuffer(

@@ -93,7 +93,7 @@ class _Decoder:
         self._painter = Painter(np.zeros(shape, np.min_scalar_type(classes)))
 
         # With sigmoid, a voxel goes to the class that comes last in the painting order.
-        order = np.array(plan.labelling.painting_order)
+        order = np.array(plan.labelling.precedence or plan.labelling.painting_order)
         ranks = (np.argsort(order) + 1).astype(np.uint8 if classes < 256 else np.int16)
         self._code_of_rank = np.array([0, *(order + 1)], self._painter.codes.dtype)
         (self._ranks,) = device.upload_together([ranks])

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from segtrain.geometry import Axis, Volume
 from segtrain.inference.forward import Forward
 from segtrain.inference.uncertainty import Spread
 from segtrain.model.modelfile import Model
-from segtrain.plan import Plan
+from segtrain.plan import ArrayAxis, Plan
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class EnsembleGroup:
         `mirror` gives each array axis's name, for TTA. A `Spread`'s variance follows the outputs.
         """
         images = patches.to(torch.float32, memory_format=forward.layout)
-        axes = [n + 2 for n, axis in enumerate(mirror) if axis in self.plan.recipe.mirror]
+        names = enumerate(zip(mirror, get_args(ArrayAxis), strict=False))
+        axes = [n + 2 for n, own in names if set(own) & set(self.plan.recipe.mirror)]
         mirrorings = _subsets([axis for axis in axes if images.shape[axis] > 1])
         spread = Spread(self.plan.loss.activation)
         total: Tensor | None = None

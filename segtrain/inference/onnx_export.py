@@ -29,6 +29,20 @@ RECIPE = (
     "input's shape. A 2.5D model gives the middle slice. Apply the activation over axis 1; with "
     "softmax, output 0 is the background."
 )
+NNUNET_RECIPE = (
+    "The model comes from nnU-Net, and takes scans as that prepares them. If nnunet.orientation "
+    "is given, turn the scan so that its axes (i, j, k) run to those directions; else keep the "
+    "file's order. nnunet.file_axes says which of (i, j, k) become (column, row, slice); the input "
+    "is (slice, row, column). Crop the borders that are zero in every channel. Normalise each "
+    "channel: with a scaling, clip to [low, high], subtract mean and divide by deviation; with "
+    "unit_range, scale the scan's own range to [0, 1]; else use its own mean and deviation (if "
+    "nonzero_only, those of the voxels that are not zero in some channel, with holes filled, and "
+    "the rest stay zero). Resample to spacing_mm, which is listed as (column, row, slice); null "
+    "keeps the scan's own. Use splines of nnunet.image.order, but of coarse_order along an axis "
+    "that is over coarse_ratio times as coarse as the finest. Pad with zeros, and feed patches of "
+    "the input's shape. Apply the activation over axis 1; with softmax, output 0 is the "
+    "background, and with sigmoid, a later class is painted over an earlier one."
+)
 
 
 class _Mean(nn.Module):
@@ -91,7 +105,7 @@ def _convert(network: nn.Module, example: Tensor) -> torch.onnx.ONNXProgram:
 
 def _metadata(plan: Plan) -> dict[str, str]:
     return {
-        "segtrain.recipe": RECIPE,
+        "segtrain.recipe": NNUNET_RECIPE if plan.preprocessing.nnunet else RECIPE,
         "segtrain.preprocessing": plan.preprocessing.model_dump_json(),
         "segtrain.classes": json.dumps({c.name: c.value for c in plan.labelling.classes}),
         "segtrain.activation": plan.loss.activation,

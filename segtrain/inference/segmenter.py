@@ -14,6 +14,7 @@ from segtrain.device import Device, Precision, is_out_of_memory, safer_precision
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, Progress, WarningEvent
 from segtrain.geometry import Volume
+from segtrain.inference.coarse_axis import nearest_scores
 from segtrain.inference.components import classes_to_filter
 from segtrain.inference.decoding import NOBODY, Listeners, NotFiniteError, decode
 from segtrain.inference.ensemble import (
@@ -38,7 +39,7 @@ from segtrain.inference.reslicing import resliced
 from segtrain.inference.scan_box import ScanBox, turn_between
 from segtrain.inference.streaming import DiskSlab, Patches, Slab, stream_scores
 from segtrain.inference.uncertainty import Measure
-from segtrain.inference.windows import Window, count_windows, windows_over
+from segtrain.inference.windows import Tiling, Window, count_windows, windows_over
 from segtrain.labels import LabelMap
 from segtrain.model.modelfile import Model
 from segtrain.plan import Postprocess
@@ -119,6 +120,7 @@ class Segmenter:
                 frame, own = grid.frame, ScanBox.spanned_by(grid.frame, box.orientation)
                 turn = turn_between(frame.orientation, box.orientation)
                 slices = self.scores(image, grid, placement, with_spread, on_windows)
+                slices, frame = nearest_scores(slices, frame, holder)
                 slices = resliced(slices, (*frame.shape, width), turn, holder, self.scratch)
                 source = ResampledScores(slices, frame.shape[turn.order[0]], own, box, holder)
                 sources[source] = sum(grid.model_counts)
@@ -186,7 +188,7 @@ class Segmenter:
         """A function that takes the number of further windows that are done."""
         done, is_shown = 0, any(math.prod(grid.frame.shape) > LARGE_SCAN_VOXELS for grid in grids)
         total = sum(
-            count_windows(grid.frame.shape, group.window_shape, self.overlap)
+            count_windows(grid.frame.shape, group.window_shape, self._tiling(group))
             for grid in grids
             for group in grid.groups
         )
@@ -210,7 +212,7 @@ class Segmenter:
     ) -> Iterator[Tensor]:
         plan, shape, window = group.plan, frame.shape, group.window_shape
         mirror = frame.axes if self.tta else ()
-        total = count_windows(shape, window, self.overlap)
+        total = count_windows(shape, window, self._tiling(group))
         run = placement.run(plan, shape[0])
         batch_size = max(1, min(placement.window_batch, power_of_two_above(total)) // run)
 
@@ -228,12 +230,15 @@ class Segmenter:
         slices = working_slices(image, frame, channels, self.device, placement.thickness)
         return stream_scores(
             Patches(slices, shape[0], plan.patch, window[0], run),
-            windows_over(shape, window, self.overlap, run, self._holder(placement)),
+            windows_over(shape, window, self._tiling(group), run, self._holder(placement)),
             score,
             self._slab((depth, *shape[1:], width), placement),
             batch_size,
             placement.thickness,
         )
+
+    def _tiling(self, group: EnsembleGroup) -> Tiling:
+        return Tiling(self.overlap, as_nnunet=group.plan.preprocessing.nnunet is not None)
 
     def _holder(self, placement: Placement) -> Device:
         """Where the scores are blended and decoded."""

@@ -22,10 +22,21 @@ def differences(
         ("spacing", spacing_mm, training_range.spacing_mm),
         ("field of view", spacing_mm * frame.box_shape, training_range.extent_mm),
     ):
+        if not least:
+            continue
         if (own * GEOMETRY_RATIO < np.array(least)).any() or (own / GEOMETRY_RATIO > most).any():
             theirs = " to ".join(dict.fromkeys(map(format_axes, (least, most))))
             yield f"its {name} is {format_axes(own)} mm, and theirs {theirs}"
 
+    stored = training_range.orientations
+    if stored and image.grid.axis_codes not in stored:
+        yield (
+            f"its axes run to {image.grid.axis_codes}, and theirs to {' or '.join(stored)}, which "
+            f"scans are turned to if the model is imported with --orientation {stored[0]}"
+        )
+    if not training_range.intensity:
+        yield from _unlike_modalities(image, modalities, plan)
+        return
     channels = zip(plan.preprocessing.channels, training_range.intensity, strict=True)
     for number, (channel, (least_low, most_low, least_high, most_high)) in enumerate(channels):
         # A range that was measured with a CT's padding is compared with it.
@@ -51,3 +62,16 @@ def differences(
                 f"its intensities in {channel.name} run from {found.low:.4g} to {found.high:.4g}, "
                 f"and theirs from {least_low:.4g} to between {least_high:.4g} and {most_high:.4g}"
             )
+
+
+def _unlike_modalities(
+    image: Volume, modalities: Sequence[Modality | None], plan: Plan
+) -> Iterator[str]:
+    """All that can be said for an imported model, whose training intensities are not known."""
+    for number, channel in enumerate(plan.preprocessing.channels):
+        modality = modalities[number] if modalities else None
+        in_hounsfield = channel.modality == "ct" and channel.scaling and channel.scaling.low < 0
+        if modality not in (None, channel.modality):
+            yield f"its modality is {modality}, and theirs {channel.modality}"
+        elif in_hounsfield and image.array[number].min() >= 0:
+            yield f"its {channel.name} has no negative value, so is not in Hounsfield units"

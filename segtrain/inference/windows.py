@@ -42,31 +42,43 @@ class Window:
         return self.by_slice * self.in_plane
 
 
-def spans_along(size: int, window: int, overlap: float) -> list[Span]:
+@dataclass(frozen=True)
+class Tiling:
+    overlap: float
+    as_nnunet: bool = False  # Instance norm makes scores depend on just where each window lies.
+
+
+def spans_along(size: int, window: int, tiling: Tiling) -> list[Span]:
     if size <= window:
         before = (window - size) // 2
         return [Span(-before, slice(0, size), slice(before, before + size), torch.ones(size))]
-    interval = max(1, int(window * (1 - overlap)))
-    places = [place for (place,) in dense_patch_slices([size], [window], [interval])]
-    gaussian = compute_importance_map((window,), BlendMode.GAUSSIAN)
+    step = window * (1 - tiling.overlap)
+    if tiling.as_nnunet:  # spread evenly, with the Gaussian's peak on a voxel
+        gaps = math.ceil((size - window) / step)
+        starts = (round((size - window) / gaps * number) for number in range(gaps + 1))
+        places = [slice(start, start + window) for start in starts]
+        gaussian = ((torch.arange(window) - window // 2) / (window / 8)).square().div(-2).exp()
+    else:
+        places = [place for (place,) in dense_patch_slices([size], [window], [max(1, int(step))])]
+        gaussian = compute_importance_map((window,), BlendMode.GAUSSIAN)
     total = torch.zeros(size)
     for place in places:
         total[place] += gaussian
     return [Span(p.start, p, slice(0, window), gaussian / total[p]) for p in places]
 
 
-def count_windows(shape: Sequence[int], window: Sequence[int], overlap: float) -> int:
-    return math.prod(len(spans_along(*axis, overlap)) for axis in zip(shape, window, strict=True))
+def count_windows(shape: Sequence[int], window: Sequence[int], tiling: Tiling) -> int:
+    return math.prod(len(spans_along(*axis, tiling)) for axis in zip(shape, window, strict=True))
 
 
 def windows_over(
-    shape: Sequence[int], window: Sequence[int], overlap: float, run: int, device: Device
+    shape: Sequence[int], window: Sequence[int], tiling: Tiling, run: int, device: Device
 ) -> Iterator[Window]:
     """Every window, in the order of their first slices. Those of one slice come in runs.
 
     The Gaussian is separable, so it is normalised axis by axis and its sum needs no volume.
     """
-    axes = [spans_along(size, length, overlap) for size, length in zip(shape, window, strict=True)]
+    axes = [spans_along(size, length, tiling) for size, length in zip(shape, window, strict=True)]
     by_slice, by_row, by_column = device.upload_together(
         [torch.stack([span.weights for span in spans]).numpy() for spans in axes]
     )

@@ -11,13 +11,16 @@ from segtrain.device.randomness import seeded
 from segtrain.model.external import ExternalNetwork
 from segtrain.model.factories import blaming
 from segtrain.model.network import SegmentationNetwork
+from segtrain.model.nnunet_blocks import NnunetBlocks
 from segtrain.model.unet import UNet
 from segtrain.plan import Network
 
 
 def build_network(spec: Network) -> SegmentationNetwork:
     """For a user's own network this runs their code, so the caller must know that it is trusted."""
-    return ExternalNetwork(spec) if spec.external else UNet(spec)
+    if spec.external:
+        return ExternalNetwork(spec)
+    return UNet(spec, NnunetBlocks(spec) if spec.nnunet_blocks else None)
 
 
 def seeded_network(spec: Network, seed: int) -> SegmentationNetwork:

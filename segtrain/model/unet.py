@@ -23,9 +23,9 @@ Norm.add_factory_callable("segtrain_group", lambda _dims: GroupNorm)
 class UNet(SegmentationNetwork):
     """In 2.5D, the slices become channels of a 2D network, which gives the middle one's logits."""
 
-    def __init__(self, spec: Network) -> None:
+    def __init__(self, spec: Network, blocks: "Blocks | None" = None) -> None:
         super().__init__(spec)
-        blocks = _Blocks(spec)
+        blocks = blocks or Blocks(spec)
         widths = [spec.in_channels * (spec.slices or 1), *(s.features for s in spec.stages)]
         self.encoder = nn.ModuleList(map(blocks.encoder, widths, spec.stages))
         self.decoder = nn.ModuleList(map(blocks.decoder, spec.stages, spec.stages[1:]))
@@ -86,8 +86,10 @@ class ResidualBlock(UnetResBlock):
         return result
 
 
-class _Blocks:
+class Blocks:
     """Builds the stages of one network."""
+
+    upsampling_has_bias = False
 
     def __init__(self, spec: Network) -> None:
         self.spec = spec
@@ -99,9 +101,9 @@ class _Blocks:
         return nn.Sequential(make(in_features, stage, stage.stride), *rest)
 
     def decoder(self, stage: Stage, below: Stage) -> nn.Module:
-        stride = below.stride[-self.dims :]
+        stride, bias = below.stride[-self.dims :], self.upsampling_has_bias
         upsample = get_conv_layer(
-            self.dims, below.features, stage.features, stride, stride, is_transposed=True
+            self.dims, below.features, stage.features, stride, stride, bias=bias, is_transposed=True
         )
         widths = [2 * stage.features] + [stage.features] * (stage.decoder_depth - 1)
         layers = (self._plain(width, stage, (1, 1, 1)) for width in widths)

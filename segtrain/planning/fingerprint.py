@@ -26,6 +26,7 @@ class Fingerprint:
     case_stats: Sequence[CaseStats]
     labelling: Labelling
     stated: Stated = ()
+    fixed_axes: tuple[Axis, ...] = ()  # of the working grid, if a source model has settled them
 
     @cached_property
     def usual(self) -> Sequence[CaseStats]:
@@ -40,12 +41,15 @@ class Fingerprint:
 
     @cached_property
     def spacings_mm(self) -> Array:
-        return np.array([working_geometry(stats, self.slice_axis)[1] for stats in self.usual])
+        return np.array([self._geometry(stats)[1] for stats in self.usual])
 
     @cached_property
     def extents_mm(self) -> Array:
-        shapes = [working_geometry(stats, self.slice_axis)[0] for stats in self.usual]
+        shapes = [self._geometry(stats)[0] for stats in self.usual]
         return np.asarray(self.spacings_mm * shapes)
+
+    def _geometry(self, stats: CaseStats) -> tuple[list[int], list[float]]:
+        return working_geometry(stats, self.slice_axis, self.fixed_axes)
 
     def _regions(self, stats: CaseStats) -> list[list[RegionStats]]:
         """By class."""

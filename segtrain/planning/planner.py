@@ -20,6 +20,7 @@ from segtrain.planning.effort import SMALLEST_STEP_FLOPS, Effort, plan_effort
 from segtrain.planning.external import examined, with_options
 from segtrain.planning.fingerprint import Fingerprint
 from segtrain.planning.footprint import estimate_footprint
+from segtrain.planning.imported import fixed_axes, with_orientation
 from segtrain.planning.memory_fit import fit_to_memory
 from segtrain.planning.own_network import with_configs_code
 from segtrain.planning.reasons import BY_HAND, Reasons
@@ -54,8 +55,9 @@ def make_plan(
         dataset_stats.case_stats[case]
         for case in sorted((*dataset_stats.split.train, *dataset_stats.split.val))
     ]
+    source = source and with_orientation(source, dataset_stats, on_event)
     stated = stated_modalities(config.data, dataset_stats.dataset)
-    fingerprint = Fingerprint(case_stats, dataset_stats.labelling, stated)
+    fingerprint = Fingerprint(case_stats, dataset_stats.labelling, stated, fixed_axes(source))
     planner = _Planner(config, dataset_stats, fingerprint, source, ranks)
 
     plan, events = planner.plan_within_memory(effort, device)
@@ -118,7 +120,7 @@ class _Planner:
             self.fingerprint,
             Reasons() if self.source else reasons,
         )
-        activation = plan_activation(config, labelling, reasons)
+        activation = plan_activation(config, labelling, reasons, self.source)
         outputs = _outputs(labelling, activation)
         if self.source:
             refuse_misfit(config, channels, self.source)

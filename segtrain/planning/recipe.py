@@ -9,7 +9,7 @@ from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.geometry import AXES, Axis
 from segtrain.model.losses import term_count
-from segtrain.plan import Labelling, Objective, Recipe
+from segtrain.plan import Labelling, Objective, Plan, Recipe
 from segtrain.planning.fingerprint import Fingerprint
 from segtrain.planning.reasons import BY_HAND, Reasons
 from segtrain.planning.sizing import Size
@@ -30,10 +30,14 @@ FINE_TUNING_LR_SHARE = 0.3
 VALIDATION_SHARE = 0.02  # of the training time
 
 
-def plan_activation(config: Config, labelling: Labelling, reasons: Reasons) -> str:
+def plan_activation(
+    config: Config, labelling: Labelling, reasons: Reasons, source: Plan | None = None
+) -> str:
     if labelling.arrangement == "exclusive":
         usual = ("softmax", "the classes exclude one another")
         usual = ("sigmoid", "there is one class") if len(labelling.classes) == 1 else usual
+        if source and source.labelling.names == labelling.names:
+            usual = (source.loss.activation, "kept from train.init_from, whose outputs are reused")
         return reasons.choose("loss.activation", config.loss.activation, *usual)
     if config.loss.activation == "softmax":
         raise InputError(

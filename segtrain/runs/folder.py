@@ -16,6 +16,7 @@ from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, WarningEvent, log_event
 from segtrain.files import PARTIAL_PREFIX, read_text, write_text
 from segtrain.plan import Plan
+from segtrain.runs.foreign import refuse_foreign
 
 DEFAULT_OUTPUT = Path("runs")
 SET_ASIDE = ".old-"
@@ -136,6 +137,7 @@ def find_run(given: str | Path | None, on_event: OnEvent) -> Path:
         path = Path(given).expanduser()
         if not path.exists():
             raise InputError(f"{path} does not exist. Give a run folder or a model file.")
+        refuse_foreign(path)
         return path
     runs = [Run(plan.parent) for plan in DEFAULT_OUTPUT.glob("*/plan.json")]
     runs = [run for run in runs if SET_ASIDE not in run.folder.name]
@@ -175,6 +177,6 @@ def model_files(path: Path, on_event: OnEvent) -> list[Path]:
     if unfinished := [part.folder.name for part in parts if part not in trained]:
         on_event(WarningEvent(f"Not finished, and so left out: {', '.join(unfinished)}."))
     whole = run if run.folds() else Run(path.parent)
-    if parts[0] in whole.folds() and not whole.metrics.exists():
+    if parts[0] in whole.folds() and whole.config.exists() and not whole.metrics.exists():
         on_event(Note("Folds choose together whether to remove strays, so masks may yet change."))
     return [part.weights for part in trained]

@@ -1,0 +1,112 @@
+"""From an nnU-Net model folder to segtrain's models, one for each fold."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import get_args
+
+from segtrain.errors import InputError
+from segtrain.events import OnEvent
+from segtrain.model.modelfile import Model
+from segtrain.nnunet.checkpoints import Checkpoint, find_checkpoints, read_checkpoint
+from segtrain.nnunet.files import Configuration, Plans, find_configuration, read
+from segtrain.nnunet.labels import read_labelling
+from segtrain.nnunet.network import describe_network, load_network
+from segtrain.nnunet.preprocessing import describe_preprocessing, describe_training_scans
+from segtrain.plan import ArrayAxis, Decision, Objective, Plan, Recipe
+from segtrain.runs.foreign import nnunet_model_folder, refuse_unimportable
+
+
+class NnunetModel:
+    """A model folder, or one fold in it. All but the weights is checked on opening."""
+
+    def __init__(self, given: Path, orientation: str | None, on_event: OnEvent) -> None:
+        if not given.exists():
+            raise InputError(f"{given} does not exist. Give an nnU-Net v2 model's folder.")
+        refuse_unimportable(given)
+        if not (folder := nnunet_model_folder(given)):
+            raise InputError(
+                f"{given} is no nnU-Net v2 model: that is a folder with plans.json, dataset.json "
+                "and the folds, such as nnUNet_results/Dataset004_Hippocampus/"
+                "nnUNetTrainer__nnUNetPlans__3d_fullres."
+            )
+        plans = read(Plans, folder / "plans.json")
+        self.checkpoints = find_checkpoints(given, on_event)
+        self._first = read_checkpoint(self.checkpoints[0])
+        self.name = f"{plans.dataset_name}_{self._first.configuration}"
+        self.trainer = self._first.trainer_name
+        self.plan = _describe(folder, plans, self._first, orientation, on_event)
+
+    def folds(self) -> Iterator[Model]:
+        """A model for each of `checkpoints`, read when it is asked for."""
+        first = self._first
+        for path in self.checkpoints:
+            own = first if path == first.path else read_checkpoint(path)
+            if (own.trainer_name, own.configuration) != (first.trainer_name, first.configuration):
+                raise InputError(
+                    f"{path} is of {own.trainer_name} and {own.configuration}, and {first.path} "
+                    f"of {first.trainer_name} and {first.configuration}. Keep each model's folds "
+                    "in its own folder."
+                )
+            place = f"{path.resolve().parent.name}/{path.name}"
+            epochs = Decision(setting="nnU-Net epochs", value=str(own.current_epoch), reason=place)
+            plan = self.plan.replace(decisions=(*self.plan.decisions, epochs))
+            yield Model(plan, load_network(plan.network, own))
+
+
+def _describe(
+    folder: Path, plans: Plans, checkpoint: Checkpoint, orientation: str | None, on_event: OnEvent
+) -> Plan:
+    path = folder / "plans.json"
+    configuration = find_configuration(plans, checkpoint.configuration, path)
+    labelling, activation = read_labelling(folder / "dataset.json", on_event)
+    preprocessing = describe_preprocessing(plans, configuration, folder, orientation)
+    assert preprocessing.nnunet is not None
+    outputs = len(labelling.classes) + (1 if activation == "softmax" else 0)  # the background
+    ends = (len(preprocessing.channels), outputs)
+    is_turned = preprocessing.nnunet.orientation is not None
+    return Plan(
+        seed=0,
+        preprocessing=preprocessing,
+        labelling=labelling,
+        network=describe_network(configuration, checkpoint, ends, path),
+        patch=(1, *configuration.patch_size)[-3:],
+        loss=Objective(
+            type="dice_ce",
+            activation=activation,
+            batch_dice=configuration.batch_dice,
+            weights=(1, 1),
+        ),
+        recipe=_recipe(configuration, checkpoint.inference_allowed_mirroring_axes or ()),
+        training_range=describe_training_scans(plans, folder, is_turned),
+        decisions=_origin(plans, checkpoint),
+    )
+
+
+def _recipe(configuration: Configuration, mirrored: Sequence[int]) -> Recipe:
+    """The batch and the mirroring are the model's. The rest is unused, and as nnU-Net's default."""
+    axes = get_args(ArrayAxis)[-len(configuration.patch_size) :]
+    return Recipe(
+        batch_size=configuration.batch_size,
+        optimizer="sgd",
+        lr=0.01,
+        weight_decay=3e-5,
+        clip_norm=12,
+        warmup_steps=0,
+        augment="strong",
+        mirror=tuple(axis for number, axis in enumerate(axes) if number in mirrored),
+        validation_batches=50,
+    )
+
+
+def _origin(plans: Plans, checkpoint: Checkpoint) -> tuple[Decision, ...]:
+    facts = (
+        ("data set", plans.dataset_name, "plans.json"),
+        ("trainer", checkpoint.trainer_name, "the checkpoint"),
+        ("plans", plans.plans_name, "plans.json"),
+        ("configuration", checkpoint.configuration, "the checkpoint"),
+        ("reader", plans.image_reader_writer, "plans.json"),
+    )
+    return tuple(
+        Decision(setting=f"nnU-Net {name}", value=value, reason=f"imported from {source}")
+        for name, value, source in facts
+    )

@@ -1,0 +1,38 @@
+"""Fine-tuning an imported model, which until then takes each scan in the axis order of its file."""
+
+from segtrain.dataset.dataset_stats import DatasetStats
+from segtrain.dataset.images import read_image
+from segtrain.events import Note, OnEvent
+from segtrain.geometry import Axis, axes_of
+from segtrain.plan import Plan
+
+
+def with_orientation(source: Plan, dataset_stats: DatasetStats, on_event: OnEvent) -> Plan:
+    """The source with one orientation for all scans, so that how they are stored stops mattering.
+
+    It is that of its own training scans, or if that is not known, of the new data's first.
+    """
+    spec = source.preprocessing
+    if spec.nnunet is None:
+        return source
+    orientation = spec.nnunet.orientation
+    if orientation is None:
+        if len(source.training_range.orientations) == 1:
+            orientation, whose = source.training_range.orientations[0], "the source's scans were"
+        else:
+            first = min((*dataset_stats.split.train, *dataset_stats.split.val))
+            (case,) = dataset_stats.cases([first])
+            orientation = read_image(case.images[:1], spec.reading)[0].volume.grid.axis_codes
+            whose = f"{first} is"
+        on_event(Note(f"The new model turns every scan to {orientation}, as {whose} stored."))
+    nnunet = spec.nnunet.replace(orientation=orientation)
+    slice_axis = axes_of(orientation)[nnunet.file_axes[0]]
+    return source.replace(preprocessing=spec.replace(nnunet=nnunet, slice_axis=slice_axis))
+
+
+def fixed_axes(source: Plan | None) -> tuple[Axis, ...]:
+    """The axes of the working grid, if they are the same for every scan."""
+    nnunet = source.preprocessing.nnunet if source else None
+    if nnunet is None or nnunet.orientation is None:
+        return ()
+    return tuple(axes_of(nnunet.orientation)[axis] for axis in nnunet.file_axes)

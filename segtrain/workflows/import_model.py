@@ -1,0 +1,85 @@
+"""`segtrain import`: an nnU-Net model as a run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from segtrain.errors import InputError
+from segtrain.events import Note, OnEvent, Progress
+from segtrain.files import safe_name
+from segtrain.geometry import AXES, axes_of
+from segtrain.io.replacing import staging
+from segtrain.model.modelfile import write_model
+from segtrain.nnunet.conversion import NnunetModel
+from segtrain.plan import format_axes
+from segtrain.runs.folder import DEFAULT_OUTPUT, Run
+from segtrain.runs.foreign import USUAL_TRAINER
+
+
+def import_model(
+    folder: Path, output: Path | None, orientation: str | None, on_event: OnEvent
+) -> Path:
+    """Write the run, whole or not at all, and return its folder."""
+    orientation = None if orientation is None else _checked(orientation)
+    source = NnunetModel(folder.expanduser(), orientation, on_event)
+    output = output.expanduser() if output else DEFAULT_OUTPUT / safe_name(source.name)
+    target = output.resolve()
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise InputError(f"{output} already exists, and is kept. Choose another folder with -o.")
+    count = len(source.checkpoints)
+    with staging(target if target.exists() else target.parent) as stage:
+        whole = Run(stage)
+        for done, (path, model) in enumerate(zip(source.checkpoints, source.folds(), strict=True)):
+            part = Run(stage / path.parent.name) if count > 1 else whole
+            write_model(part.model, model)
+            part.write_plan(model.plan)
+            on_event(Progress("Importing", done + 1, count))
+        if count > 1:
+            whole.write_plan(source.plan)
+        _move(stage, target)
+    for note in _notes(source):
+        on_event(Note(note))
+    return output
+
+
+def _checked(orientation: str) -> str:
+    codes = orientation.strip().upper()
+    if len(codes) != 3 or set(axes_of(codes)) != set(AXES):
+        raise InputError(
+            f"--orientation is {orientation!r}. Give the direction that each of a training "
+            "scan's axes runs to, such as RAS or LPS: one of L and R, of A and P, and of S and I."
+        )
+    return codes
+
+
+def _move(stage: Path, target: Path) -> None:
+    """An empty folder that is there already is filled, since a shell may stand in it."""
+    if not target.exists():
+        stage.rename(target)
+        return
+    for path in list(stage.iterdir()):
+        path.rename(target / path.name)
+
+
+def _notes(source: NnunetModel) -> Iterator[str]:
+    plan, count = source.plan, len(source.checkpoints)
+    yield (
+        f"{source.name}: {count} {'fold' if count == 1 else 'folds'}, with patches of "
+        f"{format_axes(plan.patch)} at {format_axes(plan.preprocessing.spacing_mm)} mm. It takes "
+        f"{', '.join(channel.name for channel in plan.preprocessing.channels)}, and finds "
+        f"{', '.join(plan.labelling.names)}."
+    )
+    if not USUAL_TRAINER.fullmatch(source.trainer):
+        yield (
+            f"The weights of {source.trainer} fit nnU-Net's usual network. A trainer's other "
+            "changes cannot be seen, and matter only if they alter how it predicts."
+        )
+    if plan.recipe.mirror:
+        yield "nnU-Net mirrors when it predicts, unless told not to. For the same masks, add --tta."
+    assert plan.preprocessing.nnunet is not None
+    if plan.preprocessing.nnunet.orientation is None:
+        stored = " and ".join(plan.training_range.orientations)
+        yield (
+            "As in nnU-Net, scans reach the network in the axis order of their files, so store "
+            f"them as the training scans were{f' ({stored})' if stored else ''}. To have them "
+            "turned to that order, DICOM too, import with --orientation."
+        )
