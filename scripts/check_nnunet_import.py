@@ -82,7 +82,7 @@ class Reference:
 
     def _run(self, program: str, *arguments: object) -> None:
         places = {f"nnUNet_{n}": str(self.folder / n) for n in ("raw", "preprocessed", "results")}
-        variables = os.environ | places
+        variables = os.environ | places | {"nnUNet_def_n_proc": "1"}  # threads
         command = [self.environment / "bin" / program, *map(str, arguments)]
         log = self.folder / "nnunet.log"
         with log.open("a") as file:

@@ -117,7 +117,7 @@ JOBS = {
     ),
     "2d": Job(
         *(heads, 8, 2, ("CT",), {organ: value for value, organ in enumerate(ORGANS, 1)}),
-        Training(patch=(64, 64), mirror=(0, 1), steps=500, configuration="2d", batch_size=6),
+        Training(patch=(64, 64), mirror=(0, 1), steps=300, configuration="2d", batch_size=6),
         {"overwrite_image_reader_writer": "NibabelIOWithReorient"},
     ),
     "residual": Job(
@@ -125,7 +125,7 @@ JOBS = {
         Training(
             patch=(32, 32, 24),
             mirror=(0, 2),
-            steps=300,
+            steps=150,
             configuration="3d_lowres",
             planner="nnUNetPlannerResEncM",
             spacing=(1.3, 1.3, 1.3),
@@ -135,7 +135,7 @@ JOBS = {
     "regions": Job(
         *(stripped_hippocampi, 25, 6, ("zscore", "rescale_to_0_1")),
         {"hippocampus": [1, 2], "posterior": 2, "ignore": IGNORE},
-        Training(patch=(32, 32, 24), mirror=(2,), steps=300),
+        Training(patch=(32, 32, 24), mirror=(2,), steps=150),
         {"regions_class_order": [1, 2], "overwrite_image_reader_writer": "NibabelIO"},
     ),
     "thick": Job(

@@ -1,6 +1,7 @@
 """`segtrain import`: an nnU-Net model as a run."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from segtrain.errors import InputError
@@ -13,6 +14,7 @@ from segtrain.nnunet.conversion import NnunetModel
 from segtrain.plan import format_axes
 from segtrain.runs.folder import DEFAULT_OUTPUT, Run
 from segtrain.runs.foreign import USUAL_TRAINER
+from segtrain.runs.provenance import Provenance
 
 
 def import_model(
@@ -30,7 +32,8 @@ def import_model(
         whole = Run(stage)
         for done, (path, model) in enumerate(zip(source.checkpoints, source.folds(), strict=True)):
             part = Run(stage / path.parent.name) if count > 1 else whole
-            write_model(part.model, model)
+            name = f"{target.name}/{part.folder.name}" if count > 1 else target.name
+            write_model(part.model, replace(model, provenance=Provenance(name=name)))
             part.write_plan(model.plan)
             on_event(Progress("Importing", done + 1, count))
         if count > 1:

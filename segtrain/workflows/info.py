@@ -17,6 +17,10 @@ def info(run: Path | None, on_event: OnEvent) -> dict[str, Any]:
     files = read_model_files(path, on_event)
     plan = files[0].plan
     stored = plan.model_dump(mode="json")
+    training = _training(files, path)
+    # An imported model's checkpoints do not say what loss and optimiser made them.
+    is_imported = plan.network.nnunet_blocks and not training["steps"]
+    training |= {key: None if is_imported else stored[key] for key in ("loss", "recipe")}
     return {
         "name": Run(path).name if path.is_dir() else files[0].provenance.name,
         "finished": not any(file.unfinished for file in files),
@@ -29,7 +33,7 @@ def info(run: Path | None, on_event: OnEvent) -> dict[str, Any]:
         "classes": {target.name: target.value for target in plan.labelling.classes},
         "largest_component_only": [plan.labelling.names[n] for n in plan.largest_component_only],
         "network": _network(plan.network, files[0]) | {"patch": stored["patch"]},
-        "training": _training(files, path) | {"loss": stored["loss"], "recipe": stored["recipe"]},
+        "training": training,
         "scores": _scores(files, path),
         "versions": files[0].provenance.versions,
         "decisions": stored["decisions"],
