@@ -265,12 +265,22 @@ class Network(Frozen):
         return f"{dimensions} U-Net of {self.width} to {self.stages[-1].features} features"
 
 
+class LossCode(Frozen):
+    """A loss that the user's factory makes, and what a trial showed of it."""
+
+    factory: Factory
+    is_planar: bool  # in 2.5D, it is given no slice axis
+    splits: bool = True  # its mean over the parts of a batch is its value on the whole
+    is_random: bool = False
+
+
 class Objective(Frozen):
-    type: LossType
+    type: Literal[LossType, "own"]
     activation: Activation
     batch_dice: bool
     weights: tuple[float, ...] | Literal["learned"]
     class_weights: tuple[float, ...] | None = None  # by class; the background weighs 1
+    own: LossCode | None = None
 
 
 class Recipe(Frozen):
@@ -329,7 +339,12 @@ class Plan(Frozen):
     @property
     def has_own_code(self) -> bool:
         """Whether a step runs code of the user's."""
-        return self.network.own_factory is not None
+        return self.network.own_factory is not None or self.loss.own is not None
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a step draws random numbers of its own, as dropout does."""
+        return self.network.is_random or (self.loss.own is not None and self.loss.own.is_random)
 
     @property
     def label_layers(self) -> int:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from segtrain import plan
 from segtrain.config import values
-from segtrain.config.factories import Options, Reference
+from segtrain.config.factories import Options, Reference, is_reference
 from segtrain.config.values import NUMBER, Auto, ByChannel, Count, IntensityWindow
 
 AskedModality = Literal[Auto, plan.Modality]
@@ -158,8 +158,12 @@ class ModelConfig(Section):
 class LossConfig(Section):
     """What training minimises."""
 
-    type: plan.LossType = "dice_ce"
-    """The loss. Those that add a term by voxel to the overlap, such as dice_ce, have two."""
+    type: plan.LossType | Reference = "dice_ce"
+    """One of segtrain's losses, or your own: package.module:factory or file.py:factory."""
+    options: Options = Field(default_factory=dict)
+    """The arguments of your own loss's factory."""
+    class_weights: values.ClassWeights | None = None
+    """How much each class counts, by its name. Any other, and the background, weighs 1."""
     activation: Literal[Auto, plan.Activation] = "auto"
     """Softmax, or sigmoid for one class and for classes that overlap."""
     batch_dice: Auto | bool = "auto"
@@ -168,6 +172,12 @@ class LossConfig(Section):
     """A number for each term of the loss, or `learned`."""
 
     def _conflicts(self) -> Conflicts:
+        if is_reference(self.type):
+            for key in ("class_weights", "batch_dice", "weights"):
+                if getattr(self, key) != LossConfig.model_fields[key].default:
+                    yield key, "is for segtrain's losses. Give this one's own in loss.options."
+        elif self.options:
+            yield "options", f"{self.type} takes none. They are for a loss of your own."
         weights, terms = self.weights, 2 if self.type in get_args(plan.TwoTermLoss) else 1
         if weights == "learned" and terms == 1:
             remedy = f"Use {' or '.join(get_args(plan.TwoTermLoss))}, or leave the weights out."

@@ -145,6 +145,12 @@ def _foreground(given: dict[str, tuple[int | str, ...]]) -> dict[str, tuple[int 
     return classes
 
 
+def _by_class_name(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"found {shown(value)}. Give them by class name, as in {{tumour: 3}}.")
+    return value
+
+
 def _by_column(value: Any) -> Any:
     return value if isinstance(value, Mapping) else {"id": value}
 
@@ -230,6 +236,7 @@ Classes = Annotated[
     BeforeValidator(_named_classes, Names | dict[str, Names]),
     AfterValidator(_foreground),
 ]
+ClassWeights = Annotated[dict[Text, Weight], BeforeValidator(_by_class_name)]
 ByChannel = Annotated[dict[Text, T], Field(min_length=1)]
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from isal.isal_zlib import crc32
 
+from segtrain.device import is_out_of_memory
 from segtrain.errors import InputError
 from segtrain.plan import Factory
 
@@ -72,6 +73,8 @@ def blaming(what: str, remedy: str) -> Iterator[None]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):  # Training has fallbacks for that.
+            raise
         cause = traceback.format_exception_only(error)[-1].strip()
         raise InputError(
             "\n".join([f"{what}:", *_own_line(error), f"  {cause}", remedy])

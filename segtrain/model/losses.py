@@ -10,6 +10,7 @@ a class that was not drawn in a sample gives no evidence there, for or against.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -92,18 +93,42 @@ def term_count(loss_type: LossType) -> int:
     return 2 if LOSSES[loss_type].by_voxel else 1
 
 
-class Loss(nn.Module):
+class SummedLoss(nn.Module, ABC):
+    """What the engine needs of a loss. Calling it on a batch's total sums gives its value."""
+
+    def __init__(self, spec: Objective, classes: int) -> None:
+        super().__init__()
+        self.spec, self.classes = spec, classes
+
+    @abstractmethod
+    def sums(self, logits: Tensor, labels: Tensor, known: Tensor | None = None) -> Tensor:
+        """A short vector that adds across samples."""
+
+    @abstractmethod
+    def label_sums(self, labels: Tensor, known: Tensor | None = None) -> Tensor:
+        """The sums that need no network. Without batch Dice, they fix the loss's derivative."""
+
+    def truth(self, labels: Tensor) -> Tensor:
+        """Labels (batch, *, voxel) as booleans (batch, class, voxel)."""
+        if self.spec.activation == "sigmoid":
+            return labels == 1
+        numbers = torch.arange(1, self.classes + 1, dtype=labels.dtype, device=labels.device)
+        return labels == numbers[:, None]
+
+
+class Loss(SummedLoss):
     """The weighted terms of one of `LOSSES`."""
 
     class_weights: Tensor | None
 
     def __init__(self, spec: Objective, classes: int) -> None:
-        super().__init__()
-        self.spec, self.classes, self._terms = spec, classes, LOSSES[spec.type]
+        super().__init__(spec, classes)
+        assert spec.type != "own"
+        self._terms, self._count = LOSSES[spec.type], term_count(spec.type)
         weights = torch.tensor(spec.class_weights).float() if spec.class_weights else None
         self.register_buffer("class_weights", weights, persistent=False)
         if spec.weights == "learned":
-            self.log_variances = nn.Parameter(torch.zeros(term_count(spec.type)))
+            self.log_variances = nn.Parameter(torch.zeros(self._count))
 
     def sums(self, logits: Tensor, labels: Tensor, known: Tensor | None = None) -> Tensor:
         """These samples' `Sums`, as a vector."""
@@ -118,7 +143,7 @@ class Loss(nn.Module):
             probabilities = log_probabilities[:, 1:].exp()
             cross_entropy = -log_probabilities.gather(1, labels.clamp(min=0).long())
             if known is not None:
-                undrawn = -_log_background(log_probabilities, known)
+                undrawn = -merged_background(log_probabilities, known)
                 cross_entropy = torch.where(labels == 0, undrawn, cross_entropy)
         else:
             probabilities = logits.sigmoid()
@@ -136,7 +161,6 @@ class Loss(nn.Module):
         return sums.vector()
 
     def label_sums(self, labels: Tensor, known: Tensor | None = None) -> Tensor:
-        """The sums that need no network. Without batch Dice, they fix the loss's derivative."""
         return self._counts(self._voxel_weights(labels.flatten(2), known), known).vector()
 
     def forward(self, totals: Tensor) -> Tensor:
@@ -155,14 +179,7 @@ class Loss(nn.Module):
         else:
             overlap_term = _ratio(sums.overlap[0], sums.samples)
         terms = torch.stack([overlap_term, _ratio(sums.by_voxel, sums.voxels)])
-        return terms[: term_count(self.spec.type)]
-
-    def truth(self, labels: Tensor) -> Tensor:
-        """Labels (batch, *, voxel) as booleans (batch, class, voxel)."""
-        if self.spec.activation == "sigmoid":
-            return labels == 1
-        numbers = torch.arange(1, self.classes + 1, dtype=labels.dtype, device=labels.device)
-        return labels == numbers[:, None]
+        return terms[: self._count]
 
     def _weights(self, known: Tensor | None) -> Tensor | None:
         """What each class counts for, (..., class). None if all count the same."""
@@ -211,7 +228,7 @@ class Loss(nn.Module):
         return loss
 
 
-def _log_background(log_probabilities: Tensor, known: Tensor) -> Tensor:
-    """A voxel that was left blank is background, or else of any class that was not drawn."""
+def merged_background(logits: Tensor, known: Tensor) -> Tensor:
+    """The logit of what a blank voxel may be: background, or any class that was not drawn."""
     ruled_out = functional.pad(torch.where(known, -math.inf, 0), (1, 0))
-    return (log_probabilities + ruled_out[..., None]).logsumexp(1, keepdim=True)
+    return (logits + ruled_out[..., None]).logsumexp(1, keepdim=True)

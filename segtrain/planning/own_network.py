@@ -27,10 +27,10 @@ def with_trusted_network(config: Config, trust_code: bool) -> Config:
     return config.model_copy(update={"model": model})
 
 
-def import_network(config: Config) -> None:
+def import_own_code(config: Config) -> None:
     """A mistyped name is refused before any scan is read."""
-    if is_reference(config.model.network):
-        load_factory(Factory(reference=config.model.network))
+    for reference in filter(is_reference, (config.model.network, config.loss.type)):
+        load_factory(Factory(reference=reference))
 
 
 def with_configs_code(spec: Network, config: Config, origin: Path, on_event: OnEvent) -> Network:

@@ -158,7 +158,7 @@ class _Planner:
             labelling=labelling,
             network=size.network,
             patch=size.patch,
-            loss=plan_loss(config, activation, size, reasons),
+            loss=plan_loss(config, labelling, activation, size, reasons, on_event),
             recipe=plan_recipe(config, self.fingerprint, size, steps, reasons, on_event),
             training_range=self.fingerprint.training_range,
             decisions=tuple(reasons.decisions),

@@ -1,16 +1,19 @@
 """The loss, the optimiser and the augmentation."""
 
 import math
+from typing import cast, get_args
 
 import numpy as np
 
-from segtrain.config import Config
-from segtrain.errors import InputError
+from segtrain.config import Config, LossConfig
+from segtrain.config.factories import is_reference
+from segtrain.errors import InputError, join_truncated
 from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.geometry import AXES, Axis
 from segtrain.model.losses import term_count
-from segtrain.plan import Labelling, Objective, Plan, Recipe
+from segtrain.plan import Activation, Labelling, LossType, Objective, Plan, Recipe
 from segtrain.planning.fingerprint import Fingerprint
+from segtrain.planning.own_loss import own_objective
 from segtrain.planning.reasons import BY_HAND, Reasons
 from segtrain.planning.sizing import Size
 
@@ -32,12 +35,15 @@ VALIDATION_SHARE = 0.02  # of the training time
 
 def plan_activation(
     config: Config, labelling: Labelling, reasons: Reasons, source: Plan | None = None
-) -> str:
+) -> Activation:
     if labelling.arrangement == "exclusive":
-        usual = ("softmax", "the classes exclude one another")
+        usual: tuple[Activation, str] = ("softmax", "the classes exclude one another")
         usual = ("sigmoid", "there is one class") if len(labelling.classes) == 1 else usual
         if source and source.labelling.names == labelling.names:
             usual = (source.loss.activation, "kept from train.init_from, whose outputs are reused")
+        for name in get_args(Activation):  # MONAI's losses say by an option which they apply.
+            if config.loss.options.get(name) is True:
+                usual = name, "loss.options has it"
         return reasons.choose("loss.activation", config.loss.activation, *usual)
     if config.loss.activation == "softmax":
         raise InputError(
@@ -48,12 +54,26 @@ def plan_activation(
     return reasons.choose("loss.activation", config.loss.activation, "sigmoid", reason)
 
 
-def plan_loss(config: Config, activation: str, size: Size, reasons: Reasons) -> Objective:
+def plan_loss(
+    config: Config,
+    labelling: Labelling,
+    activation: Activation,
+    size: Size,
+    reasons: Reasons,
+    on_event: OnEvent,
+) -> Objective:
+    if is_reference(config.loss.type):
+        is_planar = size.network.slices is not None
+        spec = own_objective(config.loss, activation, labelling, is_planar, on_event)
+        assert spec.own is not None
+        how = "is exact" if spec.own.splits else "would change its gradient"
+        reasons.record("loss.type", spec.own.factory.name, f"{BY_HAND}; splitting a batch {how}")
+        return spec
     is_partial = size.network.slices is not None or size.coverage < 0.25
     reason = "a patch shows most of a scan"
     if is_partial:
         reason = "a sample shows little of a scan, and often lacks a class"
-    equal = (1.0,) * term_count(config.loss.type)
+    equal = (1.0,) * term_count(cast(LossType, config.loss.type))
     return Objective.model_validate(
         {
             "type": config.loss.type,
@@ -62,8 +82,29 @@ def plan_loss(config: Config, activation: str, size: Size, reasons: Reasons) -> 
                 "loss.batch_dice", config.loss.batch_dice, is_partial, reason
             ),
             "weights": reasons.choose("loss.weights", config.loss.weights, equal, "equal"),
+            "class_weights": plan_class_weights(config.loss, labelling, reasons),
         }
     )
+
+
+def plan_class_weights(
+    config: LossConfig, labelling: Labelling, reasons: Reasons
+) -> tuple[float, ...] | None:
+    if not config.class_weights:
+        return None
+    weights = dict.fromkeys(labelling.names, 1.0)
+    by_lower = {name.casefold(): name for name in labelling.names}
+    for given, weight in config.class_weights.items():
+        if (name := given if given in weights else by_lower.get(given.casefold())) is None:
+            raise InputError(
+                f"loss.class_weights names {given!r}, which is no class. The classes are "
+                f"{join_truncated(labelling.names)}; the background always weighs 1."
+            )
+        weights[name] = weight
+    if not any(weights.values()):
+        raise InputError("loss.class_weights is 0 for every class. Raise at least one.")
+    reasons.record("loss.class_weights", [f"{n}={w:g}" for n, w in weights.items()], BY_HAND)
+    return tuple(weights.values())
 
 
 def plan_recipe(

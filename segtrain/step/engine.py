@@ -15,8 +15,8 @@ from torch import Tensor
 
 from segtrain.device import Device
 from segtrain.device.randomness import seeded
-from segtrain.model.losses import Loss
 from segtrain.model.network import SegmentationNetwork
+from segtrain.model.own_loss import build_loss
 from segtrain.patches.batches import Batch
 from segtrain.plan import Plan
 from segtrain.step.distributed import Ranks
@@ -61,7 +61,7 @@ class Engine:
     ) -> None:
         self.plan, self.network, self.device, self.ranks = plan, network, device, ranks
         self.execution, self.path = execution, path
-        self.loss = Loss(plan.loss, len(plan.labelling.classes))
+        self.loss = build_loss(plan.loss, len(plan.labelling.classes))
         device.place(self.loss)
         self.loss_scale = LossScale(device.handle, execution.precision == "fp16")
         self._lay_out(path)
@@ -88,7 +88,8 @@ class Engine:
         self._loss_sums: Callable[[Tensor, Tensor, Tensor | None], Tensor] = self.loss.sums
         if path.compiled:
             self._forward = torch.compile(self.network, dynamic=False)
-            self._loss_sums = torch.compile(self.loss.sums, dynamic=False)
+            if not self.plan.loss.own:
+                self._loss_sums = torch.compile(self.loss.sums, dynamic=False)
 
     def _lay_out(self, path: StepPath) -> None:
         self.network.place(self.device, channels_last=path.fused)
@@ -237,13 +238,13 @@ class Engine:
 
     def drawing(self, step: int, part: int) -> AbstractContextManager[None]:
         """Inside, dropout draws the same whenever this part of this step's batch goes through."""
-        if not self.plan.network.is_random:
+        if not self.plan.is_random:
             return nullcontext()
         return seeded(self.device.handle, self.plan.seed, step, self.ranks.rank, part)
 
     def _sums(self, part: Batch, number: int) -> Tensor:
-        with self._offloading():
-            with self.device.autocast(self.execution.precision), self.drawing(self._step, number):
+        with self._offloading(), self.drawing(self._step, number):
+            with self.device.autocast(self.execution.precision):
                 logits = self._forward(part.images)
             return self._loss_sums(logits, part.labels, part.known)
 

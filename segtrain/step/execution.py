@@ -18,14 +18,21 @@ class Execution(Frozen):
     offload_activations: bool = False
 
     def warn_if_split(self, plan: Plan, ranks: int, on_event: OnEvent) -> None:
-        if plan.network.norm == "batch" and (
-            ranks > 1 or self.micro_batch < plan.recipe.batch_size
-        ):
+        is_split = ranks > 1 or self.micro_batch < plan.recipe.batch_size
+        if is_split and plan.network.norm == "batch":
             found = "BatchNorm sees only part of the batch at a time, which changes the gradient."
             remedy = (
                 "an instance or group norm" if plan.network.external else "model.norm: instance"
             )
             on_event(WarningEvent(f"{found} With {remedy}, splitting changes nothing."))
+        if is_split and (own := plan.loss.own) and not own.splits:
+            on_event(
+                WarningEvent(
+                    f"The loss {own.factory.name} cannot be split exactly into micro-batches or "
+                    "among ranks. It is averaged over the parts of each batch, which changes the "
+                    "gradient. A loss that is a mean over samples splits exactly."
+                )
+            )
 
     def __str__(self) -> str:
         parts = [self.precision, f"{self.micro_batch} at a time"]
@@ -64,8 +71,8 @@ def allowed_executions(
         savings = [(engine.checkpoint_activations, offload) for _, offload in savings]
     if engine.offload_activations != "auto":
         savings = [(checkpoint, engine.offload_activations) for checkpoint, _ in savings]
-    if plan.network.norm == "batch":
-        # Splitting the batch changes BatchNorm's statistics, so it is the last resort.
+    if plan.network.norm == "batch" or (plan.loss.own and not plan.loss.own.splits):
+        # Splitting the batch changes the gradient, so it is the last resort.
         options = [(sizes[0], s) for s in savings] + [(size, savings[-1]) for size in sizes]
     else:
         options = [(size, savings[0]) for size in sizes] + [(sizes[-1], s) for s in savings]

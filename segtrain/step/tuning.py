@@ -92,8 +92,10 @@ class Tuner:
         """What a path can have here, and what this much training would repay."""
         engine, device = self.engine, self.engine.device
         network, norm = engine.plan.network, engine.plan.network.norm
-        if network.is_random:
-            self.on_event(Note("Steps are plain, since other paths would draw other dropout."))
+        if engine.plan.is_random:
+            self.on_event(
+                Note("Steps are plain, since other paths would draw other random numbers.")
+            )
             return ()
         is_repaid = {part: seconds >= least for part, least in REPAID_AFTER_SECONDS.items()}
         has_triton = device.no_triton_reason is None
@@ -101,6 +103,8 @@ class Tuner:
             self.on_event(Note(f"Norms are not fused: {device.no_triton_reason}."))
         # Ranks meet on the host in mid-step, and offloading waits for each copy.
         never_waits = engine.ranks.count == 1 and not engine.execution.offload_activations
+        # A user's loss may read values or count its calls, and a graph would replay the first.
+        never_waits &= engine.plan.loss.own is None
         keeps_layout = (norm == "instance" and has_triton) or (
             norm == "batch" and not device.is_cpu and not network.own_factory
         )

@@ -19,6 +19,7 @@ from segtrain.model.network import SegmentationNetwork
 from segtrain.model.trust import keep_code
 from segtrain.plan import Plan, format_axes
 from segtrain.planning.memory_fit import MemoryFit, fit_to_memory, memory_setting
+from segtrain.planning.own_loss import with_configs_loss
 from segtrain.planning.own_network import with_configs_code
 from segtrain.planning.planner import make_plan
 from segtrain.planning.transfer import read_source, reuse_weights
@@ -111,6 +112,7 @@ def prepare(
     else:
         plan = make_plan(config, stats, device, on_event, source, ranks)
     plan = plan.replace(network=with_configs_code(plan.network, config, run.plan, on_event))
+    plan = with_configs_loss(plan, config.loss, on_event)
     earlier = None
     if saved and saved.setting == memory_setting(config.engine, device, ranks):
         earlier = saved.execution
@@ -127,8 +129,9 @@ def prepare(
     if not saved:
         run.write_plan(plan)
     if not state.is_finished:
-        if factory:  # Its file may have moved or changed.
+        if factory:
             keep_code(factory, run.folder)
+        if plan.has_own_code:  # Its file may have moved or changed.
             run.write_plan(plan)
         # Left from a smaller budget, these would pass for the result of this one.
         run.metrics.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from segtrain.config import Config
+from segtrain.config.factories import is_reference
 from segtrain.dataset.case_stats import measure_case
 from segtrain.dataset.classes import declared_classes, default_name, regions_of
 from segtrain.dataset.dataset_stats import (
@@ -25,7 +26,7 @@ from segtrain.discovery.finder import find_cases
 from segtrain.errors import Finding, InputError
 from segtrain.evaluation.figures import ContactSheets, cut_views
 from segtrain.evaluation.figures.pages import SHEET_NAME
-from segtrain.events import OnEvent
+from segtrain.events import Event, OnEvent, WarningEvent
 from segtrain.files import check_folder
 from segtrain.io.marks import Origin, is_own, origin_of_folders, write_mark
 from segtrain.io.replacing import in_the_way, kept, numbered
@@ -82,7 +83,8 @@ def check(config: Config, on_event: OnEvent, trust_code: bool = False) -> CheckR
     paths = sheets.close()
     for path in paths:
         write_mark(path, "check", origin)
-    findings = [*checked.findings, *_check_network(config, checked, trust_code)]
+    tried = [*_check_network(config, checked, trust_code), *_check_loss(config, checked)]
+    findings = [*checked.findings, *dict.fromkeys(tried)]
     return CheckResult(findings, _summary(checked), paths)
 
 
@@ -91,16 +93,36 @@ def _check_network(config: Config, stats: DatasetStats, trust_code: bool) -> lis
     if config.model.network == "unet" and not config.train.init_from:
         return []
     # These import MONAI, which takes seconds.
-    from segtrain.planning.own_network import import_network, with_trusted_network
+    from segtrain.planning.own_network import import_own_code, with_trusted_network
     from segtrain.planning.planner import try_network
 
     try:
-        import_network(with_trusted_network(config, trust_code))
+        import_own_code(with_trusted_network(config, trust_code))
         if not (config.train.init_from or any(f.severity == "error" for f in stats.findings)):
             try_network(config, stats)
     except InputError as error:
         return [Finding("error", str(error))]
     return []
+
+
+def _check_loss(config: Config, stats: DatasetStats) -> list[Finding]:
+    """Match the classes' weights to them, and try a loss of the user's own."""
+    loss, labelling, events = config.loss, stats.labelling, list[Event]()
+    if not labelling.classes or not (loss.class_weights or is_reference(loss.type)):
+        return []
+    from segtrain.planning.own_loss import own_objective
+    from segtrain.planning.reasons import Reasons
+    from segtrain.planning.recipe import plan_activation, plan_class_weights
+
+    try:
+        plan_class_weights(loss, labelling, Reasons())
+        if is_reference(loss.type):
+            activation = plan_activation(config, labelling, Reasons())
+            is_planar = config.model.type == "unet2.5d"
+            own_objective(loss, activation, labelling, is_planar, events.append)
+    except InputError as error:
+        return [Finding("error", str(error))]
+    return [Finding("warning", each.message) for each in events if isinstance(each, WarningEvent)]
 
 
 def _sheets_folder(config: Config, origin: Origin, on_event: OnEvent) -> Path:

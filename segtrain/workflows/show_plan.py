@@ -11,7 +11,7 @@ from segtrain.events import OnEvent, announce
 from segtrain.inference.placement import window_bytes
 from segtrain.plan import Plan
 from segtrain.planning.memory_fit import MemoryFit, fit_to_memory
-from segtrain.planning.own_network import import_network, with_trusted_network
+from segtrain.planning.own_network import import_own_code, with_trusted_network
 from segtrain.planning.planner import make_plan
 from segtrain.planning.transfer import read_source
 
@@ -42,7 +42,7 @@ class PlanReport:
 
 def plan(config: Config, on_event: OnEvent, trust_code: bool = False) -> PlanReport:
     config = with_trusted_network(config, trust_code)
-    import_network(config)
+    import_own_code(config)
     device = find_device(config.engine.device, config.engine.memory, on_event, may_be_absent=True)
     source, dataset = read_source(config, on_event), find_cases(config.data)
     dataset_stats = measure_dataset(

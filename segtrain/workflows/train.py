@@ -10,7 +10,7 @@ from segtrain.device import find_device
 from segtrain.discovery.finder import find_cases
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningLog, ignore_event, log_event
-from segtrain.planning.own_network import import_network, with_trusted_network
+from segtrain.planning.own_network import import_own_code, with_trusted_network
 from segtrain.runs.folder import Run
 from segtrain.step.distributed import is_leader, join_ranks
 from segtrain.training.cross_validation import cross_validate
@@ -37,7 +37,7 @@ def train(
     if config.engine.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise InputError("engine.tensorboard is on, but it is missing: pip install tensorboard")
     config = with_trusted_network(config, trust_code)
-    import_network(config)
+    import_own_code(config)
     device = find_device(config.engine.device, config.engine.memory, log)
     dataset = find_cases(config.data)
     run = Run(config.output / config.name)

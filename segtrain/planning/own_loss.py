@@ -1,0 +1,158 @@
+"""Tries a loss of the user's own on a small batch, to refuse it or to say what it cannot do."""
+
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from segtrain.config import LossConfig
+from segtrain.device.randomness import RandomState, seeded
+from segtrain.errors import InputError, join_truncated
+from segtrain.events import OnEvent, WarningEvent
+from segtrain.model.factories import blaming, file_checksum
+from segtrain.model.losses import IGNORED
+from segtrain.model.own_loss import OwnLoss
+from segtrain.plan import Activation, Factory, Labelling, LossCode, Objective, Plan
+
+SAMPLES, SIDE = 4, 16
+SPLIT_TOLERANCE = 1e-4
+# Logits of this size give probabilities within `SATURATED` of 0 and 1, and larger ones the same.
+CONFIDENT, SATURATED = 20.0, 1e-3
+CPU = torch.device("cpu")
+
+
+def own_objective(
+    config: LossConfig, activation: Activation, labelling: Labelling, is_planar: bool, log: OnEvent
+) -> Objective:
+    """The loss that the config names, with what a trial showed of it."""
+    own = LossCode(factory=_named_by(config), is_planar=is_planar)
+    spec = Objective(type="own", activation=activation, batch_dice=False, weights=(1,), own=own)
+    with seeded(CPU, 0), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        trial = _Trial(spec, labelling)
+        before = RandomState(CPU)
+        gradient = trial.gradient(SAMPLES)
+        own = own.replace(is_random=before.has_moved(), splits=trial.splits(gradient))
+        doubts = [*trial.doubts(), *_what_is_hidden(labelling)]
+    doubts += [f"warns: {each.message}" for each in caught if each.category is UserWarning]
+    for doubt in dict.fromkeys(doubts):
+        log(WarningEvent(f"The loss {own.factory.name} {doubt}"))
+    return spec.replace(own=own)
+
+
+def with_configs_loss(plan: Plan, config: LossConfig, on_event: OnEvent) -> Plan:
+    """A stored plan, with its loss made by what the config names. A plan alone runs no code."""
+    if (own := plan.loss.own) is None:
+        return plan
+    factory = _named_by(config)
+    if factory.checksum == own.factory.checksum:
+        return plan.replace(loss=plan.loss.replace(own=own.replace(factory=factory)))
+    found = f"{factory.file} has changed since this run began"
+    on_event(WarningEvent(f"{found}. Training goes on with the loss as it is now."))
+    tried = own_objective(config, plan.loss.activation, plan.labelling, own.is_planar, on_event)
+    return plan.replace(loss=tried)
+
+
+def _named_by(config: LossConfig) -> Factory:
+    factory = Factory(reference=config.type, options=config.options)
+    return factory.replace(checksum=file_checksum(factory))
+
+
+class _Trial:
+    """Samples that differ in how much of them is foreground, as a real batch's do."""
+
+    def __init__(self, spec: Objective, labelling: Labelling) -> None:
+        assert spec.own is not None
+        classes, self.name = len(labelling.classes), spec.own.factory.name
+        self.is_softmax = spec.activation == "softmax"
+        self.outputs = ("the background",) * self.is_softmax + labelling.names
+        shape = (1 if spec.own.is_planar else SIDE, SIDE, SIDE)
+        self.logits = torch.randn(SAMPLES, len(self.outputs), *shape)
+        share = torch.linspace(0.1, 0.7, SAMPLES).view(-1, 1, 1, 1, 1)
+        numbers = torch.randint(1, classes + 1, (SAMPLES, 1, *shape))
+        self.labels = numbers * (torch.rand(numbers.shape) < share)
+        if not self.is_softmax:
+            self.labels = torch.cat([self.labels == n + 1 for n in range(classes)], 1).long()
+        self.loss = OwnLoss(spec, classes)
+        self._refuse_not_finite(labelling)
+
+    def gradient(
+        self, micro_batch: int, labels: Tensor | None = None, known: Tensor | None = None
+    ) -> Tensor:
+        """By the logits, as the engine would find it."""
+        logits, labels = (
+            self.logits.clone().requires_grad_(),
+            self.labels if labels is None else labels,
+        )
+        parts = zip(logits.split(micro_batch), labels.split(micro_batch), strict=True)
+        value = self.loss(torch.stack([self.loss.sums(*part, known) for part in parts]).sum(0))
+        gradient = None
+        if value.requires_grad:
+            with blaming(f"the loss {self.name} failed in its backward pass", "Mend it."):
+                (gradient,) = torch.autograd.grad(value, logits, allow_unused=True)
+        if gradient is None or (labels is self.labels and not gradient.any()):
+            raise InputError(
+                f"the loss {self.name} has no gradient, so nothing would be learned. Compute it "
+                "from the logits in torch, with no argmax, threshold, detach or NumPy."
+            )
+        return gradient if value.isfinite() else gradient * torch.nan
+
+    def splits(self, whole: Tensor) -> bool:
+        errors = ((self.gradient(size) - whole).norm() / whole.norm() for size in (1, SAMPLES - 1))
+        return all(error < SPLIT_TOLERANCE for error in errors)
+
+    def doubts(self) -> Iterator[str]:
+        """What suggests that it takes the logits for something else than prediction will."""
+        activation = self.loss.spec.activation
+        remedy = (
+            f"Prediction applies {activation}. For MONAI's, set loss.options.{activation}: true."
+        )
+        logits, target = self.loss.arguments(self.logits, self.labels, None)
+        right = CONFIDENT * (2 * target - 1)
+        with torch.no_grad():
+            given = (logits, logits + 1, right, 2 * right)
+            usual, shifted, best, surer = (float(self.loss.value(each, target)) for each in given)
+        if not abs(best - surer) < SATURATED * max(1, abs(usual)):
+            yield f"seems to take the logits for probabilities. {remedy}"
+        elif best >= usual:
+            yield "is no lower for a right mask than for noise. Training makes it as low as it can."
+        elif not self.is_softmax and abs(usual - shifted) < SPLIT_TOLERANCE * abs(usual - best):
+            yield f"seems to apply softmax. {remedy}"
+        moved = self.gradient(SAMPLES).transpose(0, 1).flatten(1).any(1).tolist()
+        if idle := [name for name, moves in zip(self.outputs, moved, strict=True) if not moves]:
+            first = "the background" if self.is_softmax else "a class, not the background"
+            yield (
+                f"teaches nothing of {join_truncated(idle)}. With {activation}, the first channel "
+                f"is {first}."
+            )
+
+    def _refuse_not_finite(self, labelling: Labelling) -> None:
+        """On each kind of batch that training will bring."""
+        blank = torch.zeros_like(self.labels)
+        batches: dict[str, tuple[Tensor, Tensor | None]] = {"ordinary patches": (self.labels, None)}
+        batches["patches with no class in them"] = blank, None
+        if labelling.ignore is not None:
+            batches["patches that data.ignore covers"] = blank + IGNORED, None
+        if labelling.missing == "unknown":
+            known = torch.arange(self.loss.classes).expand(SAMPLES, -1) == 0
+            batches["patches with unknown classes"] = blank, known
+        for kind, (labels, drawn) in batches.items():
+            if not self.gradient(SAMPLES, labels, drawn).isfinite().all():
+                raise InputError(
+                    f"the loss {self.name}, or its gradient, is not finite on {kind}. Look for a "
+                    "division by zero or a logarithm of it, and add a small constant there."
+                )
+
+
+def _what_is_hidden(labelling: Labelling) -> Iterator[str]:
+    if labelling.ignore is not None:
+        yield (
+            "cannot honour an ignore label exactly. It is shown those voxels as background that is "
+            "predicted perfectly: they get no gradient, but count in its means and have edges."
+        )
+    if labelling.missing == "unknown":
+        yield (
+            "cannot leave unknown classes out exactly. It is shown them as absent and predicted "
+            "so: they teach nothing, but count in its means."
+        )
