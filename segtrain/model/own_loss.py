@@ -11,7 +11,7 @@ from segtrain.model.factories import blaming, load_factory
 from segtrain.model.losses import IGNORED, Loss, SummedLoss, merged_background
 from segtrain.plan import Factory, Objective
 
-CERTAIN = 50.0  # a logit whose probability is 1, as far as fp32 can tell
+CERTAIN = 30.0  # a logit whose probability is 1, as far as fp32 can tell
 
 
 def build_loss(spec: Objective, classes: int) -> SummedLoss:
@@ -56,10 +56,13 @@ class OwnLoss(SummedLoss):
         labels = labels.flatten(2)
         target, is_ignored = self.truth(labels), labels[:, :1] == IGNORED
         is_hidden = is_ignored if known is None else is_ignored | ~known[..., None]
-        shown = logits[:, -self.classes :].masked_fill(is_hidden, -CERTAIN)
-        if self.spec.activation == "softmax":
+        if self.spec.activation == "sigmoid":
+            shown = logits.masked_fill(is_hidden, -CERTAIN)
+        else:
             background = logits[:, :1] if known is None else merged_background(logits, known)
-            shown = torch.cat([background.masked_fill(is_ignored, CERTAIN), shown], 1)
+            background = background.masked_fill(is_ignored, CERTAIN)
+            classes = torch.where(is_hidden, background - 2 * CERTAIN, logits[:, 1:])
+            shown = torch.cat([background, classes], 1)
             target = torch.cat([labels <= 0, target], 1)
         return shown.view(shape), target.float().view(shape)
 

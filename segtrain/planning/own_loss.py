@@ -12,13 +12,11 @@ from segtrain.errors import InputError, join_truncated
 from segtrain.events import OnEvent, WarningEvent
 from segtrain.model.factories import blaming, file_checksum
 from segtrain.model.losses import IGNORED
-from segtrain.model.own_loss import OwnLoss
+from segtrain.model.own_loss import CERTAIN, OwnLoss
 from segtrain.plan import Activation, Factory, Labelling, LossCode, Objective, Plan
 
 SAMPLES, SIDE = 4, 16
-SPLIT_TOLERANCE = 1e-4
-# Logits of this size give probabilities within `SATURATED` of 0 and 1, and larger ones the same.
-CONFIDENT, SATURATED = 20.0, 1e-3
+TOLERANCE = 1e-4
 CPU = torch.device("cpu")
 
 
@@ -100,7 +98,7 @@ class _Trial:
 
     def splits(self, whole: Tensor) -> bool:
         errors = ((self.gradient(size) - whole).norm() / whole.norm() for size in (1, SAMPLES - 1))
-        return all(error < SPLIT_TOLERANCE for error in errors)
+        return all(error < TOLERANCE for error in errors)
 
     def doubts(self) -> Iterator[str]:
         """What suggests that it takes the logits for something else than prediction will."""
@@ -109,15 +107,16 @@ class _Trial:
             f"Prediction applies {activation}. For MONAI's, set loss.options.{activation}: true."
         )
         logits, target = self.loss.arguments(self.logits, self.labels, None)
-        right = CONFIDENT * (2 * target - 1)
+        right = 2 * target - 1
         with torch.no_grad():
-            given = (logits, logits + 1, right, 2 * right)
-            usual, shifted, best, surer = (float(self.loss.value(each, target)) for each in given)
-        if not abs(best - surer) < SATURATED * max(1, abs(usual)):
+            given = (logits, logits + 1, 3 * right, *(n * CERTAIN * right for n in (1, 2, 3)))
+            usual, shifted, best, *sure = (float(self.loss.value(each, target)) for each in given)
+        # With probabilities of 0 and 1, larger logits change it in a straight line, if at all.
+        if not abs(sure[0] - 2 * sure[1] + sure[2]) < TOLERANCE * max(1, abs(usual)):
             yield f"seems to take the logits for probabilities. {remedy}"
         elif best >= usual:
             yield "is no lower for a right mask than for noise. Training makes it as low as it can."
-        elif not self.is_softmax and abs(usual - shifted) < SPLIT_TOLERANCE * abs(usual - best):
+        elif not self.is_softmax and abs(usual - shifted) < TOLERANCE * abs(usual - best):
             yield f"seems to apply softmax. {remedy}"
         moved = self.gradient(SAMPLES).transpose(0, 1).flatten(1).any(1).tolist()
         if idle := [name for name, moves in zip(self.outputs, moved, strict=True) if not moves]:

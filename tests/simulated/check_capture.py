@@ -175,6 +175,17 @@ def test_running_out_in_a_capture_gives_up_the_graph_and_then_a_fallback():
     assert relative_error(weights_of(tight) - start, weights_of(roomy) - start) < 1e-4
 
 
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_a_graph_follows_the_classes_that_each_batch_has_drawn(activation):
+    plan = tiny_plan(activation=activation, missing="unknown", class_weights=(1, 3), features=(4,))
+    plain, captured = (
+        engine_for(plan, device=DEVICE, path=StepPath(captured=on)) for on in (False, True)
+    )
+    batch = random_batch(plan, device=DEVICE)
+    for rows in (slice(0, 2), slice(2, 4)):
+        assert captured.step(batch[rows], 0.01) == plain.step(batch[rows], 0.01)
+
+
 def test_a_step_that_cannot_be_captured_goes_on_without():
     plan, events = tiny_plan(), Events()
     engine = engine_for(plan, device=DEVICE, path=CAPTURED)

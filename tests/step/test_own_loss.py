@@ -47,12 +47,13 @@ def written(folder, expression):
 
 @pytest.mark.parametrize("slices", [None, 3])
 def test_micro_batches_of_monais_loss_give_the_gradient_of_calling_it_directly(slices):
-    plan, _, warnings = planned(DICE_CE, SOFTMAX, slices=slices)
+    smoothing = "loss.options.label_smoothing=0.1"
+    plan, _, warnings = planned(DICE_CE, SOFTMAX, smoothing, slices=slices)
     assert (plan.loss.own.splits, warnings) == (True, [])
     batch, direct, ours = random_batch(plan), engine_for(plan), engine_for(plan, micro_batch=3)
     batch.labels.clamp_(min=0)
     target = functional.one_hot(batch.labels[:, 0].long()).movedim(-1, 1).float()
-    expected = DiceCELoss(softmax=True)(direct.network(batch.images), target)
+    expected = DiceCELoss(softmax=True, label_smoothing=0.1)(direct.network(batch.images), target)
     expected.backward()
     assert float(ours.compute_gradients(batch)) == pytest.approx(expected.item(), rel=1e-5)
     assert relative_error(gradient_of(ours), gradient_of(direct)) < 1e-4
