@@ -160,7 +160,7 @@ class LossConfig(Section):
 
     type: plan.LossType | Reference = "dice_ce"
     """One of segtrain's losses, or your own: package.module:factory or file.py:factory."""
-    options: Options = Field(default_factory=dict)
+    options: Options = Field(default={})
     """The arguments of your own loss's factory."""
     class_weights: values.ClassWeights | None = None
     """How much each class counts, by its name. Any other, and the background, weighs 1."""
