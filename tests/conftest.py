@@ -2,6 +2,7 @@ import os
 import shutil
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -34,6 +35,7 @@ def site_run(tmp_path_factory):
     """A finished run of two classes, beside its data. Tests that write to it must copy it.
 
     It trains on c0 to c2. The held-out c3 and c4 also show a stray speck that looks like the organ.
+    Two patients count as evidence here, so that its model removes the organ's strays.
     """
     from tests.workflows import sites
 
@@ -41,7 +43,8 @@ def site_run(tmp_path_factory):
     for seed in (3, 4):
         sites.write_case(root, f"c{seed}", *sites.with_a_stray(seed))
     (root / "cases.csv").write_text("id,split\nc0,train\nc1,train\nc2,train\nc3,val\nc4,val\n")
-    return sites.trained(root, f"data.table={root / 'cases.csv'}", sites.CLASSES).run
+    with mock.patch("segtrain.validation.stray_components.SIGNIFICANCE", 0.25):
+        return sites.trained(root, f"data.table={root / 'cases.csv'}", sites.CLASSES).run
 
 
 @pytest.fixture

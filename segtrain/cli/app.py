@@ -78,7 +78,9 @@ def train(
 
 @app.command()
 def validate(
-    run: RunArgument = None,
+    runs: Annotated[
+        list[Path] | None, Argument(metavar="[RUN]...", help=f"{RUN_HELP} Several are combined.")
+    ] = None,
     data: Annotated[str | None, Option(help="A config or folder to score instead.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The results' folder.")] = None,
     predictions: Annotated[Path | None, Option(help="Score this folder's masks instead.")] = None,
@@ -86,6 +88,7 @@ def validate(
         str | None, Option(metavar="COLUMN", help="Also score each of this column's values apart.")
     ] = None,
     tolerance: Annotated[float, Option(metavar="MM", help="Of surface Dice.")] = 2.0,
+    postprocess: PostprocessOption = "auto",
     preview: Preview = False,
     device: DeviceOption = "auto",
     precision: PrecisionOption = "auto",
@@ -94,7 +97,7 @@ def validate(
     as_json: AsJson = False,
 ) -> None:
     """Score whole scans: the run's held-out cases, or other data."""
-    if run and run.suffix.lower() in (".yaml", ".yml"):
+    if run := next((run for run in runs or () if run.suffix.lower() in (".yaml", ".yml")), None):
         raise InputError(
             f"{run} is a config, and RUN is a run folder or a model file. Leave it out to take "
             f"the newest run, or score its data with --data {run}."
@@ -103,12 +106,13 @@ def validate(
 
     with displaying() as display:
         result = validate(
-            run,
+            runs,
             data,
             output,
             predictions=predictions,
             by=by,
             tolerance=tolerance,
+            postprocess=postprocess,
             preview=preview,
             device=device,
             precision=precision,

@@ -1,7 +1,5 @@
 """Scores over many cases: means with bootstrap intervals, and the files that hold them."""
 
-import csv
-import io
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -15,7 +13,7 @@ from segtrain.evaluation.agreement import Agreement, volume_agreement
 from segtrain.evaluation.lesions import Lesions
 from segtrain.evaluation.metrics import CaseScore, ClassScore, Outcome
 from segtrain.evaluation.surfaces import SURFACE_TOLERANCE_MM
-from segtrain.files import write_text
+from segtrain.files import write_table, write_text
 
 FORMAT_VERSION = 1
 RESAMPLES = 2000
@@ -26,7 +24,6 @@ OUTCOMES = tuple(outcome for outcome in get_args(Outcome) if outcome != "unknown
 # A class comes in several pieces if its references average this many. One organ in fifty may have
 # a loose voxel, which does not make it a scatter of lesions.
 SEVERAL_PIECES = 1.1
-FORMULA_STARTS = ("=", "+", "-", "@")
 
 Floats = NDArray[np.float64]
 
@@ -223,7 +220,7 @@ def _estimate(mean: Floats, resampled: Floats, count_by_group: Floats) -> Estima
 
 def write_results(folder: Path, summary: Summary, extra: Mapping[str, Any] = {}) -> Any:
     """Write cases.csv, then metrics.json with the keys of `extra` added, and return the latter."""
-    write_text(folder / "cases.csv", _cases_csv(summary))
+    _write_cases(folder / "cases.csv", summary)
     content = {"format_version": FORMAT_VERSION, **extra, **summary.to_json()}
     write_text(
         folder / "metrics.json", text := json.dumps(content, indent=2, allow_nan=False) + "\n"
@@ -231,24 +228,14 @@ def write_results(folder: Path, summary: Summary, extra: Mapping[str, Any] = {})
     return json.loads(text)
 
 
-def _cases_csv(summary: Summary) -> str:
-    text = io.StringIO()
-    table = csv.writer(text)
+def _write_cases(path: Path, summary: Summary) -> None:
     lesions = [f"lesions_{name}" for name in Lesions().to_json()]
-    header = ["case", "group", "class", "outcome", *METRICS, *lesions]
-    table.writerow([*header, "by"] if summary.by else header)
+    header, rows = ["case", "group", "class", "outcome", *METRICS, *lesions], []
     for case in summary.cases:
-        by = [_as_text(summary.by.values[case.case])] if summary.by else []
+        by = [summary.by.values[case.case]] if summary.by else []
         for name, score in zip(summary.classes, case.classes, strict=True):
             if score.outcome != "unknown":
-                names = map(_as_text, (case.case, case.group, name))
                 values = (getattr(score, metric) for metric in METRICS)
                 counts = score.lesions.to_json().values()
-                table.writerow([*names, score.outcome, *values, *counts, *by])
-    # A file name need not be valid Unicode. metrics.json keeps such a name exactly.
-    return text.getvalue().encode(errors="replace").decode()
-
-
-def _as_text(name: str) -> str:
-    """`name`, marked so that a spreadsheet does not run it as a formula."""
-    return f"'{name}" if name.lstrip().startswith(FORMULA_STARTS) else name
+                rows.append([case.case, case.group, name, score.outcome, *values, *counts, *by])
+    write_table(path, [*header, "by"] if summary.by else header, rows)

@@ -1,8 +1,7 @@
-"""Removing stray components from a mask, and choosing the classes where that helps."""
+"""Removing stray components from a mask."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import get_args
 
 import numpy as np
@@ -12,10 +11,6 @@ from segtrain.errors import InputError
 from segtrain.geometry import Array, Grid, Orientation
 from segtrain.labels import LabelMap, code_boxes, count_codes, enclosing, look_up
 from segtrain.plan import Plan, Postprocess
-
-# Smaller changes of Dice, in the mean and in any one case, are taken as noise.
-GAIN_DICE = 1e-4
-HARM_DICE = 0.01
 
 
 def classes_to_filter(
@@ -52,20 +47,6 @@ def keep_largest(labels: LabelMap, classes: Collection[int]) -> LabelMap:
         codes = codes.astype(np.promote_types(codes.dtype, new_code.dtype), copy=False)
         codes[box][strays] = new_code[old_codes]
     return replace(labels, codes=codes, members=members)
-
-
-def classes_that_gain(
-    before: Sequence[Sequence[float | None]], after: Sequence[Sequence[float | None]]
-) -> tuple[int, ...]:
-    """The classes whose mean Dice rises with no case clearly harmed. Both are (case, class)."""
-    by_class = zip(zip(*before, strict=True), zip(*after, strict=True), strict=True)
-    return tuple(index for index, (old, new) in enumerate(by_class) if _gains(old, new))
-
-
-def _gains(before: Sequence[float | None], after: Sequence[float | None]) -> bool:
-    pairs = zip(before, after, strict=True)
-    changes = [new - old for old, new in pairs if old is not None and new is not None]
-    return bool(changes) and fmean(changes) > GAIN_DICE and min(changes) >= -HARM_DICE
 
 
 def _nested_in(members: NDArray[np.bool_], outer: int) -> NDArray[np.bool_]:

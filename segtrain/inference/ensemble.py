@@ -115,9 +115,9 @@ def _subsets(axes: list[int]) -> list[tuple[int, ...]]:
     return [s for size in range(len(axes) + 1) for s in itertools.combinations(axes, size)]
 
 
-def group_models(models: Sequence[Model]) -> list[EnsembleGroup]:
-    for other in models[1:]:
-        ours, theirs = _what_must_agree(models[0].plan), _what_must_agree(other.plan)
+def refuse_unlike_plans(plans: Sequence[Plan]) -> None:
+    for other in plans[1:]:
+        ours, theirs = _what_must_agree(plans[0]), _what_must_agree(other)
         if differences := [
             f"{k} ({ours[k]} and {theirs[k]})" for k in ours if ours[k] != theirs[k]
         ]:
@@ -125,6 +125,10 @@ def group_models(models: Sequence[Model]) -> list[EnsembleGroup]:
                 f"these models cannot be combined: they differ in {'; '.join(differences)}. "
                 "Predict with each on its own, or train them with the same settings."
             )
+
+
+def group_models(models: Sequence[Model]) -> list[EnsembleGroup]:
+    refuse_unlike_plans([model.plan for model in models])
     groups: dict[object, list[Model]] = {}
     for model in models:
         plan = model.plan

@@ -32,9 +32,13 @@ from segtrain.units import parse_bytes
 Runs = str | Path | Sequence[str | Path] | None
 
 
-def read_model_files(runs: Runs, on_event: OnEvent) -> list[ModelFile]:
+def find_runs(runs: Runs, on_event: OnEvent) -> list[Path]:
     given: Sequence[str | Path | None] = [runs] if isinstance(runs, (str, Path)) else runs or [None]
-    paths = (path for run in given for path in model_files(find_run(run, on_event), on_event))
+    return [find_run(run, on_event) for run in given]
+
+
+def read_model_files(runs: Runs, on_event: OnEvent) -> list[ModelFile]:
+    paths = (path for run in find_runs(runs, on_event) for path in model_files(run, on_event))
     files = list(map(read_model_file, paths))
     for file in files:
         if state := file.unfinished:

@@ -19,7 +19,7 @@ from segtrain.validation.scoring import CaseScorer, Predict, Scores
 class Result:
     """What `train` and `validate` return."""
 
-    run: Path | None  # the run folder or model file; None for another tool's masks
+    run: Path | None  # the run folder or model file; None for several, or another tool's masks
     folder: Path  # holds report.html, and metrics.json, cases.csv and masks/ if anything was scored
     metrics: dict[str, Any] | None  # as in metrics.json; None if nothing was held out
 

@@ -32,13 +32,13 @@ class ResultsFolder:
     def of(
         cls,
         folder: Path,
-        run: Path | None,
+        runs: Sequence[Path],
         data: DataConfig,
         masks: Path | None,
         cases: Sequence[Case],
         is_held_out: bool,
     ) -> Self:
-        folders = [run, data.root, data.table, masks]
+        folders = [*(runs or [None]), data.root, data.table, masks]
         origin = origin_of_folders(folders, folder, data.images, data.labels, is_held_out)
         return cls(origin, cases, not masks)
 

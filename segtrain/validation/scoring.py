@@ -15,7 +15,7 @@ from segtrain.evaluation.metrics import CaseScore, dice_scores, score_classes
 from segtrain.evaluation.pictures import Gallery, draw_class
 from segtrain.events import Progress, WarningLog
 from segtrain.files import staged
-from segtrain.inference.components import classes_that_gain, keep_largest
+from segtrain.inference.components import keep_largest
 from segtrain.io import SUFFIXES, Scan, class_paths, save_labels
 from segtrain.io.marks import write_mark
 from segtrain.io.names import dicom_labels
@@ -23,6 +23,7 @@ from segtrain.labels import LabelMap
 from segtrain.plan import TRUE_READING, Align, FileReading, Labelling
 from segtrain.threads import map_ahead
 from segtrain.validation.options import DEFAULT_OPTIONS, ScoreOptions
+from segtrain.validation.stray_components import classes_that_gain
 
 Predict = Callable[[Case, Scan], LabelMap]
 LoadedCase = tuple[Case, Scan, LabelMap]  # with its reference mask
@@ -114,9 +115,7 @@ class CaseScorer:
                     write_preview(path, views, case.id, self.labelling.names)
                     write_mark(path, "validate")
                 self.log(Progress("Validating", done, len(cases)))
-        dices = [[score.dice for score in case.classes] for case in final]
-        would_gain = classes_that_gain(dices, tried) if tried else ()
-        return Scores(scored, final, unfiltered, would_gain, gallery.pictures)
+        return Scores(scored, final, unfiltered, classes_that_gain(final, tried), gallery.pictures)
 
     def saved(self, case: Case, scan: Scan) -> LabelMap:
         """The mask that `score` saved."""
@@ -126,6 +125,14 @@ class CaseScorer:
             names = self.labelling.names
             files = dict(zip(names, class_paths(path, names), strict=True))
         return read_labels(files, scan, self.labelling, "world")[0]
+
+    def references(self, cases: Sequence[Case]) -> Iterator[LabelMap]:
+        try:
+            for done, (_, _, truth) in enumerate(map_ahead(self._load, cases, 1)):
+                self.log(Progress("Reading masks", done, len(cases)))
+                yield truth
+        finally:  # The caller may have seen enough.
+            self.log(Progress("Reading masks", len(cases), len(cases)))
 
     def files(self, cases: Sequence[Case], save: bool) -> Iterator[Path]:
         """The files that `score` writes."""

@@ -12,30 +12,34 @@ from segtrain.errors import Finding, InputError
 from segtrain.evaluation.surfaces import SURFACE_TOLERANCE_MM
 from segtrain.events import OnEvent, WarningLog, announce, log_event
 from segtrain.files import check_folder, safe_name
-from segtrain.inference.predictor import open_device, read_model_files
+from segtrain.inference.components import classes_to_filter, keep_largest
+from segtrain.inference.ensemble import refuse_unlike_plans
+from segtrain.inference.predictor import Runs, find_runs, open_device, read_model_files
 from segtrain.inference.segmenter import Segmenter
 from segtrain.io import Scan
 from segtrain.labels import LabelMap
-from segtrain.model.modelfile import Model
-from segtrain.plan import TRUE_READING
-from segtrain.runs.folder import Run, find_run
+from segtrain.model.modelfile import Model, read_model_file
+from segtrain.plan import TRUE_READING, Postprocess
+from segtrain.runs.folder import Run
 from segtrain.runs.resuming import stored_config
-from segtrain.validation.held_out import held_out_cases, validate_run
+from segtrain.validation.held_out import validate_run
 from segtrain.validation.options import ScoreOptions
 from segtrain.validation.other_data import read_other_data
 from segtrain.validation.reporting import Result, publish
 from segtrain.validation.results_folder import ResultsFolder
 from segtrain.validation.scoring import CaseScorer, LoadedCase, read_labels
+from segtrain.validation.together import held_out_by_all, if_read_alike, score_together
 
 
 def validate(
-    run: str | Path | None = None,
+    run: Runs = None,
     data: Config | str | Path | None = None,
     output: str | Path | None = None,
     *,
     predictions: str | Path | None = None,
     by: str | None = None,
     tolerance: float = SURFACE_TOLERANCE_MM,
+    postprocess: Postprocess = "auto",
     preview: bool = False,
     device: str = "auto",
     precision: str = "auto",
@@ -48,36 +52,40 @@ def validate(
     The cases are those that `run` held out, or those of `data` (a config or a folder; its `test`
     rows if it has any). With `predictions`, the masks in that folder are scored and no model runs.
     `by` names a column whose values are also scored apart. `tolerance` is surface Dice's, in mm.
+    Several runs are scored as one ensemble.
     """
     log, options = WarningLog(on_event), ScoreOptions(tolerance, by)
     config = data if data is None or isinstance(data, Config) else load_config(data)
-    path = None if predictions and config and run is None else find_run(run, log)
-    models = read_model_files(path, log) if path else []
+    paths = [] if predictions and config and not run else find_runs(run, log)
+    path = paths[0] if len(paths) == 1 else None  # An ensemble's results belong to no run.
+    models = read_model_files(paths, log) if paths else []
+    plans = [] if predictions else [model.plan for model in models]
+    refuse_unlike_plans(plans)
     for model in () if predictions else models:
         model.refuse_untrusted(trust_code)
-    label = Path(predictions).resolve().name if predictions else config.name if config else None
-    if any(model.unfinished for model in models) and not predictions:
-        label = f"{label}-unfinished" if label else "unfinished"
+    is_unfinished = any(model.unfinished for model in models) and not predictions
+    label = _label(paths, predictions, config, is_unfinished, postprocess)
     folder = _output_folder(path, output, label)
     file_reading = TRUE_READING
     if models and not predictions:
         plan = models[0].plan
         file_reading = new_file_reading(config, plan) if config else plan.preprocessing.reading
     check_folder(folder)
+    runs = list(map(Run, paths))
     if config:
         cases, labelling, loaded = read_other_data(
             config, models, not predictions, log, file_reading
         )
     else:
-        assert path is not None
-        cases, labelling, loaded = _own_cases(path), models[0].plan.labelling, None
-        config = stored_config(Run(path))
+        cases, labelling, loaded = held_out_by_all(runs, log), models[0].plan.labelling, None
+        config = stored_config(runs[0])
+    largest_only = classes_to_filter(postprocess, len(labelling.classes), plans)
     options.values_of(cases)  # A mistyped column is refused before anything is predicted.
     scorer = CaseScorer(labelling, config.data.align, folder, log, preview, file_reading, options)
     masks = Path(predictions).expanduser() if predictions else None
     if not masks:
         _refuse_writing_over(folder, cases)
-    results = ResultsFolder.of(folder, path, config.data, masks, cases, is_held_out=data is None)
+    results = ResultsFolder.of(folder, paths, config.data, masks, cases, is_held_out=data is None)
     # A run's own results are the run's to replace.
     is_runs_own = not label and path and folder.resolve() == Run(path).validation.resolve()
     if not is_runs_own:
@@ -86,11 +94,13 @@ def validate(
     def make_segmenter(models: Sequence[Model]) -> Segmenter:
         return Segmenter(models, *hardware, log, scratch=scorer.folder)
 
+    def load_parts(parts: Sequence[Run]) -> Segmenter:
+        return make_segmenter([read_model_file(p.weights).load(trust_code, log) for p in parts])
+
     if masks:
-        return results.marked(_score_files(masks, cases, loaded, scorer))
-    assert path is not None
+        return results.marked(_score_files(masks, cases, loaded, scorer, largest_only))
     hardware = open_device(device, precision, memory, log)
-    if data is None:
+    if data is None and path and postprocess == "auto":
         # With another folder for the results, the run is only read, and may be read-only.
         # One that is not finished may be in training.
         is_written = folder.resolve().parent == path.resolve() and not models[0].unfinished
@@ -105,16 +115,21 @@ def validate(
                 trust_code=trust_code,
             )
         return result if is_runs_own else results.marked(result)
-    segmenter = make_segmenter([model.load(trust_code, log) for model in models])
-    largest_only = segmenter.largest_component_only
-    scores = scorer.score(
-        cases, lambda _, scan: segmenter.segment(scan.volume), largest_only, loaded
-    )
+    if data is None:
+        scores = score_together(runs, cases, scorer, load_parts, largest_only)
+    else:
+        segmenter = make_segmenter([model.load(trust_code, log) for model in models])
+        predict = if_read_alike(lambda _, scan: segmenter.segment(scan.volume), plans)
+        scores = scorer.score(cases, predict, largest_only, loaded)
     return results.marked(publish(scorer, path, scores, largest_only, scorer.saved))
 
 
 def _score_files(
-    masks: Path, cases: Sequence[Case], loaded: Iterator[LoadedCase] | None, scorer: CaseScorer
+    masks: Path,
+    cases: Sequence[Case],
+    loaded: Iterator[LoadedCase] | None,
+    scorer: CaseScorer,
+    largest_only: Sequence[int],
 ) -> Result:
     files = find_predictions(masks, cases, scorer.labelling, scorer.log)
     findings: list[Finding] = []
@@ -124,12 +139,34 @@ def _score_files(
         findings.extend(Finding("warning", w, case=f"{case.id} in {masks}") for w in warnings)
         return labels
 
-    scores = scorer.score(cases, read, (), loaded, save=False)
+    scores = scorer.score(cases, read, largest_only, loaded, save=False)
     announce(findings, scorer.log)
-    return publish(scorer, None, scores, (), read)
+    return publish(
+        scorer, None, scores, largest_only, lambda *case: keep_largest(read(*case), largest_only)
+    )
 
 
-def _output_folder(run: Path | None, output: str | Path | None, label: str | None) -> Path:
+def _label(
+    runs: Sequence[Path],
+    predictions: str | Path | None,
+    config: Config | None,
+    is_unfinished: bool,
+    postprocess: Postprocess,
+) -> str:
+    """What sets these results apart from a run's own. For those it is empty."""
+    parts = ["+".join(run.resolve().name for run in runs)] if len(runs) > 1 else []
+    if predictions:
+        parts.append(Path(predictions).resolve().name)
+    elif config and config.name:
+        parts.append(config.name)
+    if is_unfinished:
+        parts.append("unfinished")
+    if postprocess != "auto":
+        parts.append(f"postprocess-{postprocess}")
+    return "-".join(parts)
+
+
+def _output_folder(run: Path | None, output: str | Path | None, label: str) -> Path:
     """`label` names other data or masks, whose results never replace the held-out ones."""
     home = run if run and run.is_dir() else Path()
     if output is None:
@@ -151,10 +188,3 @@ def _refuse_writing_over(folder: Path, cases: Sequence[Case]) -> None:
                 f"the predictions would be written among the data, beside {path}. "
                 "Choose another folder with -o."
             )
-
-
-def _own_cases(path: Path) -> list[Case]:
-    if cases := path.is_dir() and held_out_cases(Run(path)):
-        return cases
-    cause = "held nothing out" if path.is_dir() else "is a model file, which names no cases"
-    raise InputError(f"{path} {cause}. Give the data to score with --data.")

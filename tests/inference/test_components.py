@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segtrain.geometry import Orientation
-from segtrain.inference.components import classes_that_gain, keep_largest
+from segtrain.inference.components import keep_largest
 from segtrain.labels import LabelMap
 from tests.evaluation.builders import grid_of, label_map, voxels
 
@@ -53,10 +53,3 @@ def test_a_tie_does_not_depend_on_the_files_order(order, flipped):
     turn = Orientation(tuple(order), tuple(flipped))
     labels = label_map(turn.apply(codes), grid=turn.apply_to_grid(grid_of(codes.shape)))
     assert np.argwhere(turn.undo(keep_largest(labels, [0]).codes)).tolist() == [[3, 0, 0]]
-
-
-def test_a_class_gains_if_its_mean_rises_and_no_case_is_harmed():
-    before = [[0.7, 0.5, 0.8, None, 0.7], [0.9, 0.9, 0.8, None, None]]
-    after = [[0.8, 0.9, 0.8, None, 0.8], [0.899, 0.8, 0.8, None, None]]
-    assert classes_that_gain(before, after) == (0, 4)
-    assert classes_that_gain([], []) == ()

@@ -103,7 +103,8 @@ def test_other_settings_are_refused(copied, overrides, cv, message):
     assert contents(copied.parent / "runs/site") == before
 
 
-def test_the_filter_is_chosen_on_all_folds_together_and_kept(copied):
+def test_the_filter_is_chosen_on_all_folds_together_and_kept(copied, monkeypatch):
+    monkeypatch.setattr("segtrain.validation.stray_components.SIGNIFICANCE", 0.25)  # two patients
     run = copied.parent / "runs/site"
     models = [run / f"fold_{number}/model.safetensors" for number in range(2)]
     for path in models:
