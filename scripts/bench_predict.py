@@ -8,6 +8,8 @@ file. nnU-Net needs the environment that scripts/peers.sh makes. The jobs are:
   unet        a real U-Net, and the share of the time that is spent in it
   imported    an nnU-Net model folder: imported, and with nnUNetv2_predict itself
   validation  `segtrain validate` on ten times as many scans
+  ensemble    two models of different spacing, and of different slice axes, against one
+  uncertainty `--uncertainty` as the scan grows
 
 On a GPU, `--jobs unet --short 300 --peer-seconds 100` takes about two minutes. Add `--small` to try
 that on a CPU.
@@ -18,7 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import nibabel
@@ -26,8 +28,10 @@ import numpy as np
 import torch
 from bench_predict_inputs import write_network, write_scan
 
+from segtrain.model.modelfile import read_model, write_model
+
 PEERS = Path(__file__).resolve().parent / "peers"
-JOBS = ("peers", "scaling", "unet", "imported", "validation")
+JOBS = ("peers", "scaling", "unet", "imported", "validation", "ensemble", "uncertainty")
 # A child's peak counts that of the process that started it, so a small one does.
 LAUNCHER = """
 import resource, subprocess, sys
@@ -137,6 +141,11 @@ class Bench:
             )
         self._alone("noisy", options.long, options.classes)
 
+    def uncertainty(self) -> None:
+        for slices in (self.options.slices, self.options.long):
+            cost, _ = self._segtrain("layer", slices, self.options.classes, "--uncertainty")
+            print(f"{self._title('layer', slices, self.options.classes)}, uncertainty {cost}")
+
     def validation(self) -> None:
         classes, shape = self.options.classes, (self.options.width // 4,) * 3
         model = self._model("layer", classes) / "model.safetensors"
@@ -150,6 +159,34 @@ class Bench:
                 *("-o", self.folder / f"validation-{count}", "--device", self.options.device),
             )
             print(f"validating {count:3} scans of {'x'.join(map(str, shape))} {cost}")
+
+    def ensemble(self) -> None:
+        options, first = self.options, self._model("layer", self.options.classes)
+        coarser = self._variant("coarser", spacing_mm=(2.0,) * 3)
+        self._together("1.5 mm", "2 mm", self._scan(options.long, options.classes), first, coarser)
+        # Only a scan with no coarsest axis is sliced as the model prefers.
+        even, shape = self.folder / "even.nii.gz", (options.width, options.width, options.slices)
+        write_scan(even, shape, options.classes, spacing_mm=(0.8,) * 3)
+        self._together("axial", "coronal", even, first, self._variant("coronal", slice_axis="AP"))
+
+    def _variant(self, name: str, **preprocessing: object) -> Path:
+        model = read_model(self._model("layer", self.options.classes) / "model.safetensors")
+        plan = model.plan.replace(preprocessing=model.plan.preprocessing.replace(**preprocessing))
+        write_model(self.folder / name / "model.safetensors", replace(model, plan=plan))
+        return self.folder / name
+
+    def _together(self, name: str, other_name: str, scan: Path, *models: Path) -> None:
+        print(f"{'x'.join(map(str, nibabel.load(scan).shape))}, {self.options.classes} classes")
+        peaks = []
+        for title, chosen in ((name, models[:1]), (f"{name} with {other_name}", models)):
+            cost = measure(
+                *(sys.executable, "-m", "segtrain", "predict", scan, "-o", self.folder / "masks"),
+                *(f"--run={model / 'model.safetensors'}" for model in chosen),
+                *("--device", self.options.device),
+            )
+            peaks.append(cost.peak_bytes)
+            print(f"  {title:20}{cost}")
+        print(f"  two models take {peaks[1] / peaks[0]:.2f} times one's memory")
 
     def _alone(self, kind: str, slices: int, classes: int) -> Cost:
         cost, _ = self._segtrain(kind, slices, classes)
@@ -171,12 +208,12 @@ class Bench:
         _report(peer, ours, theirs, our_mask, mask)
         return ours
 
-    def _segtrain(self, kind: str, slices: int, classes: int) -> tuple[Cost, Path]:
+    def _segtrain(self, kind: str, slices: int, classes: int, *more: str) -> tuple[Cost, Path]:
         program = [PEERS / "predict_segtrain.py"] if kind == "unet" else ["-m", "segtrain"]
         scan, model = self._scan(slices, classes), self._model(kind, classes) / "model.safetensors"
         cost = measure(
             *(sys.executable, *program, "predict", scan, "--run", model),
-            *("-o", self.folder / "masks", "--device", self.options.device),
+            *("-o", self.folder / "masks", "--device", self.options.device, *more),
         )
         return cost, self.folder / "masks" / scan.name
 

@@ -19,7 +19,12 @@ UNET_FEATURES = (32, 64, 128, 256, 320, 320)
 
 
 def write_scan(
-    path: Path, shape: tuple[int, int, int], classes: int, seed: int = 0, mask: Path | None = None
+    path: Path,
+    shape: tuple[int, int, int],
+    classes: int,
+    seed: int = 0,
+    mask: Path | None = None,
+    spacing_mm: tuple[float, ...] = SPACING_MM,
 ) -> None:
     """A body in air, with an ellipsoid for each class. Class n is n * HU_A_CLASS bright."""
     random = np.random.default_rng(seed)
@@ -36,7 +41,7 @@ def write_scan(
                 plane[((x - a) / p) ** 2 + ((y - b) / q) ** 2 < left] = code
         hu = np.where(plane, HU_A_CLASS * plane.astype(np.int16), body)
         image[..., k] = np.rint(hu + np.roll(noise[k % len(noise)], 13 * k))
-    grid = Grid(shape, np.diag([*SPACING_MM, 1]))
+    grid = Grid(shape, np.diag([*spacing_mm, 1]))
     write_image(path, Volume(image, grid))
     if mask:
         write_image(mask, Volume(labels, grid))

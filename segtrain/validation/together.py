@@ -73,7 +73,7 @@ def score_together(
 
 
 def if_read_alike(predict: Predict, plans: Sequence[Plan]) -> Predict:
-    """A scan is read as the first model was trained. Refuse it if another would get other values."""
+    """Scans are read for the first model. Refuse one in which another would see other values."""
     specs = [plan.preprocessing for plan in plans]
 
     def checked(case: Case, scan: Scan) -> LabelMap:

@@ -61,7 +61,7 @@ def test_training_chooses_on_enough_patients_and_on_the_training_masks_too(
     for seed in range(held_out_count + 1):
         mask = (sites.blocks(seed, 1 if seed else training_lesions) > 0).astype(np.uint8)
         image = np.where(mask, 100, -100).astype(np.int16)
-        image[-1, -1, -1] = 100
+        image[*np.argwhere(sites.blocks(seed, 3) == 3)[0] + 2] = 100
         sites.write_case(tmp_path / "site", f"c{seed}", image, mask)
     model, run = thresholding(((0, 0), (1, 0)), values=(1,)), Run(tmp_path / "run")
     split = Cohort(train={"c0": ""}, val={f"c{n + 1}": "" for n in range(held_out_count)})

@@ -9,6 +9,7 @@ import pytest
 from segtrain import Predictor, validate
 from segtrain.cli.main import run
 from segtrain.errors import InputError
+from segtrain.files import write_text
 from segtrain.model.modelfile import read_model, write_model
 from segtrain.runs.folder import Run
 from tests.workflows.sites import AFFINE, Heard, contents, load, read_json
@@ -18,7 +19,7 @@ from tests.workflows.sites import AFFINE, Heard, contents, load, read_json
 def no_report(monkeypatch):
     """Drawing it would take most of these tests' time."""
     monkeypatch.setattr(
-        "segtrain.validation.reporting.write_report", lambda path, _: path.write_text("<p>\n")
+        "segtrain.validation.reporting.write_report", lambda path, _: write_text(path, "<p>\n")
     )
 
 
