@@ -18,7 +18,7 @@ def nnunet_model_folder(path: Path) -> Path | None:
     """The folder of an nnU-Net v2 model, given that or one of its folds."""
     folder = path.resolve()
     home = folder.parent if FOLD.fullmatch(folder.name) else folder
-    return home if (home / "plans.json").is_file() or any(home.glob("fold_*/*.pth")) else None
+    return home if (home / "plans.json").is_file() or any(home.glob("fold_*/checkpoint_*.pth")) else None
 
 
 def cascade(path: Path) -> InputError:
@@ -46,7 +46,8 @@ def refuse_foreign(path: Path) -> None:
 def refuse_unimportable(path: Path) -> None:
     """Refuse a bare checkpoint, a model of nnU-Net v1, and an archive or a folder of models."""
     folder = path.resolve() if path.is_dir() else path.resolve().parent
-    is_pickle = _is_pickle(path) and not (folder / "plan.json").exists()
+    is_own = path.name == "checkpoint.pt" and (folder / "plan.json").exists()
+    is_pickle = _is_pickle(path) and not is_own
     if (is_pickle or path.is_dir()) and _is_version_1(folder):
         raise InputError(
             f"{path} is a model of nnU-Net v1, and `segtrain import` takes those of v2 alone. "
