@@ -129,7 +129,7 @@ def measure_case(
         spacing_mm=tuple(np.round(image.grid.spacing_mm, 5).tolist()),
         centre_mm=tuple(image.grid.to_world([(s.start + s.stop - 1) / 2 for s in box]).tolist()),
         channels=tuple(map(intensities, image.array, modalities)),
-        regions=tuple(_measure_regions(image, codes, regions)),
+        regions=tuple(measure_regions(image, codes, regions)),
         unwanted=tuple(regions.unwanted.items()),
         names=regions.names,
         patient=scan.source.patient_digest,
@@ -182,7 +182,7 @@ def _digest(array: Array, dtype: np.typing.DTypeLike) -> str:
     return hashed.hexdigest()[:24]
 
 
-def _measure_regions(image: Volume, codes: Array, regions: Regions) -> Iterator[RegionStats]:
+def measure_regions(image: Volume, codes: Array, regions: Regions) -> Iterator[RegionStats]:
     step = math.ceil(max(1, int(np.count_nonzero(codes))) / INTENSITY_SAMPLES)
     for code, reversed_box in enumerate(ndimage.find_objects(codes.T), start=1):
         if reversed_box is None or not regions.sources[code]:

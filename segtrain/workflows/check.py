@@ -20,6 +20,7 @@ from segtrain.dataset.dataset_stats import (
     new_file_reading,
     read_cases,
 )
+from segtrain.dataset.odd_masks import check_odd_masks
 from segtrain.dataset.regions import folded, undrawn_classes
 from segtrain.dataset.splits import Split
 from segtrain.discovery.finder import find_cases
@@ -84,7 +85,11 @@ def check(config: Config, on_event: OnEvent, trust_code: bool = False) -> CheckR
     for path in paths:
         write_mark(path, "check", origin)
     tried = [*_check_network(config, checked, trust_code), *_check_loss(config, checked)]
-    findings = [*checked.findings, *dict.fromkeys(tried)]
+    findings = [
+        *checked.findings,
+        *check_odd_masks(case_stats, checked.labelling),
+        *dict.fromkeys(tried),
+    ]
     return CheckResult(findings, _summary(checked), paths)
 
 
