@@ -11,6 +11,7 @@ from segtrain.discovery.patterns import field_key
 from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.io.names import unique_names
 
+MOST_LISTED = 10
 _SPLITS: dict[str, Side | None] = {
     **dict.fromkeys(("train", "training", "tr"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
@@ -165,8 +166,10 @@ def counted_as_absent(what: str, without: Mapping[str, Sequence[str]]) -> Iterat
     """One warning for all the classes, each with the cases that have no such `what` for it."""
     listed = [f"{name} for {join_truncated(ids, 3)}" for name, ids in without.items() if ids]
     if listed:
+        more = f"; and {len(listed) - MOST_LISTED} more classes" if listed[MOST_LISTED:] else ""
+        classes = "; ".join(listed[:MOST_LISTED]) + more
         yield Finding(
             "warning",
-            f"A class with no {what} in a case counts as absent there: {join_truncated(listed)}.",
+            f"A class with no {what} in a case counts as absent there: {classes}.",
             "If it was only not drawn, set data.missing_labels: unknown.",
         )
