@@ -54,7 +54,7 @@ def check_missing(
         return
     if blank := [case for case, own in case_stats.items() if has_nothing_drawn(own, labelling)]:
         yield Finding(
-            "warning",
+            "warning" if len(blank) < len(case_stats) else "error",
             f"Left out for having none of the classes drawn: {join_truncated(blank)}.",
             "If they are there under other names, add those to data.classes.",
         )

@@ -59,7 +59,8 @@ def test_only_the_class_that_is_wrong_is_named_with_how():
     found = named(cases)
     assert list(found) == ["c1", "c2", "c3"]
     median_ml = np.median([stats.regions[1].voxels for stats in cases.values()]) / 1000
-    assert f"apart: jaw has 40 ml, and the median {median_ml:.3g}." in found["c1"]
+    said = found["c1"].removeprefix("The mask stands apart: jaw has 40 ml, and the median ")
+    assert float(said.rstrip(".")) == pytest.approx(median_ml, abs=0.01)
     assert "further up than is usual beside the other classes" in found["c2"]
     assert "jaw" not in found["c2"] + found["c3"]
     assert [("further right" in how) for how in found["c3"].split(";")] == [True, False]

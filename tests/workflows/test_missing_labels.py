@@ -75,6 +75,8 @@ def test_other_data_and_other_tools_masks_are_scored_where_they_are_drawn(result
     masks = shutil.copytree(result.folder / "masks", tmp_path / "theirs")
     shutil.copy(masks / "c4.nii.gz", masks / "c7.nii.gz")
     assert rare_in_c5(None, *UNKNOWN, "data.classes=organ,rare", predictions=masks) is None
+    with pytest.raises(InputError, match="none of the classes drawn: c7"):
+        rare_in_c5(result.run, *LAYOUT, "data.exclude=c5")
 
 
 def test_an_empty_file_is_absent_and_so_is_other_data_than_no_file(root):
