@@ -75,10 +75,11 @@ def _odd_places(masks: _Masks, number: int, middles_mm: Array) -> Iterator[tuple
     others = np.delete(masks.centres_mm, number, axis=1).swapaxes(0, 1)
     among = np.array([_departures(own_mm - other, least_mm) for other in others])
     among = among.reshape(others.shape)
-    is_compared, is_apart = np.isfinite(among[..., 0]), np.nan_to_num(among).any(-1)
-    is_out_of_place = 2 * is_apart.sum(0) > is_compared.sum(0)
+    # Most must show the same way, or a class between two that were swapped would be named too.
+    votes = np.maximum((among > 0).sum(0), (among < 0).sum(0))
+    is_out_of_place = (2 * votes > np.isfinite(among).sum(0)).any(-1)
     for row in np.flatnonzero(is_out_of_place).tolist():
-        shift_mm = among[is_apart[:, row], row].mean(0)
+        shift_mm = np.nanmedian(among[:, row], axis=0)
         yield row, f"lies {_shift(shift_mm)} than is usual beside the other classes"
     for row in np.flatnonzero(np.nan_to_num(in_scan).any(-1) & ~is_out_of_place).tolist():
         yield row, f"lies {_shift(in_scan[row])} than is usual in the scan"
