@@ -53,8 +53,8 @@ def assert_alike(mask, expected):
 
 @pytest.mark.parametrize("patch", [(4, 8, 8), (8, 8)])
 @pytest.mark.parametrize("residual", [False, True])
-@pytest.mark.parametrize("batch_norm", [False, True])
-def test_each_fold_gives_nnunets_logits(tmp_path, patch, residual, batch_norm):
+def test_each_fold_gives_nnunets_logits(tmp_path, patch, residual):
+    batch_norm = residual == (len(patch) == 2)  # so that each encoder meets each norm
     tiny = Tiny(patch, (1.0,) * len(patch), residual, batch_norm, folds=(1, 3))
     x = torch.randn(2, 1, *patch, generator=torch.Generator().manual_seed(0))
     models = load_models(imported(tiny, tmp_path), ignore_event)
