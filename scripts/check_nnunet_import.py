@@ -4,7 +4,7 @@ Each is imported and compared with nnU-Net: its logits on one patch, and its mas
 scans, with mirroring and without. The status is 1 if a logit differs by more than 1e-4, if a class
 in a scan has a Dice below 0.98, or if a model has learned too little for that to mean much.
 
-nnU-Net's part takes about 20 minutes of one core, and is kept in WORK for the next time. It needs
+nnU-Net's part takes minutes on one core, and is kept in WORK for the next time. It needs
 the environment that scripts/peers.sh makes.
 """
 
