@@ -18,7 +18,8 @@ def nnunet_model_folder(path: Path) -> Path | None:
     """The folder of an nnU-Net v2 model, given that or one of its folds."""
     folder = path.resolve()
     home = folder.parent if FOLD.fullmatch(folder.name) else folder
-    return home if (home / "plans.json").is_file() or any(home.glob("fold_*/checkpoint_*.pth")) else None
+    has_checkpoints = any(home.glob("fold_*/checkpoint_*.pth"))
+    return home if has_checkpoints or (home / "plans.json").is_file() else None
 
 
 def cascade(path: Path) -> InputError:
