@@ -88,7 +88,6 @@ def _print_lesions(classes: dict[str, Any]) -> None:
         if own["several_pieces"]
     ]
     if rows:
-        out.print()
         _table(("lesions of", *counts, "F1"), rows, numeric=True)
 
 
@@ -102,7 +101,6 @@ def _print_breakdown(by: dict[str, Any]) -> None:
         )
         for value, own in by["values"].items()
     )
-    out.print()
     _table((by["column"], "cases", "mean Dice", "95% interval"), rows, numeric=True)
 
 

@@ -38,6 +38,11 @@ class Lesions:
         total = 2 * self.found + self.missed + self.spurious
         return 2 * self.found / total if total else None
 
+    def in_reference(self, from_mm: float = 0) -> int:
+        """`from_mm` is one of `SIZES_FROM_MM`."""
+        start = SIZES_FROM_MM.index(from_mm)
+        return sum(self.found_by_size[start:] + self.missed_by_size[start:])
+
     def __add__(self, other: "Lesions") -> "Lesions":
         return Lesions(
             tuple(map(sum, zip(self.found_by_size, other.found_by_size, strict=True))),

@@ -20,9 +20,9 @@ CLASS_COLUMNS = (
     "HD95 (mm)",
     "Reference volume (ml)",
     "Predicted volume (ml)",
-    "Lesions found",
-    "Lesions missed",
-    "Lesions spurious",
+    "{pieces} found",
+    "{pieces} missed",
+    "{pieces} spurious",
     "Note",
 )
 
@@ -58,6 +58,7 @@ def write_report(path: Path, report: Report) -> None:
 
 def _about_scores(summary: Summary) -> dict[str, object]:
     scattered = {name: own for name, own in summary.classes.items() if own.has_several_pieces}
+    pieces = "Lesions" if scattered else "Pieces"
     return {
         "names": list(summary.classes),
         "scattered": scattered,
@@ -66,7 +67,8 @@ def _about_scores(summary: Summary) -> dict[str, object]:
         "least_iou": LEAST_IOU,
         "few_patients": FEW_PATIENTS,
         "volume_plots": _volume_plots(summary),
-        "class_columns": CLASS_COLUMNS,
+        "pieces": pieces,
+        "class_columns": [title.format(pieces=pieces) for title in CLASS_COLUMNS],
         "cells": [["|".join(_cells(score)) for score in case.classes] for case in summary.cases],
     }
 

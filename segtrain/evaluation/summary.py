@@ -21,9 +21,9 @@ RESAMPLES = 2000
 FEW_PATIENTS = 10
 METRICS = tuple(f.name for f in fields(ClassScore) if f.name not in ("outcome", "lesions"))
 OUTCOMES = tuple(outcome for outcome in get_args(Outcome) if outcome != "unknown")
-# A class comes in several pieces if its references average this many. One organ in fifty may have
-# a loose voxel, which does not make it a scatter of lesions.
-SEVERAL_PIECES = 1.1
+# A class comes in several pieces if its references average this many, from this size in mm.
+# Small ones must be common to count, since many an organ's mask has a loose voxel.
+SEVERAL_PIECES = {0: 1.2, 10: 1.05}
 
 Floats = NDArray[np.float64]
 
@@ -58,8 +58,10 @@ class ClassSummary:
 
     @property
     def has_several_pieces(self) -> bool:
-        pieces = self.lesions.found + self.lesions.missed
-        return self.labelled > 0 and pieces / self.labelled >= SEVERAL_PIECES
+        return self.labelled > 0 and any(
+            self.lesions.in_reference(from_mm) / self.labelled >= average
+            for from_mm, average in SEVERAL_PIECES.items()
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -8,7 +8,6 @@ import numpy as np
 
 from segtrain.evaluation.boxed_mask import ClassMasks
 from segtrain.evaluation.metrics import CaseScore
-from segtrain.evaluation.summary import SEVERAL_PIECES
 from segtrain.evaluation.voxel_runs import VoxelRuns
 from segtrain.labels import LabelMap
 
@@ -16,6 +15,7 @@ from segtrain.labels import LabelMap
 GAIN_DICE = 1e-4
 HARM_DICE = 0.01
 SIGNIFICANCE = 0.05  # It takes five patients, if none loses.
+SEVERAL_PIECES = 1.1  # on average, however small: the filter would lose them for good
 
 
 def classes_that_gain(

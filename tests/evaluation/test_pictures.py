@@ -51,10 +51,10 @@ def test_views_are_zoomed_and_pass_through_a_structure_that_is_hollow_and_bent()
 def test_a_found_a_missed_and_a_spurious_piece_each_get_a_close_up():
     shape = (60, 60, 12)
     found = voxels(shape, np.s_[1:9, 1:9, 1:9], np.s_[20:27, 1:9, 1:9], np.s_[40:46, 1:9, 1:9])
-    missed, spurious = voxels(shape, np.s_[50:52, 50, 3]), voxels(shape, (5, 50, 10))
+    missed, spurious = voxels(shape, np.s_[50:52, 50, 3]), voxels(shape, np.s_[1:11, 40:50, 1:11])
     shown = close_ups(found | missed, found | spurious)
     assert [(own.truth_ml, own.predicted_ml) for own in shown] == [
-        pytest.approx(pair) for pair in [(0.512, 0.512), (0.002, 0), (0, 0.001)]
+        pytest.approx(pair) for pair in [(0.512, 0.512), (0, 1), (0.002, 0)]
     ]
     assert all((cut.truth | cut.predicted).any() for own in shown for cut in own.slices)
 

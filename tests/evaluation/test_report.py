@@ -112,9 +112,19 @@ def test_the_headline_counts_lesions_where_there_are_several(tmp_path):
         tumour, liver = cases[number].classes
         cases[number] = replace(cases[number], classes=(replace(tumour, lesions=lesions), liver))
     text = text_of(cases, ["tumour", "liver"], tmp_path)
-    assert "2 of 15 lesions found 13 missed, of the separate pieces of tumour" in text
+    assert "2 of 15 lesions found 13 missed, in tumour" in text
     assert "3 spurious lesions lesion F1 0.200" in text
     assert "0 missed of 3 other labelled structures" in text
+
+
+@pytest.mark.parametrize(("missed", "is_shown"), [((1, 0, 0, 0), False), ((0, 0, 1, 0), True)])
+def test_a_rare_speck_is_no_lesion_but_a_rare_second_tumour_is(tmp_path, missed, is_shown):
+    odd = replace(case_score("", 0.9).classes[0], lesions=Lesions((0, 0, 0, 1), missed))
+    cases = [case_score(case, 0.9) for case in "abcdefghi"] + [case_score("j", odd)]
+    text = text_of(cases, ["tumour"], tmp_path)
+    assert ("10 of 11 lesions found" in text) == is_shown
+    assert ("1 separate piece missed" in text) != is_shown
+    assert "†" not in text  # Ten patients are more than a handful.
 
 
 def test_a_structure_with_no_overlap_is_missed(tmp_path):

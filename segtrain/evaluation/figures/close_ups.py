@@ -160,14 +160,16 @@ class Zoom:
 def _worth_seeing(true: Array, predicted: Array) -> list[int]:
     """Given each piece's voxels in each mask: the largest of each kind, then the next largest.
 
-    The kinds are those in both masks, only in the reference, and only in the prediction.
+    The kinds are those in both masks, only in the reference, and only in the prediction. The
+    reference's largest piece comes first, since there may be room for no other.
     """
     sizes = np.maximum(true, predicted)
     by_size = np.argsort(-sizes, kind="stable")
     kinds = ((true > 0) + 2 * (predicted > 0))[by_size]
     leaders = by_size[np.sort(np.unique(kinds, return_index=True)[1])]
     others = [p for p in by_size[:MOST_PIECES] if sizes[p] >= SPECK_SHARE * sizes.max()]
-    return [int(piece) for piece in dict.fromkeys([*leaders, *others])][:MOST_PIECES]
+    first = [true.argmax()] if true.any() else []
+    return [int(piece) for piece in dict.fromkeys([*first, *leaders, *others])][:MOST_PIECES]
 
 
 def _best_plane(true: Integers, predicted: Integers, either: Integers) -> int:

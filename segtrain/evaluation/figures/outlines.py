@@ -35,10 +35,10 @@ def draw_slice(cut: Slice, most_pixels: int) -> str:
     )
     rows, columns = 2 * np.divide(cut.image.shape, steps)
     bar_mm = max(length for length in BAR_LENGTHS_MM if length <= BAR_SHARE * side_mm)
-    left, _, top, _ = cut.sides
+    left, top = cut.sides[0], cut.sides[2]
     return (
         f'<svg class="slice" viewBox="0 0 100 100"><image {place} href="{_uri(cut, most_pixels)}"/>'
-        f'<svg {place} viewBox="0 0 {columns:.5g} {rows:.5g}">{paths}</svg>'
+        f'<g><svg {place} viewBox="0 0 {columns:.5g} {rows:.5g}">{paths}</svg></g>'
         f'<path d="M97 97h-{100 * bar_mm / side_mm:.3g}"/>'
         f'<text x="97" y="94.5" text-anchor="end">{bar_mm:g} mm</text>'
         f'<text x="2.5" y="97">{cut.plane} {cut.number}</text>'
