@@ -15,8 +15,8 @@ from segtrain.geometry import Volume
 from segtrain.labels import LabelMap
 
 MOST_PIXELS, LEAST_PIXELS = 256, 24
-# Short of room, it is better to leave a close-up out than to give each fewer bytes than this.
-LEGIBLE_BYTES = 8_000
+# Short of room, it is better to leave close-ups or slices out than to give each fewer bytes.
+LEGIBLE_BYTES, LEGIBLE_SLICE_BYTES = 8_000, 2_500
 # More than a picture in full detail takes, unless its masks are noise.
 AMPLE_BYTES = 400_000
 # A report's share for the pictures of all its cases. With the rest, it stays fit to send by mail.
@@ -75,21 +75,26 @@ def _by_turns(zoom: Zoom, classes: Sequence[int]) -> Iterator[tuple[int, CloseUp
 
 
 def _draw_within(close_up: CloseUp, room_bytes: int) -> str:
-    pixels = min(MOST_PIXELS, max(max(cut.image.shape) for cut in close_up.slices))
+    if room_bytes < len(close_up.slices) * LEGIBLE_SLICE_BYTES:
+        close_up = close_up.with_fewer_slices()
+    pixels = _full_pixels(close_up)
     while len(html := _draw(close_up, pixels)) > room_bytes and pixels > LEAST_PIXELS:
         shrink = 0.85 * math.sqrt(max(room_bytes, 0) / len(html))
         pixels = max(LEAST_PIXELS, int(shrink * pixels))
     return html
 
 
+def _full_pixels(close_up: CloseUp) -> int:
+    return min(MOST_PIXELS, max(max(cut.image.shape) for cut in close_up.slices))
+
+
 def _draw(close_up: CloseUp, most_pixels: int) -> str:
     drawings = [draw_slice(cut, most_pixels) for cut in close_up.slices]
-    is_coarse = most_pixels < min(MOST_PIXELS, max(max(c.image.shape) for c in close_up.slices))
     has_ignored = any(cut.ignored.any() for cut in close_up.slices)
     return render(
         "close_up.html.j2",
         **vars(close_up),
         drawings=drawings,
-        is_coarse=is_coarse,
+        is_coarse=most_pixels < _full_pixels(close_up),
         has_ignored=has_ignored,
     )

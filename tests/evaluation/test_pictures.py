@@ -65,6 +65,17 @@ def test_thick_slices_get_a_montage_from_end_to_end(last, numbers):
     predicted = voxels((9, 30, 9), np.s_[2:5, 4 : last + 1, 2:5])
     [close_up] = close_ups(truth, predicted, spacing_mm=(1, 5, 1))
     assert [(cut.plane, cut.number) for cut in close_up.slices] == [("Coronal", n) for n in numbers]
+    fewer = [cut.number for cut in close_up.with_fewer_slices().slices]
+    assert (fewer[0], fewer[-1], len(fewer)) == (4, last + 1, min(len(numbers), 5))
+
+
+@pytest.mark.parametrize("at", [1, 4, 20, 26])
+def test_a_montage_of_a_long_prediction_does_not_skip_a_thin_reference(at):
+    truth, predicted = voxels((9, 9, 28), (4, 4, at)), voxels((9, 9, 28), np.s_[4, 4, :])
+    [close_up] = close_ups(truth, predicted, spacing_mm=(1, 1, 5))
+    for own in (close_up, close_up.with_fewer_slices()):
+        assert [cut.number for cut in own.slices if cut.truth.any()] == [at + 1]
+        assert (own.slices[0].number, own.slices[-1].number) == (1, 28)
 
 
 @given(st.integers(0, 999))

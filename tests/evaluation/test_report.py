@@ -123,7 +123,7 @@ def test_a_rare_speck_is_no_lesion_but_a_rare_second_tumour_is(tmp_path, missed,
     cases = [case_score(case, 0.9) for case in "abcdefghi"] + [case_score("j", odd)]
     text = text_of(cases, ["tumour"], tmp_path)
     assert ("10 of 11 lesions found" in text) == is_shown
-    assert ("1 separate piece missed" in text) != is_shown
+    assert ("labelled structures counting separate pieces: 1" in text) != is_shown
     assert "†" not in text  # Ten patients are more than a handful.
 
 

@@ -1,7 +1,7 @@
 """Cuts that are zoomed on the pieces of one class, and always pass through them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ MOST_PIECES = 3
 SPECK_SHARE = 0.02
 # Slices this many times as far apart as their pixels make poor pictures in the other two planes.
 THICK_SLICES = 3
-MONTAGE_SLICES = 10
+MONTAGE_SLICES, FEWER_SLICES = 10, 5  # two rows, or one
 # A view is this much wider than its piece. For context, it also spans at least a share of the scan
 # and a number of voxels.
 ZOOM_OUT, LEAST_SCAN_SHARE, LEAST_VOXELS = 1.4, 0.2, 24
@@ -51,6 +51,11 @@ class CloseUp:
     predicted_ml: float
     window_hu: tuple[float, float] | None
     piece_count: int  # of the class, in this case
+
+    def with_fewer_slices(self) -> "CloseUp":
+        true = np.array([cut.truth.sum() for cut in self.slices])
+        kept = _spread(0, len(self.slices) - 1, FEWER_SLICES, true)
+        return replace(self, slices=tuple(self.slices[number] for number in kept))
 
 
 class Zoom:
@@ -87,8 +92,7 @@ class Zoom:
             planes = [(a, _best_plane(true[a], guessed[a], either[a])) for _, a, _ in PLANES]
         else:
             first, last = extents[across]
-            spread = np.linspace(first, last, min(last - first + 1, MONTAGE_SLICES))
-            planes = [(across, round(position)) for position in spread]
+            planes = [(across, at) for at in _spread(first, last, MONTAGE_SLICES, true[across])]
         regions = [self._region(axis, position, extents) for axis, position in planes]
         values = [_upright(self._scan[region]) for region in regions]
         masks = [self._masks(class_index, region) for region in regions]
@@ -180,6 +184,15 @@ def _best_plane(true: Integers, predicted: Integers, either: Integers) -> int:
     wrong = 2 * either - true - predicted
     in_both = (true > 0) & (predicted > 0)
     return int(np.argmax((either + wrong) * (in_both if in_both.any() else 1)))
+
+
+def _spread(first: int, last: int, most: int, true: Integers) -> list[int]:
+    """Planes from end to end, evenly unless they would all miss the reference's areas, `true`."""
+    planes = [round(at) for at in np.linspace(first, last, min(last - first + 1, most))]
+    if true.any() and not true[planes].any():
+        widest = int(true.argmax())
+        planes[planes.index(min(planes[1:-1], key=lambda at: abs(at - widest)))] = widest
+    return planes
 
 
 def _upright(plane: Array) -> Array:
