@@ -1,5 +1,6 @@
 """Filling the HTML templates, in which names are escaped and numbers have one style."""
 
+import math
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 UNDEFINED = "\N{EN DASH}"
+SMALLEST = 1e-9  # Below this, an amount is what rounding left of zero.
 
 
 def render(template: str, **values: Any) -> str:
@@ -25,7 +27,9 @@ def format_amount(value: float | None) -> str:
     if value is None:
         return UNDEFINED
     size = abs(value)
-    decimals = 0 if size >= 100 else 1 if size >= 10 else 3 if 0 < size < 0.1 else 2
+    if SMALLEST <= size < 0.1:
+        return f"{value:.{1 - math.floor(math.log10(size))}f}"
+    decimals = 0 if size >= 100 else 1 if size >= 10 else 2
     return f"{value:,.{decimals}f}"
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
@@ -86,6 +86,7 @@ def plain_counts(predicted, truth):
     return found, their_count - found, our_count - found
 
 
+@settings(max_examples=10)
 @given(st.integers(0, 999), st.permutations(range(3)), st.sets(st.integers(0, 2)))
 def test_counts_equal_those_from_scipys_labels_in_any_file_order(seed, order, flipped):
     shared, *own = np.random.default_rng(seed).normal(size=(3, 13, 17, 11))

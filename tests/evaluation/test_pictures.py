@@ -89,6 +89,16 @@ def test_an_outline_encloses_just_the_masks_pixels(seed):
     assert (inside.reshape(mask.shape) == mask).all()
 
 
+@pytest.mark.parametrize(("voxel_mm", "bar"), [(1, "5 mm"), (4, "20 mm"), (5e-6, "2e-05 mm")])
+def test_the_scale_bar_is_true(voxel_mm, bar):
+    mask = label_map(voxels((20, 20, 20), (9, 9, 9)), spacing_mm=(voxel_mm,) * 3)
+    html = pictures.draw_class(Volume(mask.codes[None], mask.grid), mask, mask, 0)
+    assert (
+        re.findall(r'h-([\d.]+)"/><text[^>]*>([^<]*)', html)
+        == [("20" if voxel_mm < 1 else "25", bar)] * 3
+    )
+
+
 def test_cases_share_a_fixed_room_and_each_shows_its_worst_class(monkeypatch):
     rng = np.random.default_rng(0)
     codes = np.indices((60, 60, 60))[0] // 15

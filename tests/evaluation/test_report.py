@@ -12,6 +12,7 @@ import pytest
 from segtrain.evaluation.figures import curves
 from segtrain.evaluation.lesions import Lesions
 from segtrain.evaluation.metrics import ClassScore
+from segtrain.evaluation.pages import format_amount
 from segtrain.evaluation.pictures import draw_class
 from segtrain.evaluation.report import Report, write_report
 from segtrain.evaluation.summary import break_down, summarise
@@ -151,6 +152,11 @@ def test_plots_that_cannot_vary_are_left_out(tmp_path, volumes_ml, is_plotted):
     page = Page(replace(BARE, summary=summarise(cases, ["liver"])), tmp_path)
     assert page.tags.count("circle") == (6 if is_plotted else 0)
     assert ("Volume agreement" in page.text) == is_plotted
+
+
+def test_small_amounts_keep_their_figures():
+    texts = [format_amount(ml) for ml in (1234.5, 12.34, -0.123, 0.0123, 0.000123, 1e-17)]
+    assert texts == ["1,234", "12.3", "-0.12", "0.012", "0.00012", "0.00"]
 
 
 def test_with_nothing_held_out_the_report_says_so(tmp_path):

@@ -12,9 +12,7 @@ import numpy as np
 from segtrain.evaluation.figures.close_ups import Mask, Slice
 
 WEBP_QUALITY = 75
-# The scale bar is the longest of these that takes up no more than a share of the picture.
-BAR_LENGTHS_MM = [digit * 10.0**power for power in range(-4, 4) for digit in (1, 2, 5)]
-BAR_SHARE = 0.3
+BAR_SHARE = 0.3  # the most of a picture's width that its scale bar takes
 
 
 def draw_slice(cut: Slice, most_pixels: int) -> str:
@@ -34,7 +32,7 @@ def draw_slice(cut: Slice, most_pixels: int) -> str:
         if mask.any()
     )
     rows, columns = 2 * np.divide(cut.image.shape, steps)
-    bar_mm = max(length for length in BAR_LENGTHS_MM if length <= BAR_SHARE * side_mm)
+    bar_mm = _round_down(BAR_SHARE * side_mm)
     left, top = cut.sides[0], cut.sides[2]
     return (
         f'<svg class="slice" viewBox="0 0 100 100"><image {place} href="{_uri(cut, most_pixels)}"/>'
@@ -58,6 +56,12 @@ def outline_path(mask: Mask) -> str:
         moves = " ".join(map(str, np.diff(points[turns], axis=0).ravel().tolist()))
         parts.append(f"M{points[0, 0]} {points[0, 1]}l{moves}z")
     return "".join(parts).replace(" -", "-")
+
+
+def _round_down(length: float) -> float:
+    """To 1, 2 or 5 times a power of ten."""
+    unit = 10.0 ** math.floor(math.log10(length))
+    return unit * (5 if length >= 5 * unit else 2 if length >= 2 * unit else 1)
 
 
 def _thinned(mask: Mask, row_step: int, column_step: int) -> Mask:
