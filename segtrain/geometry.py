@@ -90,9 +90,12 @@ class Grid:
 
     def slice_axis(self, preferred: Axis = "SI") -> Axis:
         """The anatomical axis with the coarsest spacing, or `preferred` if it is as coarse."""
-        spacing = np.round(self.spacing_mm[np.argsort(self.anatomical_axes())], 4)
-        coarse = [AXES[a] for a in range(3) if spacing[a] * ISOTROPIC_RATIO >= spacing.max()]
+        coarse = self.coarsest_axes()
         return preferred if preferred in coarse else coarse[-1]
+
+    def coarsest_axes(self) -> list[Axis]:
+        spacing = np.round(self.spacing_mm[np.argsort(self.anatomical_axes())], 4)
+        return [AXES[a] for a in range(3) if spacing[a] * ISOTROPIC_RATIO >= spacing.max()]
 
 
 @dataclass(frozen=True)

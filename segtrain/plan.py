@@ -22,7 +22,7 @@ from pydantic import (
 )
 
 from segtrain.errors import InputError
-from segtrain.geometry import Axis
+from segtrain.geometry import Axis, Grid, axes_of, working_axes
 
 FORMAT_VERSION = 2
 
@@ -91,12 +91,13 @@ class Factory(Frozen):
 
 
 class Scaling(Frozen):
-    """Clip to [low, high], subtract the mean, divide by the deviation."""
+    """Clip to [low, high], subtract the mean, divide by the deviation, and perhaps compress."""
 
     low: float
     high: float
     mean: float
     deviation: float
+    asinh: bool = False  # values near the mean keep their contrast, and far ones their order
 
 
 class Channel(Frozen):
@@ -143,6 +144,16 @@ class Preprocessing(Frozen):
     reading: FileReading = FileReading()
     units: tuple[tuple[str, ...], ...] = ()  # by channel: those that training scans' headers gave
     nnunet: NnunetPreprocessing | None = None
+    air_channel: int | None = None  # a CT, in which the air round the body is cropped
+    thin_slices: bool = False  # slices thinner than the pixels are slices too; not so in format 1
+
+    def axes(self, grid: Grid) -> tuple[Axis, ...]:
+        """The anatomical axes of a scan's working grid, unless its file's order decides them."""
+        if self.nnunet and self.nnunet.orientation:
+            return tuple(axes_of(self.nnunet.orientation)[axis] for axis in self.nnunet.file_axes)
+        if self.thin_slices and len(grid.coarsest_axes()) > 1:
+            return working_axes(self.slice_axis)
+        return working_axes(grid.slice_axis(self.slice_axis))
 
 
 class Target(Frozen):

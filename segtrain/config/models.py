@@ -126,8 +126,8 @@ class DataConfig(Section):
 class ModelConfig(Section):
     """The network."""
 
-    type: Literal["unet3d", "unet2.5d"] = "unet3d"
-    """A 3D U-Net on patches, or a 2D one on a few neighbouring slices."""
+    type: Literal[Auto, "unet3d", "unet2.5d"] = "unet3d"
+    """3D on patches, or 2D on a few neighbouring slices. `auto` goes by spacing and budget."""
     network: Literal["unet", plan.MonaiNetwork] | Reference = "unet"
     """segtrain's U-Net, one of MONAI's, or your own: package.module:factory or file.py:factory."""
     options: Options = Field(default={})
@@ -279,6 +279,8 @@ class Config(Section):
     @classmethod
     def _patch_for_each_axis(cls, train: TrainConfig, info: ValidationInfo) -> TrainConfig:
         if train.patch == "auto" or not (model := info.data.get("model")):
+            return train
+        if model.type == "auto":
             return train
         axes = 3 if model.type == "unet3d" else 2
         patch = train.patch * axes if len(train.patch) == 1 else train.patch

@@ -30,7 +30,7 @@ from segtrain.discovery.cases import Case
 from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent, Progress, WarningEvent
 from segtrain.files import PARTIAL_PREFIX, atomic_write, write_text
-from segtrain.geometry import AXES, Array, Axis, working_axes
+from segtrain.geometry import AXES, Array
 from segtrain.labels import enclosing, look_up
 from segtrain.plan import Align, Plan, Preprocessing, format_axes
 from segtrain.threads import map_ahead
@@ -41,16 +41,15 @@ CACHE_VERSION = 2
 PRUNED_ABOVE_BYTES, PRUNED_AFTER_DAYS = 20 * 2**30, 30
 
 
-def working_geometry(
-    stats: CaseStats, slice_axis: Axis, axes: Sequence[Axis] = ()
-) -> tuple[list[int], list[float]]:
+def working_geometry(stats: CaseStats, spec: Preprocessing) -> tuple[list[int], list[float]]:
     """A measured case's shape and spacing, as (slice, row, column)."""
-    order = [AXES.index(axis) for axis in axes or working_axes(stats.grid.slice_axis(slice_axis))]
-    return [stats.shape[axis] for axis in order], [stats.spacing_mm[axis] for axis in order]
+    order = [AXES.index(axis) for axis in spec.axes(stats.grid)]
+    shape = stats.body.shape if stats.body and spec.air_channel is not None else stats.shape
+    return [shape[axis] for axis in order], [stats.spacing_mm[axis] for axis in order]
 
 
 def cached_bytes(stats: CaseStats, spec: Preprocessing) -> int:
-    shape = scaled_shape(*working_geometry(stats, spec.slice_axis), spec.spacing_mm)
+    shape = scaled_shape(*working_geometry(stats, spec), spec.spacing_mm)
     return math.prod(shape) * (2 * len(spec.channels) + 1)
 
 
@@ -140,7 +139,7 @@ def _require_room(
 def _spacing_that_fits(
     case_stats: Sequence[CaseStats], spec: Preprocessing, room_bytes: float
 ) -> tuple[float, ...] | None:
-    own_mm = np.median([working_geometry(s, spec.slice_axis)[1] for s in case_stats], axis=0)
+    own_mm = np.median([working_geometry(s, spec)[1] for s in case_stats], axis=0)
     start_mm = [step or float(own) for step, own in zip(spec.spacing_mm, own_mm, strict=True)]
     for factor in np.geomspace(1, 16, 30).tolist():
         spacing_mm = tuple(float(f"{step * factor:.3g}") for step in start_mm)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -13,16 +13,17 @@ from pydantic import ValidationError
 from scipy import ndimage
 
 from segtrain.dataset.images import read_image
-from segtrain.dataset.preprocessing import occupied_box
+from segtrain.dataset.preprocessing import body_box, occupied_box
 from segtrain.dataset.regions import MaskReading, Regions, read_regions
 from segtrain.discovery.cases import Case
 from segtrain.errors import SegtrainError
 from segtrain.files import write_text
 from segtrain.geometry import AXES, Array, Grid, Volume
 from segtrain.io import Scan, scan_files
+from segtrain.labels import Box
 from segtrain.plan import TRUE_READING, FileReading, Frozen, LabelSource, Modality
 
-STATS_VERSION = 3  # raise it when reading changes, so that cached statistics are not used
+STATS_VERSION = 4  # raise it when reading changes, so that cached statistics are not used
 INTENSITY_SAMPLES = 512
 SAMPLED_VOXELS = 200_000
 CONSTANT = "The image has the same value in every voxel."
@@ -53,6 +54,14 @@ class RegionStats(Frozen):
     samples: tuple[tuple[float, ...], ...]  # intensities by channel, in proportion to its size
 
 
+class Body(Frozen):
+    """The box that is left of a CT without the air round it."""
+
+    channel: int
+    shape: tuple[int, ...]
+    holds_mask: bool
+
+
 class CaseStats(Frozen):
     """All that checks, splits and the planner know of a case."""
 
@@ -69,6 +78,7 @@ class CaseStats(Frozen):
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     units: tuple[str, ...] = ()  # by channel; empty where the header does not say
+    body: Body | None = None  # of the first channel that has air
     drawn: tuple[LabelSource, ...] | None = None  # its files, ROIs or segments, empty or not
 
     @property
@@ -119,6 +129,7 @@ def measure_case(
     if np.count_nonzero(codes[box]) < np.count_nonzero(codes):
         warnings.append("The mask reaches into the image's empty border, which is not trained on.")
 
+    channels = tuple(map(intensities, image.array, modalities))
     pixels = image_digest(image)
     position = (np.round(image.grid.affine, 2) + 0.0).tolist()
     legend = [sorted(map(str, sources)) for sources in regions.sources]
@@ -128,7 +139,8 @@ def measure_case(
         shape=tuple(span.stop - span.start for span in box),
         spacing_mm=tuple(np.round(image.grid.spacing_mm, 5).tolist()),
         centre_mm=tuple(image.grid.to_world([(s.start + s.stop - 1) / 2 for s in box]).tolist()),
-        channels=tuple(map(intensities, image.array, modalities)),
+        channels=channels,
+        body=_measure_body(image.array, channels, codes, box),
         regions=tuple(measure_regions(image, codes, regions)),
         unwanted=tuple(regions.unwanted.items()),
         names=regions.names,
@@ -180,6 +192,20 @@ def _digest(array: Array, dtype: np.typing.DTypeLike) -> str:
         for plane in channel.T:
             hashed.update(np.ascontiguousarray(plane, dtype).data)
     return hashed.hexdigest()[:24]
+
+
+def _measure_body(
+    image: Array, channels: Sequence[Intensities], codes: Array, box: Box
+) -> Body | None:
+    number = next((n for n, channel in enumerate(channels) if channel.has_air), None)
+    if number is None:
+        return None
+    body = body_box(image[number], box)
+    return Body(
+        channel=number,
+        shape=tuple(span.stop - span.start for span in body),
+        holds_mask=np.count_nonzero(codes[body]) == np.count_nonzero(codes[box]),
+    )
 
 
 def measure_regions(image: Volume, codes: Array, regions: Regions) -> Iterator[RegionStats]:

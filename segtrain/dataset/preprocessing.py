@@ -18,11 +18,12 @@ from segtrain.dataset import nnunet_preprocessing
 from segtrain.dataset.nnunet_preprocessing import Splines
 from segtrain.dataset.slabs import HOST, SliceBuffer, slabs_of, stacked
 from segtrain.device import Device
-from segtrain.geometry import Array, Axis, Grid, Orientation, Volume, axes_of, working_axes
+from segtrain.geometry import Array, Axis, Grid, Orientation, Volume, axes_of
 from segtrain.labels import Box
 from segtrain.plan import Channel, NnunetPreprocessing, Preprocessing, Scaling
 
 HALF_MAX = float(np.finfo(np.float16).max)
+BODY_ABOVE_HU, BODY_MARGIN_VOXELS = -500, 2
 # These go to the device as they are stored. The host turns any other type into fp32.
 COMPACT_TYPES = (np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int16))
 
@@ -35,6 +36,22 @@ def occupied_box(image: Array) -> Box:
     lines: list[Any] = [image.any(axis=(0, 2, 3)), plane.any(axis=1), plane.any(axis=0)]
     spans = (np.flatnonzero(line) if line.any() else (0, len(line) - 1) for line in lines)
     return tuple(slice(int(span[0]), int(span[-1]) + 1) for span in spans)
+
+
+def body_box(ct: Array, within: Box) -> Box:
+    """The part of a box that holds all that is denser than air, with a margin."""
+    part = ct[within]
+    plane = part.max(axis=0) > BODY_ABOVE_HU
+    if not plane.any():
+        return within
+    lines = (part.max(axis=(1, 2)) > BODY_ABOVE_HU, plane.any(axis=1), plane.any(axis=0))
+    return tuple(
+        slice(
+            max(span.start, span.start + int(body[0]) - BODY_MARGIN_VOXELS),
+            min(span.stop, span.start + int(body[-1]) + 1 + BODY_MARGIN_VOXELS),
+        )
+        for span, body in zip(within, map(np.flatnonzero, lines), strict=True)
+    )
 
 
 def scaled_shape(
@@ -67,10 +84,13 @@ class Frame:
     def of(cls, image: Volume, spec: Preprocessing) -> Self:
         if spec.nnunet:
             return cls._as_nnunet(image, spec.nnunet, spec.spacing_mm)
-        axes = working_axes(image.grid.slice_axis(spec.slice_axis))
+        axes = spec.axes(image.grid)
         orientation = Orientation.towards(image.grid, axes)
-        box = occupied_box(orientation.apply(image.array))
+        array = orientation.apply(image.array)
         spacing_mm = orientation.apply_to_grid(image.grid).spacing_mm.tolist()
+        box = occupied_box(array)
+        if spec.air_channel is not None:
+            box = body_box(array[spec.air_channel], box)
         shape = scaled_shape([s.stop - s.start for s in box], spacing_mm, spec.spacing_mm)
         return cls(image.grid, axes, orientation, box, shape)
 
@@ -171,6 +191,8 @@ def _normalised(
     for planes, channel, scaling in zip(slab.unbind(1), channels, scalings, strict=True):
         outside = planes == 0 if channel.nonzero_only else None
         planes.clamp_(scaling.low, scaling.high).sub_(scaling.mean).div_(scaling.deviation)
+        if scaling.asinh:
+            planes.asinh_()
         if outside is not None:
             planes.masked_fill_(outside, 0)
     return slab

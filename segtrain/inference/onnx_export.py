@@ -20,10 +20,13 @@ from segtrain.plan import Plan
 TOLERANCE = 1e-4  # of the largest logit
 RECIPE = (
     "Orient the scan so that its axes are (slice, row, column), each running towards R, A or S. "
-    "The slice axis is the coarsest, or slice_axis if that is within 10% of it; column is the "
-    "first of the others in the order LR, AP, SI. Crop the borders that are zero in every channel. "
+    "The slice axis is the coarsest, or slice_axis if that is within 10% of it or, with "
+    "thin_slices, if any other is; column is the first of the others in the order LR, AP, SI. Crop "
+    "the borders that are zero in every channel, then with an air_channel, to 2 voxels round all "
+    "that is above -500 in it. "
     "Normalise each channel: with a scaling, clip to [low, high], subtract mean and divide by "
-    "deviation; with none, use the scan's own mean and deviation (if nonzero_only, those of its "
+    "deviation, then take the asinh if that is set; "
+    "with none, use the scan's own mean and deviation (if nonzero_only, those of its "
     "non-zero voxels, and zeros stay zero). Resample linearly to spacing_mm, which is listed as "
     "(column, row, slice); null keeps the scan's own. Pad with zeros, and feed patches of the "
     "input's shape. A 2.5D model gives the middle slice. Apply the activation over axis 1; with "

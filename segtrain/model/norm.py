@@ -26,6 +26,8 @@ class GroupNorm(nn.GroupNorm):
         self._imitates_accelerator = True
 
     def forward(self, input: Tensor, fused_slope: float = 1.0) -> Tensor:
+        if input.is_meta:  # when operations are counted; it has no autocast
+            return super().forward(input)
         if self.fused:
             return fused_norm(input, self.weight, self.bias, self.eps, fused_slope)
         is_cpu = input.device.type == "cpu" and not self._imitates_accelerator

@@ -11,11 +11,14 @@ from segtrain.dataset.case_stats import Intensities
 from segtrain.dataset.preprocessing import HALF_MAX
 from segtrain.discovery.cases import Dataset
 from segtrain.errors import InputError
+from segtrain.geometry import Array
 from segtrain.plan import Channel, Modality, Scaling
 from segtrain.planning.fingerprint import Fingerprint
 from segtrain.planning.reasons import BY_HAND, Reasons
 
 MOSTLY_ZERO_SHARE = 0.25
+SOFT_TISSUE_HU = 100  # from water to fat
+COMPRESSED_ABOVE_SPANS = 10
 UNSCALED = Scaling(low=-HALF_MAX, high=HALF_MAX, mean=0, deviation=1)
 FIXED_SCALINGS = {"nonorm": UNSCALED, "rgb_to_0_1": Scaling(low=0, high=255, mean=0, deviation=255)}
 
@@ -55,6 +58,10 @@ def plan_channels(
             reason = (
                 "CT values are absolute: the classes' 0.5th to 99.5th percentiles, with a margin"
             )
+            assert channel.scaling is not None
+            if compressed := _compressed(channel.scaling, fingerprint.class_values(number)):
+                channel = channel.replace(scaling=compressed)
+                reason += "; evenly spread, so wide a window would flatten the soft tissue"
         elif np.median([own.zero_share for own in found]) > MOSTLY_ZERO_SHARE:
             channel = channel.replace(nonzero_only=True)
             reason = "the scale varies by scan, and much of each scan is exactly zero"
@@ -90,9 +97,23 @@ def _fitted(foreground: np.typing.NDArray[np.float64], found: Sequence[Intensiti
     )
 
 
+def _compressed(window: Scaling, classes: Sequence[Array]) -> Scaling | None:
+    """Where air or bone in some classes widens the window far beyond what the others span."""
+    quartiles = np.array([np.percentile(values, [25, 50, 75]) for values in classes])
+    span = max(SOFT_TISSUE_HU, 2 * float(np.median(quartiles[:, 2] - quartiles[:, 0])))
+    if window.high - window.low <= COMPRESSED_ABOVE_SPANS * span:
+        return None
+    mean = round(float(np.median(quartiles[:, 1])), 3)
+    return window.replace(mean=mean, deviation=round(span, 3), asinh=True)
+
+
 def _describe(channel: Channel) -> str:
     if channel.scaling == UNSCALED:
         return "the values as they are"
-    if channel.scaling:
-        return f"{channel.scaling.low:.4g} to {channel.scaling.high:.4g}"
+    if scaling := channel.scaling:
+        ends = f"{scaling.low:.4g} to {scaling.high:.4g}"
+        if scaling.asinh:
+            low, high = scaling.mean - scaling.deviation, scaling.mean + scaling.deviation
+            return f"{low:.0f} to {high:.0f}, and compressed beyond that from {ends}"
+        return ends
     return "z-score by scan" + ", of the voxels that are not zero" * channel.nonzero_only

@@ -1,6 +1,7 @@
 """What a data set is like, as far as planning needs to know. Axes are (slice, row, column)."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +13,15 @@ from segtrain.dataset.cache import working_geometry
 from segtrain.dataset.case_stats import CaseStats, RegionStats
 from segtrain.dataset.classes import regions_of
 from segtrain.dataset.outliers import Stated, usual_cases
-from segtrain.geometry import AXES, Array, Axis, working_axes
-from segtrain.plan import Labelling, TrainingRange
+from segtrain.geometry import AXES, Array, Axis
+from segtrain.plan import Labelling, Preprocessing, TrainingRange
 
 # Two classes differ only by side if they are about as large, and lie apart along one axis, the
 # same way round, in most scans.
 SIDED_VOLUME_RATIO = 3.0
 SIDED_AGREEMENT = 0.8
+# Air is cropped if it is this much of a usual scan, unless more than stray masks reach into it.
+AIR_SHARE, MASKS_IN_AIR_SHARE = 0.2, 0.05
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Fingerprint:
     case_stats: Sequence[CaseStats]
     labelling: Labelling
     stated: Stated = ()
-    fixed_axes: tuple[Axis, ...] = ()  # of the working grid, if a source model has settled them
+    kept: Preprocessing | None = None  # a source model's, in fine-tuning
 
     @cached_property
     def usual(self) -> Sequence[CaseStats]:
@@ -34,22 +37,41 @@ class Fingerprint:
         return usual_cases(self.case_stats, self.stated)
 
     @cached_property
-    def slice_axis(self) -> Axis:
+    def layout(self) -> Preprocessing:
+        """How scans are turned and cropped. Its channels and spacing are yet to be planned."""
+        return self.kept or Preprocessing(
+            channels=(),
+            slice_axis=self._slice_axis(),
+            spacing_mm=(None, None, None),
+            air_channel=self._air_channel(),
+            thin_slices=True,
+        )
+
+    def _slice_axis(self) -> Axis:
         """The axis that most scans allow. SI wins a tie, as it does when all are isotropic."""
-        votes = Counter(a for s in self.usual for a in AXES if s.grid.slice_axis(a) == a)
+        votes = Counter(axis for stats in self.usual for axis in _slice_axes(stats))
         return max(reversed(AXES), key=lambda axis: votes[axis])
+
+    def _air_channel(self) -> int | None:
+        """A CT's, if that saves much and the masks lie in the body."""
+        bodies = [(stats.body, stats.shape) for stats in self.usual if stats.body]
+        if 2 * len(bodies) <= len(self.usual):
+            return None
+        channel = bodies[0][0].channel
+        stated = self.stated[channel] if channel < len(self.stated) else None
+        is_ct = (stated or self.usual[0].channels[channel].modality or "ct") == "ct"
+        saved = np.median([1 - math.prod(body.shape) / math.prod(scan) for body, scan in bodies])
+        outside = np.mean([not body.holds_mask for body, _ in bodies])
+        return channel if is_ct and saved >= AIR_SHARE and outside <= MASKS_IN_AIR_SHARE else None
 
     @cached_property
     def spacings_mm(self) -> Array:
-        return np.array([self._geometry(stats)[1] for stats in self.usual])
+        return np.array([working_geometry(stats, self.layout)[1] for stats in self.usual])
 
     @cached_property
     def extents_mm(self) -> Array:
-        shapes = [self._geometry(stats)[0] for stats in self.usual]
+        shapes = [working_geometry(stats, self.layout)[0] for stats in self.usual]
         return np.asarray(self.spacings_mm * shapes)
-
-    def _geometry(self, stats: CaseStats) -> tuple[list[int], list[float]]:
-        return working_geometry(stats, self.slice_axis, self.fixed_axes)
 
     def _regions(self, stats: CaseStats) -> list[list[RegionStats]]:
         """By class."""
@@ -60,7 +82,7 @@ class Fingerprint:
         """Along each axis, the mean length of a straight line through the thinnest class."""
         by_class: dict[int, list[Array]] = {}
         for stats in self.usual:
-            order = [AXES.index(a) for a in working_axes(stats.grid.slice_axis(self.slice_axis))]
+            order = [AXES.index(a) for a in self.layout.axes(stats.grid)]
             for number, regions in enumerate(self._regions(stats)):
                 if regions:
                     runs = np.sum([region.runs for region in regions], axis=0)
@@ -77,6 +99,14 @@ class Fingerprint:
     def foreground_values(self, channel: int) -> Array:
         regions = (region for stats in self.usual for region in stats.regions)
         return np.concatenate([region.samples[channel] for region in regions])
+
+    def class_values(self, channel: int) -> list[Array]:
+        """A sample of the intensities of each class that has any."""
+        by_class = zip(*map(self._regions, self.usual), strict=True)
+        samples = (
+            [v for own in cases for r in own for v in r.samples[channel]] for cases in by_class
+        )
+        return [np.array(own) for own in samples if own]
 
     @cached_property
     def sided_axes(self) -> dict[Axis, str]:
@@ -121,6 +151,15 @@ class Fingerprint:
             extent_mm=ends(self.extents_mm),
             intensity=tuple((min(low), max(low), min(high), max(high)) for low, high in ranges),
         )
+
+
+def _slice_axes(stats: CaseStats) -> list[Axis]:
+    """The coarsest. If two are the equal sides of a pixel, the slices are thinner still."""
+    coarsest = stats.grid.coarsest_axes()
+    sides_mm = [stats.spacing_mm[AXES.index(axis)] for axis in coarsest]
+    if len(coarsest) == 2 and math.isclose(*sides_mm, rel_tol=1e-3):
+        return [axis for axis in AXES if axis not in coarsest]
+    return coarsest
 
 
 def _offsets(ones_mm: Array, others_mm: Array) -> Array:

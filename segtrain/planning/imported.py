@@ -3,7 +3,7 @@
 from segtrain.dataset.dataset_stats import DatasetStats
 from segtrain.dataset.images import read_image
 from segtrain.events import Note, OnEvent
-from segtrain.geometry import Axis, axes_of
+from segtrain.geometry import axes_of
 from segtrain.plan import Plan
 
 
@@ -28,11 +28,3 @@ def with_orientation(source: Plan, dataset_stats: DatasetStats, on_event: OnEven
     nnunet = spec.nnunet.replace(orientation=orientation)
     slice_axis = axes_of(orientation)[nnunet.file_axes[0]]
     return source.replace(preprocessing=spec.replace(nnunet=nnunet, slice_axis=slice_axis))
-
-
-def fixed_axes(source: Plan | None) -> tuple[Axis, ...]:
-    """The axes of the working grid, if they are the same for every scan."""
-    nnunet = source.preprocessing.nnunet if source else None
-    if nnunet is None or nnunet.orientation is None:
-        return ()
-    return tuple(axes_of(nnunet.orientation)[axis] for axis in nnunet.file_axes)

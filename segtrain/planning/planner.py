@@ -20,8 +20,9 @@ from segtrain.planning.effort import SMALLEST_STEP_FLOPS, Effort, plan_effort
 from segtrain.planning.external import examined, with_options
 from segtrain.planning.fingerprint import Fingerprint
 from segtrain.planning.footprint import estimate_footprint
-from segtrain.planning.imported import fixed_axes, with_orientation
+from segtrain.planning.imported import with_orientation
 from segtrain.planning.memory_fit import fit_to_memory
+from segtrain.planning.model_type import implied_type, why_thin, with_type
 from segtrain.planning.own_network import with_configs_code
 from segtrain.planning.reasons import BY_HAND, Reasons
 from segtrain.planning.recipe import plan_activation, plan_loss, plan_recipe
@@ -46,10 +47,6 @@ def make_plan(
 ) -> Plan:
     """The plan, for training afresh or for fine-tuning a `model`."""
     source, precision = model.plan if model else None, device.precision(config.engine.precision)
-    slices = None if config.model.type == "unet3d" else config.model.slices
-    slices = source.network.slices if source else slices
-    device.tune(precision, slices is None, on_event)
-    effort = plan_effort(Budget.of(config.train), device, precision, slices, ranks)
     # Held-out cases count too, so that every fold gets the same preprocessing.
     case_stats = [
         dataset_stats.case_stats[case]
@@ -57,9 +54,25 @@ def make_plan(
     ]
     source = source and with_orientation(source, dataset_stats, on_event)
     stated = stated_modalities(config.data, dataset_stats.dataset)
-    fingerprint = Fingerprint(case_stats, dataset_stats.labelling, stated, fixed_axes(source))
-    planner = _Planner(config, dataset_stats, fingerprint, source, ranks)
+    kept = source.preprocessing if source else None
+    fingerprint = Fingerprint(case_stats, dataset_stats.labelling, stated, kept)
 
+    def start(is_thin: bool, reason: str) -> tuple[_Planner, Effort]:
+        typed = with_type(config, is_thin)
+        slices = source.network.slices if source else typed.model.slices if is_thin else None
+        device.tune(precision, slices is None, on_event)
+        effort = plan_effort(Budget.of(config.train), device, precision, slices, ranks)
+        return _Planner(typed, dataset_stats, fingerprint, source, ranks, reason), effort
+
+    if source:
+        planner, effort = start(source.network.slices is not None, FROM_SOURCE)
+    elif implied := implied_type(config):
+        reason = BY_HAND if "type" in config.model.model_fields_set else "the default"
+        planner, effort = start(implied == "unet2.5d", reason)
+    else:
+        planner, effort = start(False, "slices are thin, or a 3D patch shows enough of a scan")
+        if thin_reason := why_thin(planner.plan(effort, ignore_event)[1]):
+            planner, effort = start(True, thin_reason)
     plan, events = planner.plan_within_memory(effort, device)
     if plan.network.external and effort.speed and device.present:
         # The speed is the U-Net's, and an operation of another network may take far longer.
@@ -77,6 +90,7 @@ def try_network(config: Config, dataset_stats: DatasetStats) -> None:
     labelling, case_stats = dataset_stats.labelling, list(dataset_stats.case_stats.values())
     outputs = _outputs(labelling, plan_activation(config, labelling, Reasons()))
     ends = (len(case_stats[0].channels), outputs)
+    config = with_type(config, implied_type(config) == "unet2.5d")
     size = choose_size(config, Fingerprint(case_stats, labelling), ends, SMALLEST_STEP_FLOPS, 1)
     examined(size.network, ignore_event)
 
@@ -92,6 +106,7 @@ class _Planner:
     fingerprint: Fingerprint
     source: Plan | None
     ranks: int
+    type_reason: str
 
     def plan_within_memory(self, effort: Effort, device: Device) -> tuple[Plan, list[Event]]:
         config, precision = self.config, device.precision(self.config.engine.precision)
@@ -129,11 +144,8 @@ class _Planner:
         else:
             ends = (len(channels), outputs)
             size = choose_size(config, self.fingerprint, ends, effort.step_flops, self.ranks)
-            preprocessing = Preprocessing(
-                channels=channels,
-                slice_axis=self.fingerprint.slice_axis,
-                spacing_mm=self._spacing(size),
-            )
+            layout = self.fingerprint.layout
+            preprocessing = layout.replace(channels=channels, spacing_mm=self._spacing(size))
         size = replace(size, network=examined(size.network, on_event))
         units = units_by_channel(self.dataset_stats.case_stats)
         for warning in unlike_units([own[0] if own else "" for own in units], preprocessing.units):
@@ -204,8 +216,16 @@ class _Planner:
             reason = FROM_SOURCE if self.source else reason
             reasons.record(setting, value, reason if asked == "auto" else BY_HAND)
 
-        reason = "the coarsest axis of most scans, or SI where they have none"
+        reason = self.type_reason
+        if not network.slices and (thin_reason := why_thin(size)):
+            advice = f"model.type: unet2.5d should do better here: {thin_reason}"
+            on_event(Note(f"{advice}."))
+            reason = f"{reason}; {advice}"
+        reasons.record("model.type", "unet2.5d" if network.slices else "unet3d", reason)
+        reason = "that across which most scans were sliced, or SI where none stands out"
         record("slice axis", "auto", preprocessing.slice_axis, reason)
+        if preprocessing.air_channel is not None:
+            record("cropping", "auto", "to the body", "much of a scan is air, with no mask in it")
         reason = "the scans' median, or for thick slices their 10th percentile"
         if size.coarsened:
             reason = (

@@ -35,6 +35,7 @@ class Size:
     batch_size: int
     coverage: float  # the share of the median scan, or slice, that a patch shows
     coarsened: bool = False
+    lacks_context: bool = False
 
     @property
     def step_flops(self) -> float:
@@ -72,7 +73,7 @@ def _widest_size(
         wider = _size_at(size.spacing_mm, extent_mm, config, family, step_flops, ranks)
         if wider.patch != size.patch or wider.step_flops > step_flops:
             break
-        size = replace(wider, coarsened=size.coarsened)
+        size = replace(wider, coarsened=size.coarsened, lacks_context=size.lacks_context)
     return size
 
 
@@ -115,19 +116,26 @@ def _spaced_size(
     extent_mm = np.median(fingerprint.extents_mm, axis=0)
     finest_mm = _usual_spacing(config, fingerprint)
     size = _size_at(finest_mm, extent_mm, config, family, step_flops, ranks)
-    if config.data.spacing != "auto" or config.train.patch != "auto":
-        return size
     scan_voxels = math.prod(size.network.output_shape((extent_mm / finest_mm).tolist()))
     wanted = min(WANTED_COVERAGE, 0.7 * FULL_PATCH_VOXELS[config.model.type] / scan_voxels)
+    if config.data.spacing != "auto" or config.train.patch != "auto":
+        return replace(size, lacks_context=size.coverage < wanted)
     coarsest_mm = np.maximum(finest_mm, fingerprint.thinnest_mm / VOXELS_ACROSS_THINNEST)
     if size.network.slices:
         coarsest_mm[0] = finest_mm[0]
+    elif size.coverage < wanted:
+        # Most scans would only repeat their thick slices, in a patch that has none to spare.
+        slices_mm = max(finest_mm[0], np.median(fingerprint.spacings_mm[:, 0]).round(4))
+        finest_mm = np.array([slices_mm, *finest_mm[1:]])
+        coarsest_mm = np.maximum(coarsest_mm, finest_mm)
+        size = _size_at(finest_mm, extent_mm, config, family, step_flops, ranks)
     least_mm = float(finest_mm.min())
     while size.coverage < wanted and least_mm < coarsest_mm.max():
         least_mm *= 1.1
         spacing_mm = np.clip(round(least_mm, 2), finest_mm, coarsest_mm).round(4)
         size = _size_at(spacing_mm, extent_mm, config, family, step_flops, ranks)
-    return replace(size, coarsened=bool((size.spacing_mm > finest_mm).any()))
+    coarsened = bool((size.spacing_mm > _usual_spacing(config, fingerprint)).any())
+    return replace(size, coarsened=coarsened, lacks_context=size.coverage < wanted)
 
 
 def _size_at(

@@ -24,8 +24,8 @@ MAX_MASKS_READ = 5
 _TRAINING_SECTIONS = """\
 train:
   time: 1h  # for example 10m or 8h
-# model:
-#   type: unet2.5d  # for thick slices, or little memory
+model:
+  type: auto  # or unet3d, unet2.5d
 """
 
 

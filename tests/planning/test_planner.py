@@ -57,6 +57,13 @@ def test_every_auto_has_a_reason_and_the_plan_survives_json(small):
     assert Plan.parse(plan.model_dump_json(), "plan.json") == plan
 
 
+@pytest.mark.parametrize("setting", ["norm=group", "network=segresnet", "network=mednext"])
+def test_every_network_is_sized_to_the_step(small, setting):
+    plan = planned(small, f"model.{setting}")[1]
+    assert effort.CPU_STEP_FLOPS / 3 < step_flops(plan) <= effort.CPU_STEP_FLOPS
+    assert Plan.parse(plan.model_dump_json(), "plan.json") == plan
+
+
 def test_a_larger_budget_buys_more_steps_larger_steps_and_a_finer_spacing(large, speed):
     seconds = (120, 1200, 36000)
     plans = [planned(large, f"train.time={time}s")[1] for time in seconds]
