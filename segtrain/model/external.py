@@ -16,7 +16,7 @@ from segtrain.device import Device
 from segtrain.device.randomness import RandomState
 from segtrain.errors import InputError
 from segtrain.model.factories import blaming, load_factory
-from segtrain.model.network import SegmentationNetwork
+from segtrain.model.network import SegmentationNetwork, subsample_first
 from segtrain.model.norm import GroupNorm
 from segtrain.plan import Network
 
@@ -115,6 +115,7 @@ def _build(spec: Network) -> nn.Module:
         )
     if not spec.own_factory:
         _use_our_norms(module)
+        subsample_first(module)
     elif any(w.dtype != torch.float32 or not w.is_cpu for w in module.parameters()):
         module.to("cpu", torch.float32)
     return module

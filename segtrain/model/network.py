@@ -60,3 +60,18 @@ class SegmentationNetwork(nn.Module, ABC):
         for module in self.modules():
             if isinstance(module, GroupNorm):
                 module.imitate_accelerator()
+
+
+def subsample_first(network: nn.Module) -> None:
+    """Let each strided 1x1 convolution skip pixels beforehand, which computes the same.
+
+    On a CPU, torch's own corrupts memory in its backward pass, with few channels that lie last.
+    """
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) and max(layer.stride) > 1:
+            layer.register_forward_pre_hook(partial(_subsampled, layer.stride))
+            layer.stride = (1, 1)
+
+
+def _subsampled(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][..., :: stride[0], :: stride[1]]

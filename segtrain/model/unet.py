@@ -9,7 +9,7 @@ from monai.networks.layers.factories import Norm
 from monai.networks.layers.utils import get_norm_layer
 from torch import Tensor, nn
 
-from segtrain.model.network import SegmentationNetwork
+from segtrain.model.network import SegmentationNetwork, subsample_first
 from segtrain.model.norm import GroupNorm, normalise_and_activate
 from segtrain.plan import Network, Stage
 
@@ -30,6 +30,7 @@ class UNet(SegmentationNetwork):
         self.encoder = nn.ModuleList(map(blocks.encoder, widths, spec.stages))
         self.decoder = nn.ModuleList(map(blocks.decoder, spec.stages, spec.stages[1:]))
         self.head = get_conv_layer(blocks.dims, widths[1], spec.out_channels, 1, bias=True)
+        subsample_first(self)
         for module in self.modules():
             # A model file is read on the meta device, where this would import torch._dynamo.
             if isinstance(module, nn.modules.conv._ConvNd) and not module.weight.is_meta:

@@ -66,10 +66,12 @@ class NetworkTrial:
                 before = RandomState(CPU)
                 plain = self._gradient(images, is_training=True)
             is_random = before.has_moved()
+            # Outputs that are stacked behind the first leave a gradient of zeros.
+            used = in_prediction.keys() | {name for name in plain if plain[name].any()}
             unused = [
                 name
                 for name, weight in network.named_parameters()
-                if weight.requires_grad and name not in plain | in_prediction
+                if weight.requires_grad and name not in used
             ]
             external = self._external.replace(
                 width=math.ceil(floats / math.prod(self._spec.output_shape(patch)) / MAPS_A_WIDTH),

@@ -81,6 +81,15 @@ def test_frozen_and_unused_layers_keep_every_bit():
     assert "these stay as they are: net.coarse." in events.notes
 
 
+def test_of_stacked_outputs_the_first_is_trained():
+    sizes = {"kernel_size": [3] * 3, "strides": [1, 2, 2], "upsample_kernel_size": [2, 2]}
+    plan = plan_with("monai.networks.nets:DynUNet", filters=[2] * 3, deep_supervision=True, **sizes)
+    assert engine_for(plan).step(random_batch(plan), 0.1).vanished == ()
+    assert {name.split(".")[1] for name in plan.network.external.unused} == {
+        "deep_supervision_heads"
+    }
+
+
 def test_a_network_that_cannot_be_run_twice_is_never_checkpointed():
     plan = plan_with("changing_its_input")
     executions = allowed_executions(plan, EngineConfig(), "fp32", can_offload=True)
@@ -131,6 +140,13 @@ def test_the_trial_finds_the_patches_that_a_network_takes():
 def test_a_bad_factory_is_refused_with_its_cause(name, message):
     with pytest.raises(InputError, match=message):
         NetworkTrial(untried(name)).with_patches(None)
+
+
+def test_narrow_2_5d_networks_with_strided_shortcuts_train():
+    plan = tiny_plan(slices=3, side=24, batch_size=8)
+    mednext = MonaiFamily(Factory(reference="mednext"), 1, 3, 3, width=4, slim=True)
+    for spec in (plan.network.replace(residual=True), mednext.network((3, 24, 24), (1, 1, 1))):
+        assert engine_for(plan.replace(network=spec)).step(random_batch(plan), 0.01).applied
 
 
 def test_a_last_softmax_is_named():
