@@ -115,6 +115,7 @@ def _check_loss(config: Config, stats: DatasetStats) -> list[Finding]:
     loss, labelling, events = config.loss, stats.labelling, list[Event]()
     if not labelling.classes or not (loss.class_weights or is_reference(loss.type)):
         return []
+    from segtrain.planning.model_type import implied_type
     from segtrain.planning.own_loss import own_objective
     from segtrain.planning.reasons import Reasons
     from segtrain.planning.recipe import plan_activation, plan_class_weights
@@ -123,7 +124,7 @@ def _check_loss(config: Config, stats: DatasetStats) -> list[Finding]:
         plan_class_weights(loss, labelling, Reasons())
         if is_reference(loss.type):
             activation = plan_activation(config, labelling, Reasons())
-            is_planar = config.model.type == "unet2.5d"
+            is_planar = implied_type(config) == "unet2.5d"
             own_objective(loss, activation, labelling, is_planar, events.append)
     except InputError as error:
         return [Finding("error", str(error))]
