@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import ndimage
+from spoiling import redrawn, resized, swapped
 
 from segtrain.config import load_config
 from segtrain.dataset.case_stats import CaseStats, measure_case, measure_regions
@@ -30,18 +30,14 @@ def spoiled(codes: Array, random: np.random.Generator) -> Iterator[tuple[str, Ar
     one, *others = random.permutation(structures)
     mask, axis = codes == one, int(random.integers(3))
     if others:
-        yield (
-            "two classes swapped",
-            np.where(mask, others[0], np.where(codes == others[0], one, codes)),
-        )
+        yield "two classes swapped", swapped(codes, one, others[0])
     for flipped, name in enumerate(AXES):
         yield f"all flipped along {name}", np.flip(codes, flipped)
     width = round(mask.sum() ** (1 / 3))
     yield "all shifted by a class's width", np.roll(codes, width, axis)
-    yield "one shifted by its width", np.where(np.roll(mask, width, axis), one, codes * ~mask)
+    yield "one shifted by its width", redrawn(codes, one, np.roll(mask, width, axis))
     for voxels in (1, 3):
-        grown = ndimage.binary_dilation(mask, iterations=voxels)
-        yield f"one dilated by {voxels} voxels", np.where(grown, one, codes)
+        yield f"one dilated by {voxels} voxels", resized(codes, one, voxels)
 
 
 def main() -> None:

@@ -148,6 +148,32 @@ def compare(
 
 
 @app.command()
+def audit(
+    run: Annotated[
+        Path | None, Argument(metavar="[RUN]", help="Default: the newest run under ./runs.")
+    ] = None,
+    device: DeviceOption = "auto",
+    precision: PrecisionOption = "auto",
+    memory: MemoryOption = "auto",
+    trust_code: TrustCode = False,
+) -> None:
+    """Rank a run's held-out masks by how likely they are to be wrong."""
+    from segtrain.cli.audit import print_audit
+    from segtrain.workflows.audit import audit
+
+    with displaying() as display:
+        result = audit(
+            run,
+            device=device,
+            precision=precision,
+            memory=memory,
+            trust_code=trust_code,
+            on_event=display,
+        )
+    print_audit(result)
+
+
+@app.command()
 def predict(
     inputs: Annotated[
         list[str] | None,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from segtrain.cli.display import out, plain
-from segtrain.cli.tables import _table, print_path
+from segtrain.cli.tables import print_path, print_table
 from segtrain.comparison.wording import (
     change_text,
     dice_text,
@@ -26,12 +26,12 @@ def print_comparison(comparison: Comparison) -> None:
         )
         for run in content["runs"]
     )
-    _table(("run", "mean Dice", "training", "settings that differ"), runs)
+    print_table(("run", "mean Dice", "training", "settings that differ"), runs)
     for each in content["differences"]:
         out.print(plain(f"{each['run']} minus {each['against']}:"))
         rows = [_row(name, own) for name, own in [("mean", each), *each["classes"].items()]]
         header = ("class", "Dice", "95% interval", "p", "corrected", "verdict")
-        _table(header, rows, numeric=True)
+        print_table(header, rows, numeric=True)
     out.print(
         f"Cases in common: {len(content['cases'])}. Patients: {content['patients']}. "
         "p is of a permutation test over patients, and corrected by Holm's method."

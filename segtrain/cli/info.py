@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from segtrain.cli.tables import _number, _table
+from segtrain.cli.tables import format_number, print_table
 from segtrain.plan import format_axes
 from segtrain.units import format_duration
 
@@ -11,13 +11,13 @@ NOT_RECORDED = "not recorded"
 
 
 def print_info(info: dict[str, Any]) -> None:
-    _table(("model", info["name"]), _facts(info))
+    print_table(("model", info["name"]), _facts(info))
     scores = info["scores"]
     dice = scores["dice"] if scores else {}
-    rows = ((name, value, _number(dice.get(name))) for name, value in info["classes"].items())
-    _table(("class", "value", "held-out Dice"), rows, numeric=True)
+    rows = ((name, value, format_number(dice.get(name))) for name, value in info["classes"].items())
+    print_table(("class", "value", "held-out Dice"), rows, numeric=True)
     if info["decisions"]:
-        _table(("setting", "value", "why"), (d.values() for d in info["decisions"]))
+        print_table(("setting", "value", "why"), (d.values() for d in info["decisions"]))
 
 
 def _facts(info: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -41,7 +41,7 @@ def _facts(info: dict[str, Any]) -> Iterator[tuple[str, str]]:
         done.append("not finished")
     yield "training", ", ".join(done) or NOT_RECORDED
     if scores:
-        yield "mean Dice", f"{_number(scores['mean_dice'])} on {scores['cases']} held out"
+        yield "mean Dice", f"{format_number(scores['mean_dice'])} on {scores['cases']} held out"
     if info["largest_component_only"]:
         yield "largest component only", ", ".join(info["largest_component_only"])
     yield "software", ", ".join(map(" ".join, info["versions"].items())) or NOT_RECORDED

@@ -34,7 +34,9 @@ def print_path(label: str, path: Path) -> None:
     out.print(plain(f"{label} {path.relative_to(here) if path.is_relative_to(here) else path}"))
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: bool = False) -> None:
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], numeric: bool = False
+) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, title in enumerate(header):
         justify: JustifyMethod = "right" if numeric and number else "left"
@@ -46,7 +48,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: boo
     out.print("", table, "", sep="\n", soft_wrap=False)
 
 
-def _number(value: float | None, digits: int = 3) -> str:
+def format_number(value: float | None, digits: int = 3) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
 
@@ -68,27 +70,27 @@ def _print_classes(classes: dict[str, Any]) -> None:
         (
             name,
             own["cases"],
-            _number(own["dice"]["mean"]),
+            format_number(own["dice"]["mean"]),
             _interval(own["dice"]["interval"], own["patients"]),
-            _number(own["hd95_mm"]["mean"], 1),
+            format_number(own["hd95_mm"]["mean"], 1),
             own["outcomes"]["missed"] + own["no_overlap"],
             own["outcomes"]["spurious"],
         )
         for name, own in classes.items()
     )
     header = ("class", "cases", "Dice", "95% interval", "HD95 mm", "missed", "spurious")
-    _table(header, rows, numeric=True)
+    print_table(header, rows, numeric=True)
 
 
 def _print_lesions(classes: dict[str, Any]) -> None:
     counts = ("found", "missed", "spurious")
     rows = [
-        (name, *(own["lesions"][count] for count in counts), _number(own["lesions"]["f1"]))
+        (name, *(own["lesions"][count] for count in counts), format_number(own["lesions"]["f1"]))
         for name, own in classes.items()
         if own["several_pieces"]
     ]
     if rows:
-        _table(("lesions of", *counts, "F1"), rows, numeric=True)
+        print_table(("lesions of", *counts, "F1"), rows, numeric=True)
 
 
 def _print_breakdown(by: dict[str, Any]) -> None:
@@ -96,12 +98,12 @@ def _print_breakdown(by: dict[str, Any]) -> None:
         (
             value or "(blank)",
             len(own["cases"]),
-            _number(own["mean_dice"]),
+            format_number(own["mean_dice"]),
             _interval(own["mean_dice_interval"], own["patients"]),
         )
         for value, own in by["values"].items()
     )
-    _table((by["column"], "cases", "mean Dice", "95% interval"), rows, numeric=True)
+    print_table((by["column"], "cases", "mean Dice", "95% interval"), rows, numeric=True)
 
 
 def print_result(result: "Result") -> None:
@@ -110,7 +112,7 @@ def print_result(result: "Result") -> None:
         _print_lesions(metrics["classes"])
         if "by" in metrics:
             _print_breakdown(metrics["by"])
-        mean_dice = _number(metrics["mean_dice"], 4)
+        mean_dice = format_number(metrics["mean_dice"], 4)
         out.print(f"Mean Dice {mean_dice} on {_cases(len(metrics['cases']))}.")
     else:
         out.print("Nothing was held out, so there are no scores.")
@@ -139,12 +141,18 @@ def print_check(result: "CheckResult") -> None:
             (key, *(" x ".join(f"{n:g}" for n in axes) for axes in summary[key].values()))
             for key in ("shape", "spacing_mm")
         )
-        _table(("LR x AP x SI", "least", "median", "most"), spreads)
+        print_table(("LR x AP x SI", "least", "median", "most"), spreads)
         rows = (
-            (name, own["value"], own.get("drawn", "-"), own["cases"], _number(own["median_ml"], 2))
+            (
+                name,
+                own["value"],
+                own.get("drawn", "-"),
+                own["cases"],
+                format_number(own["median_ml"], 2),
+            )
             for name, own in summary["classes"].items()
         )
-        _table(("class", "value", "drawn in", "present in", "median ml"), rows, numeric=True)
+        print_table(("class", "value", "drawn in", "present in", "median ml"), rows, numeric=True)
     errors = [finding for finding in result.findings if finding.severity == "error"]
     for finding in said_once(f for f in result.findings if f.severity != "error") + errors:
         say(f"{finding.severity}: ", SEVERITY_STYLES[finding.severity], finding, out)
@@ -156,7 +164,7 @@ def print_check(result: "CheckResult") -> None:
 
 def print_plan_report(report: "PlanReport") -> None:
     device, footprint = report.device, report.fit.footprint
-    _table(
+    print_table(
         ("setting", "value", "why"),
         ((d.setting, d.value, d.reason) for d in report.plan.decisions),
     )
@@ -168,7 +176,9 @@ def print_plan_report(report: "PlanReport") -> None:
         "peak of a training step": footprint.peak,
         "one validation window, at most": report.validation_window_bytes,
     }
-    _table(("memory", "estimated"), ((k, format_bytes(v)) for k, v in parts.items()), numeric=True)
+    print_table(
+        ("memory", "estimated"), ((k, format_bytes(v)) for k, v in parts.items()), numeric=True
+    )
     out.print(
         f"It fits {device.name}, whose {format_bytes(device.memory_bytes)} leave "
         f"{format_bytes(device.room_bytes)} for tensors: {report.fit.execution}."
@@ -178,7 +188,7 @@ def print_plan_report(report: "PlanReport") -> None:
 def print_verdicts(device_name: str, verdicts: Sequence["Verdict"]) -> None:
     out.print(f"Self-test on {device_name}")
     rows = ((v.check, "pass" if v.passed else "FAIL", v.detail) for v in verdicts)
-    _table(("check", "result", "found"), rows)
+    print_table(("check", "result", "found"), rows)
 
 
 def print_timings(timings: Sequence["Timing"]) -> None:
@@ -186,4 +196,4 @@ def print_timings(timings: Sequence["Timing"]) -> None:
         (t.job, t.shape, t.path, f"{t.patches_per_second:,.1f}", "chosen" if t.chosen else "")
         for t in timings
     )
-    _table(("job", "shape", "path", "patches a second", ""), rows)
+    print_table(("job", "shape", "path", "patches a second", ""), rows)

@@ -9,32 +9,22 @@ from segtrain.comparison import wording
 from segtrain.comparison.curves import draw_curves, run_dashes
 from segtrain.comparison.permutation import ALPHA, ENOUGH_PATIENTS, EXACT_PATIENTS
 from segtrain.comparison.results import Training
-from segtrain.evaluation.figures.curves import run_colour
+from segtrain.evaluation.pages import environment
 from segtrain.files import write_text
 
 
 def write_page(path: Path, comparison: Mapping[str, Any], trainings: Sequence[Training]) -> None:
-    import jinja2
-
-    packages = ("segtrain.comparison", "segtrain.evaluation")  # The style sheet is the report's.
-    environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(package) for package in packages]),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
+    templates = environment("segtrain.comparison")
+    templates.filters |= {
         "dice": wording.dice_text,
         "change": wording.change_text,
         "p": wording.p_text,
         "interval": wording.interval_text,
         "training": wording.training_text,
-        "run_colour": run_colour,
         "run_dashes": run_dashes,
     }
     curves = draw_curves([training.histories for training in trainings])
-    page = environment.get_template("comparison.html.j2").render(
+    page = templates.get_template("comparison.html.j2").render(
         **comparison,
         curves=curves and base64.b64encode(curves).decode(),
         has_curves=[any(training.histories) for training in trainings],

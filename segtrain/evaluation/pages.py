@@ -14,8 +14,9 @@ UNDEFINED = "\N{EN DASH}"
 SMALLEST = 1e-9  # Below this, an amount is what rounding left of zero.
 
 
-def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(values)
+def render(template: str, package: str = "segtrain.evaluation", /, **values: Any) -> str:
+    """A template of another package may include the report's."""
+    return environment(package).get_template(template).render(values)
 
 
 def format_score(value: float | None) -> str:
@@ -38,11 +39,12 @@ def format_change(value: float) -> str:
 
 
 @cache
-def _environment() -> "Environment":
+def environment(package: str) -> "Environment":
     import jinja2
 
+    packages = (package, "segtrain.evaluation")
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("segtrain.evaluation"),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(own) for own in packages]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -25,7 +25,7 @@ from segtrain.io.scan import reading
 
 # The first three are predict's: a mask, one class of a mask, and any other file of a scan.
 Kind = Literal[
-    "mask", "class", "extra", "validate", "convert", "export", "check", "demo", "compare"
+    "mask", "class", "extra", "validate", "convert", "export", "check", "demo", "compare", "audit"
 ]
 Origin = frozenset[str]  # digests of an input, of which any one identifies it
 

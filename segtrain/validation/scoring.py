@@ -91,7 +91,7 @@ class CaseScorer:
         scored, final, unfiltered, tried = [], [], [], []
         patients, gallery = patients_of(cases), Gallery(len(cases))
         with staged(self.folder) if loaded else nullcontext(self.folder) as folder:
-            loaded = loaded or map_ahead(self._load, cases, 1)
+            loaded = loaded or map_ahead(self.load, cases, 1)
             for done, (case, scan, truth) in enumerate(loaded, start=1):
                 scored.append(case)
                 raw = predict(case, scan)
@@ -128,7 +128,7 @@ class CaseScorer:
 
     def references(self, cases: Sequence[Case]) -> Iterator[LabelMap]:
         try:
-            for done, (_, _, truth) in enumerate(map_ahead(self._load, cases, 1)):
+            for done, (_, _, truth) in enumerate(map_ahead(self.load, cases, 1)):
                 self.log(Progress("Reading masks", done, len(cases)))
                 yield truth
         finally:  # The caller may have seen enough.
@@ -153,12 +153,12 @@ class CaseScorer:
         roles = {len(scored) // 2: "Median", len(scored) - 1: "Best", 0: "Worst"} if scored else {}
         examples = []
         for place, role in sorted(roles.items()):
-            (case, scan, truth), score = self._load(scored[place][0]), scored[place][1]
+            (case, scan, truth), score = self.load(scored[place][0]), scored[place][1]
             picture = draw_class(scan.volume, truth, predict(case, scan), score.worst_first[0])
             examples.append((role, score, picture))
         return examples
 
-    def _load(self, case: Case) -> LoadedCase:
+    def load(self, case: Case) -> LoadedCase:
         try:
             scan, _ = read_image(case.images, self.file_reading)
             reading = MaskReading.for_classes(self.labelling, self.align)

@@ -1,0 +1,1 @@
+"""Finding the masks that are likely to be wrong, with a model that never saw them."""

@@ -1,0 +1,156 @@
+"""Scores each mask by how unusual its disagreement with the model is, and says what it looks like.
+
+Each kind of fault has a measure of its own. A mask's score is that of its most unusual measure.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from segtrain.audit.evidence import Evidence, Fit, Shift
+from segtrain.audit.usual import excess, expected_ml
+from segtrain.evaluation.pages import format_amount
+from segtrain.geometry import AXES, Array
+
+SUSPECT_FROM = 4.0
+# However alike the cases are, differences below these are not worth a look.
+LEAST_DICE, LEAST_GAIN, LEAST_SHARE, LEAST_LOG_VOLUME = 0.03, 0.015, 0.02, 0.05
+LEAST_ABSENCE = 0.05
+# A free shift fits nearly anything a little, so a flip or a swap may fit less well and still win.
+SHIFT_HANDICAP = 0.05
+SIDES = (("left", "right"), ("back", "front"), ("bottom", "top"))  # of each RAS axis
+
+
+@dataclass(frozen=True)
+class Verdict:
+    case: str
+    class_index: int
+    score: float  # in usual spreads of its class
+    reason: str
+    dice: float | None  # against the predicted pieces that it touches; None for an empty mask
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.score >= SUSPECT_FROM
+
+
+def rank(cases: Mapping[str, Mapping[int, Evidence]], names: Sequence[str]) -> list[Verdict]:
+    """Every drawn class of every case, worst first."""
+    verdicts: list[Verdict] = []
+    for index in range(len(names)):
+        own = {case: classes[index] for case, classes in cases.items() if index in classes}
+        verdicts += _of_drawn(own, index, names)
+        verdicts += _of_empty(own, index)
+    return sorted(verdicts, key=lambda verdict: -verdict.score)
+
+
+def _of_empty(cases: Mapping[str, Evidence], index: int) -> Iterator[Verdict]:
+    """An empty mask is suspect if the model is sure of a usual piece, and few others are empty."""
+    drawn = [own for own in cases.values() if own.fit]
+    if not drawn:
+        yield from (Verdict(case, index, 0, "no held-out case has it", None) for case in cases)
+        return
+    small_ml = np.quantile([own.mask_ml for own in drawn], 0.1)
+    usual_sureness = max(float(np.median([own.sure_of_class for own in drawn])), 0.01)
+    # A model that often misses the class says little by missing it here.
+    missed_share = np.mean([own.largest_ml < small_ml / 2 for own in drawn])
+    spread = max((len(cases) - len(drawn) - 1) / len(cases), LEAST_ABSENCE)
+    for case, own in cases.items():
+        if own.fit:
+            continue
+        found = min(1, own.largest_ml / small_ml) * min(1, own.sure_of_class / usual_sureness)
+        score = float(max(found, missed_share) / spread)
+        reason = f"the mask is empty, and the model finds {format_amount(own.predicted_ml)} ml"
+        if score >= SUSPECT_FROM:
+            reason = f"missing: {reason}; {len(drawn)} of {len(cases)} cases have the class"
+        yield Verdict(case, index, score, reason, None)
+
+
+def _of_drawn(cases: Mapping[str, Evidence], index: int, names: Sequence[str]) -> Iterator[Verdict]:
+    fits = {case: own.fit for case, own in cases.items() if own.fit}
+    if not fits:
+        return
+    usual = _Usual([cases[case] for case in fits], list(fits.values()))
+    for row, (case, fit) in enumerate(fits.items()):
+        score = float(usual.scores[row])
+        reason = usual.reason(row, names) if score >= SUSPECT_FROM else "nothing unusual"
+        yield Verdict(case, index, score, reason, fit.dice)
+
+
+class _Usual:
+    """One class's masks that are not empty. Each array has a row for each, in usual spreads."""
+
+    def __init__(self, evidence: Sequence[Evidence], fits: Sequence[Fit]) -> None:
+        self._fits, self._mask_ml = fits, np.array([own.mask_ml for own in evidence])
+        dice = np.array([fit.dice for fit in fits])
+        self._dice = float(np.median(dice))
+        self._expected_ml = expected_ml(self._mask_ml, np.array([f.touched_ml for f in fits]))
+        surplus = np.log(self._mask_ml / self._expected_ml)
+        self._large, self._small = (excess(s, LEAST_LOG_VOLUME) for s in (surplus, -surplus))
+        self._gaps = excess([fit.gaps for fit in fits], LEAST_SHARE)
+        self._ends = excess([fit.cut_ends for fit in fits], LEAST_SHARE)
+        moved_dice = np.array([max(_moves(fit).values()) for fit in fits])
+        self._moved = excess(moved_dice - dice, LEAST_GAIN)
+        measures = [
+            excess(-dice, LEAST_DICE),
+            self._moved,
+            self._large,
+            self._small,
+            self._gaps.max(1),
+            self._ends.max((1, 2)),
+        ]
+        self.scores = np.maximum(np.max(measures, axis=0), 0) * _confidence(evidence)
+
+    def reason(self, row: int, names: Sequence[str]) -> str:
+        fit = self._fits[row]
+        notable = min(SUSPECT_FROM, self.scores[row] / 2)
+        kind, moved_dice = max(_moves(fit).items(), key=lambda move: move[1])
+        explains = moved_dice - fit.dice >= (self._dice - fit.dice) / 2
+        if self._gaps[row].max() >= notable:
+            axis = int(self._gaps[row].argmax())
+            share = fit.gaps[axis]
+            return f"slices left out: {share:.0%} of it lies in gaps along {AXES[axis]}"
+        if self._moved[row] >= notable and explains:
+            return _move_text(fit, kind, names)
+        volumes = f"{format_amount(self._mask_ml[row])} ml"
+        volumes += f", where about {format_amount(self._expected_ml[row])} is expected"
+        if self._large[row] >= notable:
+            return f"too large: {volumes}"
+        axis, end = np.unravel_index(self._ends[row].argmax(), (3, 2))
+        share, lost_share = fit.cut_ends[axis, end], 1 - self._mask_ml[row] / self._expected_ml[row]
+        # A mask that shrank all round also ends early, but has lost far more than that.
+        if self._ends[row].max() >= notable and share >= lost_share / 2:
+            return f"slices left out: it ends early at the {SIDES[axis][end]}, by {share:.0%}"
+        if self._small[row] >= notable:
+            return f"too small: {volumes}"
+        return f"unlike the prediction: Dice {fit.dice:.2f}, where {self._dice:.2f} is usual"
+
+
+def _confidence(evidence: Sequence[Evidence]) -> Array:
+    """Below 1 where the model is less sure than usual of what it disputes."""
+    sureness = np.array([own.sure_of_dispute for own in evidence])
+    return np.asarray(np.minimum(1, sureness / max(float(np.median(sureness)), 0.01)))
+
+
+def _moves(fit: Fit) -> dict[str, float]:
+    """The Dice once the mask is put right in each way."""
+    moves = {"shift": max(fit.shift.dice - SHIFT_HANDICAP, fit.dice)}
+    moves |= dict(zip(AXES, fit.flipped_dice.tolist(), strict=True))
+    return moves | ({"swap": fit.swap.dice} if fit.swap else {})
+
+
+def _move_text(fit: Fit, kind: str, names: Sequence[str]) -> str:
+    if kind == "shift":
+        what, dice = f"shifted {_direction(fit.shift)}", fit.shift.dice
+    elif kind == "swap" and fit.swap:
+        what, dice = f"swapped with {names[fit.swap.other]}", fit.swap.dice
+    else:
+        what, dice = f"flipped along {kind}", _moves(fit)[kind]
+    return f"{what}: undoing that raises Dice from {fit.dice:.2f} to {dice:.2f}"
+
+
+def _direction(shift: Shift) -> str:
+    axis = int(np.abs(shift.mm).argmax())
+    side = SIDES[axis][int(shift.mm[axis] > 0)]
+    return f"by {np.linalg.norm(shift.mm):.0f} mm, towards the {side}"
