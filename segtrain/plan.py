@@ -209,6 +209,7 @@ class External(Frozen):
     is_random: bool = False  # in training, as with dropout
     can_checkpoint: bool = True
     unused: tuple[str, ...] = ()  # the weights that the first output does not depend on
+    frozen: tuple[str, ...] = ()  # those that its own code keeps from training
 
 
 class Network(Frozen):
@@ -306,6 +307,7 @@ class Recipe(Frozen):
     augment: Augmentation
     mirror: tuple[Axis | ArrayAxis, ...]  # an imported model knows only its array's axes
     validation_batches: int
+    anywhere_one_in: int = 2  # samples; the others are aimed at a class
 
 
 class TrainingRange(Frozen):

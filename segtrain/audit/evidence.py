@@ -24,7 +24,6 @@ class Shift:
 class Swap:
     other: int
     dice: float  # with the other class's prediction
-    gain: float  # of Dice, as the mean of both classes if both have a mask
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,8 @@ class Fit:
 
     dice: float
     touched_ml: float
-    shared_ml: float
     flipped_dice: Array  # (axis)
     shift: Shift
-    common_shift: Shift  # that of all the case's classes together
     swap: Swap | None
     # Shares of the class that are predicted in slices which the mask leaves out.
     gaps: Array  # (axis)
@@ -98,37 +95,24 @@ def _fits(
     """`shared` has the voxels that each class's mask has in each class's prediction."""
     masks = {n: mask for n, mask in masks.items() if mask.voxels}
     grid = Orientation.towards(truth.grid, AXES).apply_to_grid(truth.grid)
-    dice = {n: guesses[n].dice(mask.runs, mask.voxels) for n, mask in masks.items()}
-    shifts = {n: guesses[n].best_shift(mask) for n, mask in masks.items()}
-    common = np.trunc(np.median([*shifts.values()] or np.zeros((1, 3)), axis=0)).astype(np.intp)
     predicted_voxels = np.array([guess.runs.lengths.sum() for guess in guesses.values()])
-
-    def shift(n: int, voxels: Integers) -> Shift:
-        moved = masks[n].shifted(voxels)
-        return Shift(-voxels * grid.spacing_mm, guesses[n].dice(moved, masks[n].voxels))
 
     def swap(n: int) -> Swap | None:
         likeness = shared[n] / (masks[n].voxels + predicted_voxels)
         likeness[n] = 0
         if not likeness[other := int(likeness.argmax())]:
             return None
-        crossed = guesses[other].dice(masks[n].runs, masks[n].voxels)
-        gains = [crossed - dice[n]]
-        if other in masks:
-            gains.append(guesses[n].dice(masks[other].runs, masks[other].voxels) - dice[other])
-        return Swap(other, crossed, float(np.mean(gains)))
+        return Swap(other, guesses[other].dice(masks[n].runs, masks[n].voxels))
 
     def fit(n: int) -> Fit:
         mask, guess = masks[n], guesses[n]
-        touched = guess.touching(mask.runs)
+        touched, back = guess.touching(mask.runs), guess.best_shift(mask)
         left_out = np.array(list(map(_left_out, mask.runs.areas(), touched.areas())))
         return Fit(
-            dice=dice[n],
+            dice=guess.dice(mask.runs, mask.voxels),
             touched_ml=float(touched.lengths.sum() * grid.voxel_ml),
-            shared_ml=float(shared[n, n] * grid.voxel_ml),
             flipped_dice=np.array([guess.dice(mask.flipped(a), mask.voxels) for a in range(3)]),
-            shift=shift(n, shifts[n]),
-            common_shift=shift(n, common),
+            shift=Shift(-back * grid.spacing_mm, guess.dice(mask.shifted(back), mask.voxels)),
             swap=swap(n),
             gaps=left_out[:, 0],
             cut_ends=left_out[:, 1:],

@@ -28,7 +28,6 @@ class Verdict:
     class_index: int
     score: float  # in usual spreads of its class
     reason: str
-    dice: float | None  # against the predicted pieces that it touches; None for an empty mask
 
     @property
     def is_suspect(self) -> bool:
@@ -49,7 +48,7 @@ def _of_empty(cases: Mapping[str, Evidence], index: int) -> Iterator[Verdict]:
     """An empty mask is suspect if the model is sure of a usual piece, and few others are empty."""
     drawn = [own for own in cases.values() if own.fit]
     if not drawn:
-        yield from (Verdict(case, index, 0, "no held-out case has it", None) for case in cases)
+        yield from (Verdict(case, index, 0, "no held-out case has it") for case in cases)
         return
     small_ml = np.quantile([own.mask_ml for own in drawn], 0.1)
     usual_sureness = max(float(np.median([own.sure_of_class for own in drawn])), 0.01)
@@ -62,9 +61,11 @@ def _of_empty(cases: Mapping[str, Evidence], index: int) -> Iterator[Verdict]:
         found = min(1, own.largest_ml / small_ml) * min(1, own.sure_of_class / usual_sureness)
         score = float(max(found, missed_share) / spread)
         reason = f"the mask is empty, and the model finds {format_amount(own.predicted_ml)} ml"
+        if missed_share > found:
+            reason = f"{reason}, but often misses this class"
         if score >= SUSPECT_FROM:
             reason = f"missing: {reason}; {len(drawn)} of {len(cases)} cases have the class"
-        yield Verdict(case, index, score, reason, None)
+        yield Verdict(case, index, score, reason)
 
 
 def _of_drawn(cases: Mapping[str, Evidence], index: int, names: Sequence[str]) -> Iterator[Verdict]:
@@ -72,10 +73,10 @@ def _of_drawn(cases: Mapping[str, Evidence], index: int, names: Sequence[str]) -
     if not fits:
         return
     usual = _Usual([cases[case] for case in fits], list(fits.values()))
-    for row, (case, fit) in enumerate(fits.items()):
+    for row, case in enumerate(fits):
         score = float(usual.scores[row])
         reason = usual.reason(row, names) if score >= SUSPECT_FROM else "nothing unusual"
-        yield Verdict(case, index, score, reason, fit.dice)
+        yield Verdict(case, index, score, reason)
 
 
 class _Usual:

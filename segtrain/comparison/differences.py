@@ -15,6 +15,7 @@ from segtrain.comparison.permutation import (
     mean_dice,
     paired_difference,
 )
+from segtrain.comparison.results import Results
 from segtrain.errors import join_truncated
 from segtrain.events import WarningEvent, WarningLog
 
@@ -119,6 +120,14 @@ def _changed_most(paired: PairedScores, run: int) -> list[Json]:
 def _described(runs: Runs, paired: PairedScores) -> list[Json]:
     asked = _differing([run.training.settings for run in runs.values()])
     planned = _differing([run.training.planned for run in runs.values()])
+    filters = {run.largest_component_only for run in runs.values() if run.training.settings}
+
+    def settings(run: Results) -> dict[str, str]:
+        own = {key: value for key, value in run.training.settings.items() if key in asked}
+        if len(filters - {None}) > 1 and run.largest_component_only:
+            own["largest_component_only"] = run.largest_component_only
+        return own
+
     return [
         {
             "name": name,
@@ -128,7 +137,7 @@ def _described(runs: Runs, paired: PairedScores) -> list[Json]:
             "cases_scored": len(run.cases),
             "steps": run.training.steps,
             "seconds": run.training.seconds,
-            "settings": {key: v for key, v in run.training.settings.items() if key in asked},
+            "settings": settings(run),
             "planned": {key: v for key, v in run.training.planned.items() if key in planned},
         }
         for (name, run), dice in zip(runs.items(), paired.dice, strict=True)

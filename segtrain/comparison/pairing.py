@@ -31,6 +31,11 @@ def pair_scores(runs: Runs, on_event: OnEvent) -> PairedScores:
     cases, classes = _common_cases(runs, on_event), _common_classes(runs, on_event)
     dice = _dice(runs, cases, classes, on_event)
     _warn_of_other_references(runs, cases, classes, on_event)
+    for name, run in runs.items():
+        if seen := [case for case in cases if run.cases[case].was_trained_on]:
+            found = f"{name} was trained on {len(seen)} of these cases"
+            harm = "which favours a model that learned them by heart"
+            on_event(WarningEvent(f"{found} ({join_truncated(seen, LISTED)}), {harm}."))
     return PairedScores(cases, classes, _patients(runs, cases, on_event), dice)
 
 

@@ -25,6 +25,7 @@ class ScoredCase:
     dice: Mapping[str, float | None]
     reference_ml: Mapping[str, float] = field(default_factory=dict)
     patient: str | None = None  # where the results say
+    was_trained_on: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Results:
     cases: Mapping[str, ScoredCase]
     training: Training = Training()
     is_nnunet: bool = False
+    largest_component_only: str | None = None  # the classes, where the results say
 
 
 def read_results(folder: Path, on_event: OnEvent) -> Results:
@@ -108,8 +110,12 @@ def _read_metrics(path: Path) -> Results:
                 {name: checked_dice(score["dice"]) for name, score in drawn.items()},
                 {name: float(s["truth_ml"]) for name, s in drawn.items() if "truth_ml" in s},
                 None if patient is None else str(patient),
+                case["case"] in metrics.get("trained_on", ()),
             )
-        return Results(path.parent, dict.fromkeys(metrics["classes"], frozenset()), cases)
+        results = Results(path.parent, dict.fromkeys(metrics["classes"], frozenset()), cases)
+        if (filtered := metrics.get("largest_component_only")) is None:
+            return results
+        return replace(results, largest_component_only=", ".join(filtered) or "none")
 
 
 def _no_scores(run: Run) -> InputError:

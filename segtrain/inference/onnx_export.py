@@ -5,6 +5,7 @@ import json
 import logging
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from segtrain.errors import InputError, SegtrainError
 from segtrain.files import atomic_write
 from segtrain.inference.ensemble import group_models
+from segtrain.model.factories import blaming
 from segtrain.model.modelfile import Model
 from segtrain.plan import Plan
 
@@ -70,21 +72,42 @@ def export_onnx(models: Sequence[Model], path: Path) -> float:
     plan = models[0].plan
     network = (models[0].network if len(models) == 1 else _Mean([m.network for m in models])).eval()
     shape = (plan.network.in_channels, *plan.patch)
-    program = _convert(network, torch.zeros(2, *shape))
+    with _blaming_own(plan):
+        program = _convert(network, torch.zeros(2, *shape))
     program.model.metadata_props.update(_metadata(plan))
 
     image = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
     with atomic_write(path) as partial, torch.no_grad():
         program.save(partial, external_data=False)
-        session = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"])
+        with _blaming_own(plan):
+            session = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"])
+            found = session.run(None, {"image": image.numpy()})[0]
         expected = network(image).numpy()
-        difference = float(np.abs(session.run(None, {"image": image.numpy()})[0] - expected).max())
+        difference = float(np.abs(found - expected).max())
         if not difference <= TOLERANCE * max(1.0, float(np.abs(expected).max())):
             raise SegtrainError(
                 f"onnxruntime's scores differ from torch's by {difference:.2g}, so nothing was "
                 "written. Upgrade onnx, onnxscript and onnxruntime."
             )
     return difference
+
+
+def _blaming_own(plan: Plan) -> AbstractContextManager[None]:
+    if (factory := plan.network.own_factory) is None:
+        return nullcontext()
+    remedy = "ONNX holds a fixed graph, so the network must not branch on values or the batch size."
+    return blaming(f"{factory.name} cannot be exported", remedy)
+
+
+def _without_folders(plan: Plan) -> Plan:
+    """The paths of the user's code are this machine's."""
+    if factory := plan.network.own_factory:
+        named = factory.replace(reference=factory.name)
+        plan = plan.replace(network=plan.network.with_factory(named))
+    if own := plan.loss.own:
+        named = own.factory.replace(reference=own.factory.name)
+        plan = plan.replace(loss=plan.loss.replace(own=own.replace(factory=named)))
+    return plan
 
 
 def _convert(network: nn.Module, example: Tensor) -> torch.onnx.ONNXProgram:
@@ -112,5 +135,5 @@ def _metadata(plan: Plan) -> dict[str, str]:
         "segtrain.preprocessing": plan.preprocessing.model_dump_json(),
         "segtrain.classes": json.dumps({c.name: c.value for c in plan.labelling.classes}),
         "segtrain.activation": plan.loss.activation,
-        "segtrain.plan": plan.model_dump_json(),
+        "segtrain.plan": _without_folders(plan).model_dump_json(),
     }

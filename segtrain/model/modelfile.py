@@ -9,10 +9,11 @@ import torch
 from isal.isal_zlib import crc32
 
 from segtrain.errors import InputError
-from segtrain.events import OnEvent, ignore_event
+from segtrain.events import OnEvent, WarningEvent, ignore_event
 from segtrain.files import atomic_write
 from segtrain.model.building import build_network, seeded_network
-from segtrain.model.trust import find_code, untrusted
+from segtrain.model.probe import is_as_probed
+from segtrain.model.trust import to_be_imported, trusted_code, untrusted
 from segtrain.plan import Plan
 from segtrain.runs.budget import State
 from segtrain.runs.checkpoint_file import reading_checkpoint
@@ -57,13 +58,13 @@ class ModelFile:
 
     def refuse_untrusted(self, trust_code: bool) -> None:
         if (factory := self.plan.network.own_factory) and not trust_code:
-            raise untrusted(factory, self.path)
+            raise untrusted(to_be_imported(factory, self.path), self.path)
 
     def load(self, trust_code: bool = False, on_event: OnEvent = ignore_event) -> Model:
         self.refuse_untrusted(trust_code)
         spec = self.plan.network
         if factory := spec.own_factory:
-            spec = spec.with_factory(find_code(factory, self.path, on_event))
+            spec = spec.with_factory(trusted_code(factory, self.path, on_event))
         if spec.external:  # It may hold tensors that are not among its weights.
             network = seeded_network(spec, self.plan.seed)
         else:
@@ -79,7 +80,12 @@ class ModelFile:
                     f"the code that it was trained with.\nTorch says: {str(error)[:300]}"
                 )
             raise InputError(found) from error
-        return Model(self.plan, network.eval(), self.trained_on, self.provenance)
+        model = Model(self.plan, network.eval(), self.trained_on, self.provenance)
+        if factory and not is_as_probed(network, spec, self.provenance.probe):
+            found = f"{factory.name} now computes other scores than when {self.path} was written"
+            remedy = "Restore the code, and what it imports, or its masks may be wrong."
+            on_event(WarningEvent(f"{found}. {remedy}"))
+        return model
 
 
 def checksum(weights: Weights) -> str:

@@ -1,10 +1,11 @@
 """The code of a user's own network: when it may run, and where it is found again."""
 
 import shutil
+import sys
 from pathlib import Path
 
 from segtrain.errors import InputError
-from segtrain.events import Note, OnEvent, WarningEvent
+from segtrain.events import Note, OnEvent, WarningEvent, ignore_event
 from segtrain.files import atomic_write
 from segtrain.model.factories import file_checksum
 from segtrain.plan import Factory
@@ -25,7 +26,24 @@ def keep_code(factory: Factory, folder: Path) -> None:
             shutil.copyfile(factory.file, partial)
 
 
-def find_code(factory: Factory, model_file: Path, on_event: OnEvent) -> Factory:
+def to_be_imported(factory: Factory, model_file: Path) -> Factory:
+    """What `trusted_code` would give, or as it was stored if its file is nowhere."""
+    try:
+        return _find_code(factory, model_file, ignore_event)
+    except InputError:
+        return factory
+
+
+def trusted_code(factory: Factory, model_file: Path, on_event: OnEvent) -> Factory:
+    """The factory to import. The run's copy of its file finds what lies beside the original."""
+    found = _find_code(factory, model_file, on_event)
+    for own in (found, factory):
+        if own.file and str(own.file.parent) not in sys.path:
+            sys.path.append(str(own.file.parent))
+    return found
+
+
+def _find_code(factory: Factory, model_file: Path, on_event: OnEvent) -> Factory:
     """The file as it was in training: where it was then, or beside the model file."""
     if factory.file is None:
         return factory

@@ -35,11 +35,11 @@ class Sampler:
         return replace(self, plan=self.plan.replace(recipe=recipe))
 
     def at(self, step: int) -> Samples:
-        """Every other sample holds a class, and the rest lie anywhere."""
+        """Samples take turns to lie anywhere and to hold a class."""
         plan, size = self.plan, self.plan.recipe.batch_size
         random = np.random.default_rng([plan.seed, step])
         cases = random.integers(len(self.cases), size=size)
-        is_aimed = (step * size + np.arange(size)) % 2 == 1
+        is_aimed = (step * size + np.arange(size)) % plan.recipe.anywhere_one_in > 0
         aimed = np.flatnonzero(is_aimed if self._cases_by_class else [])
         cases[aimed], voxels = self._foreground(random, len(aimed))
 

@@ -1,6 +1,7 @@
 """3D or 2.5D."""
 
 from segtrain.config import Config, apply_overrides
+from segtrain.config.factories import is_reference
 from segtrain.config.models import DEFAULT_SLICES
 from segtrain.planning.sizing import THICK_SLICE_RATIO, Size
 
@@ -20,7 +21,9 @@ def implied_type(config: Config) -> str | None:
     counts = {len(own) for own in (patch, spacing) if isinstance(own, tuple)}
     if 2 in counts or config.model.slices != DEFAULT_SLICES:
         return "unet2.5d"
-    return "unet3d" if isinstance(patch, tuple) and len(patch) == 3 else None
+    # A user's network may be written for 3D alone.
+    is_3d = is_reference(config.model.network) or (isinstance(patch, tuple) and len(patch) == 3)
+    return "unet3d" if is_3d else None
 
 
 def why_thin(size: Size) -> str | None:

@@ -77,6 +77,7 @@ class NetworkTrial:
                 width=math.ceil(floats / math.prod(self._spec.output_shape(patch)) / MAPS_A_WIDTH),
                 is_random=is_random,
                 unused=tuple(unused),
+                frozen=tuple(n for n, w in network.named_parameters() if not w.requires_grad),
             )
             has_batch_norm = any(
                 isinstance(module, nn.modules.batchnorm._BatchNorm) for module in network.modules()

@@ -17,6 +17,7 @@ from segtrain.plan import Activation, Factory, Labelling, LossCode, Objective, P
 
 SAMPLES, SIDE = 4, 16
 TOLERANCE = 1e-4
+SHIFT_SHARE = 0.01  # of the loss's range. Softmax ignores what is added to every logit.
 CPU = torch.device("cpu")
 
 
@@ -118,6 +119,8 @@ class _Trial:
             yield "is no lower for a right mask than for noise. Training makes it as low as it can."
         elif not self.is_softmax and abs(usual - shifted) < TOLERANCE * abs(usual - best):
             yield f"seems to apply softmax. {remedy}"
+        elif self.is_softmax and abs(usual - shifted) > SHIFT_SHARE * abs(usual - best):
+            yield f"seems to apply sigmoid. {remedy}"
         moved = self.gradient(SAMPLES).transpose(0, 1).flatten(1).any(1).tolist()
         if idle := [name for name, moves in zip(self.outputs, moved, strict=True) if not moves]:
             first = "the background" if self.is_softmax else "a class, not the background"

@@ -9,7 +9,7 @@ from segtrain.config import Config, LossConfig
 from segtrain.config.factories import is_reference
 from segtrain.errors import InputError, join_truncated
 from segtrain.events import Note, OnEvent, WarningEvent
-from segtrain.geometry import AXES, Axis
+from segtrain.geometry import AXES, Array, Axis
 from segtrain.model.losses import term_count
 from segtrain.plan import Activation, Labelling, LossType, Objective, Plan, Recipe
 from segtrain.planning.fingerprint import Fingerprint
@@ -29,6 +29,8 @@ OPTIMIZERS = {
 BY_HEART_PASSES = 5
 # nnU-Net's whole schedule shows each scan of a small data set about this often.
 AMPLE_PASSES = 10_000
+PARTIAL_COVERAGE = 0.25  # A sample that shows less of a scan often lacks a class.
+MOST_ONE_IN = 6  # With fewer samples that lie anywhere, far parts of a scan would hardly be seen.
 FINE_TUNING_LR_SHARE = 0.3
 VALIDATION_SHARE = 0.02  # of the training time
 
@@ -69,7 +71,7 @@ def plan_loss(
         how = "is exact" if spec.own.splits else "would change its gradient"
         reasons.record("loss.type", spec.own.factory.name, f"{BY_HAND}; splitting a batch {how}")
         return spec
-    is_partial = size.network.slices is not None or size.coverage < 0.25
+    is_partial = size.network.slices is not None or size.coverage < PARTIAL_COVERAGE
     reason = "a patch shows most of a scan"
     if is_partial:
         reason = "a sample shows little of a scan, and often lacks a class"
@@ -126,7 +128,9 @@ def plan_recipe(
         lr, reason = lr * FINE_TUNING_LR_SHARE, f"{reason}, lowered for fine-tuning"
     lr = reasons.choose("train.lr", train.lr, float(f"{lr:.2g}"), reason)
 
-    passes = steps * size.batch_size * _share_seen(size, fingerprint) / len(fingerprint.case_stats)
+    one_in = _anywhere_one_in(size, fingerprint, reasons)
+    samples_a_scan = steps * size.batch_size / len(fingerprint.case_stats)
+    passes = samples_a_scan * _share_seen(size, fingerprint, one_in)
     seen = (
         f"each scan is seen about {passes:,.0f} times" if passes >= 2 else "no scan is seen twice"
     )
@@ -153,16 +157,31 @@ def plan_recipe(
             "mirror": _mirror(config, fingerprint, usual, reasons, on_event),
             # Ten validations, each batch of which costs a third of a step.
             "validation_batches": min(50, max(1, round(VALIDATION_SHARE * steps * 3 / 10))),
+            "anywhere_one_in": one_in,
         }
     )
 
 
-def _share_seen(size: Size, fingerprint: Fingerprint) -> float:
-    """How much of a scan's classes a sample shows, on average. Every other one is aimed at them."""
+def _anywhere_one_in(size: Size, fingerprint: Fingerprint, reasons: Reasons) -> int:
+    """Where chance seldom shows a class, the background takes its turn as one more class."""
+    one_in, reason = 2, "a patch shows much of a scan"
+    if _share_of(np.median(fingerprint.extents_mm, axis=0), size) < PARTIAL_COVERAGE:
+        one_in = min(len(fingerprint.labelling.classes) + 1, MOST_ONE_IN)
+        reason = "a sample shows little of a scan, so each class and the background take turns"
+    reasons.record("sampling", f"{one_in - 1} in {one_in} samples hold a class", reason)
+    return one_in
+
+
+def _share_seen(size: Size, fingerprint: Fingerprint, anywhere_one_in: int) -> float:
+    """How much of a scan's classes a sample shows, on average."""
+    by_chance = _share_of(np.median(fingerprint.extents_mm, axis=0), size)
+    when_aimed = _share_of(fingerprint.foreground_width_mm, size)
+    return when_aimed + (by_chance - when_aimed) / anywhere_one_in
+
+
+def _share_of(extent_mm: Array | float, size: Size) -> float:
     patch_mm = size.spacing_mm * size.network.output_shape(size.patch)
-    by_chance = np.minimum(1, patch_mm / np.median(fingerprint.extents_mm, axis=0)).prod()
-    when_aimed = np.minimum(1, patch_mm / fingerprint.foreground_width_mm).prod()
-    return float(by_chance + when_aimed) / 2
+    return float(np.minimum(1, patch_mm / extent_mm).prod())
 
 
 def _mirror(

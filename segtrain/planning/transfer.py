@@ -1,6 +1,7 @@
 """Fine-tuning: what a source model fixes of a plan, and which of its weights are reused."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -91,11 +92,11 @@ def reuse_weights(
         for name in ours
         if name in theirs and plan.loss.activation == source.plan.loss.activation
     ]
-    with torch.no_grad():
-        for key, tensor in head.items():
-            for name in shared:
-                known = weights[key].select(axes[key], theirs.index(name))
-                tensor.select(axes[key], ours.index(name)).copy_(known)
+    places, source_places = ([own.index(name) for name in shared] for own in (ours, theirs))
+    for key, tensor in head.items():
+        if axes[key] and shared:
+            known = weights[key][_index(weights[key], axes[key], source_places)]
+            tensor[_index(tensor, axes[key], places)] = known
     network.load_state_dict(weights | head)
     reused = [name for name in plan.labelling.names if name in shared]
     new = [name for name in plan.labelling.names if name not in shared]
@@ -107,11 +108,19 @@ def reuse_weights(
     )
 
 
-def _output_axes(network: SegmentationNetwork, source: Weights) -> dict[str, int]:
-    """The head's weights, each with its axis that has an entry for every output."""
+def _index(tensor: torch.Tensor, axes: Sequence[int], places: Sequence[int]) -> tuple[Any, ...]:
+    """Those places along each of `axes`, and all of the others."""
+    return np.ix_(*(places if axis in axes else range(n) for axis, n in enumerate(tensor.shape)))
+
+
+def _output_axes(network: SegmentationNetwork, source: Weights) -> dict[str, list[int]]:
+    """The weights that grow with the outputs, each with its axes that have an entry for each.
+
+    One that grows in another way has none, and starts afresh, unless it fits as it is.
+    """
     spec, ours = network.spec, network.state_dict()
     if not spec.external:
-        return {name: 0 for name in ours if name.startswith("head.")}
+        return {name: [0] for name in ours if name.startswith("head.")}
     wider = seeded_network(spec.replace(out_channels=spec.out_channels + 1), 0).state_dict()
     axes = {}
     for name in ours.keys() | source.keys():
@@ -119,11 +128,12 @@ def _output_axes(network: SegmentationNetwork, source: Weights) -> dict[str, int
             raise _misfit(spec.name, name)
         shapes = np.array([own[name].shape for own in (ours, wider, source)], int)
         grown = np.flatnonzero(shapes[1] != shapes[0])
-        if len(grown) == 1 and shapes[0, grown[0]] == spec.out_channels:
-            axes[name] = int(grown[0])
-            shapes = np.delete(shapes, grown[0], axis=1)
-        if (shapes[0] != shapes[2]).any():
+        if np.delete(shapes[0] - shapes[2], grown).any():
             raise _misfit(spec.name, name)
+        if len(grown) and (shapes[0, grown] == spec.out_channels).all():
+            axes[name] = grown.tolist()
+        elif (shapes[0] != shapes[2]).any():
+            axes[name] = []
     return axes
 
 

@@ -39,6 +39,7 @@ class Provenance(Frozen):
     seconds: float = 0.0
     device: str = ""
     scores: HeldOutScores | None = None
+    probe: tuple[float, ...] = ()  # see model/probe.py
 
     @classmethod
     def of(cls, run: Run) -> Self:

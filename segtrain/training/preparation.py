@@ -20,7 +20,7 @@ from segtrain.model.trust import keep_code
 from segtrain.plan import Plan, format_axes
 from segtrain.planning.memory_fit import MemoryFit, fit_to_memory, memory_setting
 from segtrain.planning.own_loss import with_configs_loss
-from segtrain.planning.own_network import with_configs_code
+from segtrain.planning.own_network import refuse_unresumable, with_configs_code
 from segtrain.planning.planner import make_plan
 from segtrain.planning.transfer import read_source, reuse_weights
 from segtrain.runs.budget import Budget, State
@@ -111,8 +111,10 @@ def prepare(
         plan = shared_plan.replace(split=stats.cohort)
     else:
         plan = make_plan(config, stats, device, on_event, source, ranks)
-    plan = plan.replace(network=with_configs_code(plan.network, config, run.plan, on_event))
-    plan = with_configs_loss(plan, config.loss, on_event)
+    network = with_configs_code(plan.network, config, run.plan, on_event)
+    if saved:
+        refuse_unresumable(network, plan.network, saved.engine["network"], run)
+    plan = with_configs_loss(plan.replace(network=network), config.loss, on_event)
     earlier = None
     if saved and saved.setting == memory_setting(config.engine, device, ranks):
         earlier = saved.execution

@@ -14,6 +14,7 @@ from segtrain.events import Note, WarningEvent, WarningLog
 from segtrain.inference.segmenter import Segmenter
 from segtrain.model.modelfile import Model, read_model_file, write_model
 from segtrain.model.network import SegmentationNetwork
+from segtrain.model.probe import probe
 from segtrain.patches.batches import Batches
 from segtrain.patches.sampling import Sampler
 from segtrain.plan import Plan
@@ -182,7 +183,8 @@ class Trainer:
                 read_model_file(run.model)
                 return Result(run.folder, run.validation, metrics)
         trained_on = start.source_trained_on | start.trained_on
-        model = Model(start.plan, network, trained_on, Provenance.of(run))
+        provenance = Provenance.of(run).replace(probe=probe(network, start.plan.network))
+        model = Model(start.plan, network, trained_on, provenance)
         self.device.release_memory()
         segmenter = partial(self._segmenter, start)
         if self.shared_plan is None:

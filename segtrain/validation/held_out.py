@@ -10,7 +10,7 @@ from segtrain.discovery.cases import Case
 from segtrain.discovery.finder import find_cases
 from segtrain.errors import InputError, join_truncated
 from segtrain.evaluation.summary import summarise
-from segtrain.events import Note, OnEvent, WarningEvent, WarningLog
+from segtrain.events import Note, OnEvent, TrainedOnWarning, WarningEvent, WarningLog
 from segtrain.inference.segmenter import Segmenter
 from segtrain.io import Scan
 from segtrain.labels import LabelMap
@@ -91,7 +91,8 @@ def by_owners(owners: Sequence[Mapping[str, Run]], load: LoadParts) -> Predict:
 def warn_of_trained_on(seen: Sequence[str], count: int, on_event: OnEvent) -> None:
     if seen:
         found = f"{len(seen)} of these {count} cases were trained on ({join_truncated(seen)})"
-        on_event(WarningEvent(f"{found}, so the scores are higher than new scans will get."))
+        message = f"{found}, so the scores are higher than new scans will get."
+        on_event(TrainedOnWarning(message, tuple(seen)))
 
 
 def warn_of_unlike_budgets(folds: Sequence[Run], on_event: OnEvent) -> None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from segtrain.discovery.case_selection import column_value, require_column
 from segtrain.discovery.cases import Case
-from segtrain.errors import InputError
+from segtrain.discovery.grouping import is_id_pattern
+from segtrain.errors import InputError, join_truncated
 from segtrain.evaluation.surfaces import SURFACE_TOLERANCE_MM
 
 
@@ -26,7 +27,13 @@ class ScoreOptions:
         if self.by is None:
             return {}
         require_column("--by", self.by, cases)
-        return {case.id: column_value(case, self.by) or "" for case in cases}
+        values = {case.id: column_value(case, self.by) or "" for case in cases}
+        if is_id_pattern(self.by) and all(case == value for case, value in values.items()):
+            raise InputError(
+                f"--by is {self.by!r}, which fits none of the ids: {join_truncated(values)}. "
+                "Correct the pattern."
+            )
+        return values
 
 
 DEFAULT_OPTIONS = ScoreOptions()

@@ -64,6 +64,8 @@ def publish(
     )
     write_report(folder / "report.html", report)
     extra: dict[str, Any] = {"largest_component_only": largest_only}
+    if scorer.log.trained_on:
+        extra["trained_on"] = list(scorer.log.trained_on)
     if unfiltered:
         extra["mean_dice_with_all_components"] = unfiltered.mean_dice
     return Result(run, folder, write_results(folder, summary, extra) if summary else None)

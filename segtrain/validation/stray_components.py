@@ -1,5 +1,6 @@
 """Choosing the classes that keep only their largest component. docs/metrics.md states the rule."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
@@ -16,6 +17,7 @@ GAIN_DICE = 1e-4
 HARM_DICE = 0.01
 SIGNIFICANCE = 0.05  # It takes five patients, if none loses.
 SEVERAL_PIECES = 1.1  # on average, however small: the filter would lose them for good
+LESION_ML = math.pi / 6  # A ball of 10 mm is no stray, however large the piece beside it.
 
 
 def classes_that_gain(
@@ -60,7 +62,9 @@ def classes_in_one_piece(
                 runs = VoxelRuns.of(mask, reference.grid)
                 voxels = np.bincount(runs.pieces(), runs.lengths)
                 pieces[number].append(len(voxels))
-                if 1 - 2 * voxels.max() / (voxels.max() + voxels.sum()) > HARM_DICE:
+                lost_dice = 1 - 2 * voxels.max() / (voxels.max() + voxels.sum())
+                lesions = np.sum(voxels * reference.grid.voxel_ml >= LESION_ML)
+                if lost_dice > HARM_DICE or lesions > 1:
                     del pieces[number]
         if not pieces:
             break

@@ -8,8 +8,9 @@ from segtrain.audit.evidence import gather
 from segtrain.audit.page import draw_suspects, write_page
 from segtrain.audit.predictions import Examined, examine
 from segtrain.audit.ranking import Verdict, rank
+from segtrain.dataset.case_stats import image_digest
 from segtrain.discovery.cases import Case
-from segtrain.errors import InputError
+from segtrain.errors import InputError, join_truncated
 from segtrain.events import Note, OnEvent, Progress, WarningEvent, WarningLog, log_event
 from segtrain.files import check_folder, write_table
 from segtrain.inference.predictor import open_device, read_model_files
@@ -19,7 +20,7 @@ from segtrain.io.replacing import in_the_way, kept, numbered
 from segtrain.model.modelfile import read_model_file
 from segtrain.runs.folder import Run, find_run
 from segtrain.runs.resuming import stored_config
-from segtrain.validation.held_out import held_out_cases
+from segtrain.validation.held_out import held_out_cases, owners_of
 from segtrain.validation.scoring import CaseScorer
 
 FOLDER, TABLE, PAGE = "audit", "cases.csv", "report.html"
@@ -61,10 +62,15 @@ def audit(
     def examining(task: str) -> Callable[[Sequence[Case]], Iterator[Examined]]:
         return lambda own: _counted(examine(run, own, reader.load, load), task, len(own), log)
 
-    evidence = {
-        own.case.id: gather(own.truth, own.predicted, own.sureness)
-        for own in examining("Auditing")(cases)
-    }
+    evidence, learned, owners = {}, [], owners_of(run.trained_parts())
+    trained_on = {Run(model.path.parent): model.trained_on for model in models}
+    for own in examining("Auditing")(cases):
+        evidence[own.case.id] = gather(own.truth, own.predicted, own.sureness)
+        if image_digest(own.image) in trained_on[owners[own.case.id]]:
+            learned.append(own.case.id)
+    if learned:  # by the source of a fine-tuning, or under another name
+        found = f"The model was trained on {join_truncated(learned)}"
+        log(WarningEvent(f"{found}, so it may have learned a fault of theirs, and miss it."))
     verdicts = rank(evidence, names)
     pictures = draw_suspects(verdicts, cases, examining("Drawing suspects"))
     write_page(folder / PAGE, run.name, names, verdicts, pictures, log.warnings)

@@ -7,6 +7,7 @@ from typing import Any
 from segtrain.events import OnEvent
 from segtrain.inference.predictor import read_model_files
 from segtrain.model.modelfile import ModelFile, checksum
+from segtrain.model.trust import to_be_imported
 from segtrain.plan import Network
 from segtrain.runs.folder import Run, find_run
 from segtrain.runs.provenance import HeldOutScores, Provenance
@@ -41,11 +42,12 @@ def info(run: Path | None, on_event: OnEvent) -> dict[str, Any]:
 
 
 def _network(spec: Network, file: ModelFile) -> dict[str, Any]:
+    own = spec.own_factory
     return {
         "name": spec.name,
         "description": str(spec),
         "options": spec.external.factory.options if spec.external else {},
-        "imports": spec.own_factory.reference if spec.own_factory else None,
+        "imports": to_be_imported(own, file.path).reference if own else None,
         "weights": sum(weight.numel() for weight in file.weights.values()),
     }
 

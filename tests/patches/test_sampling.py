@@ -121,6 +121,18 @@ def test_a_tiny_lesion_in_one_case_of_ten_is_in_half_the_patches(tmp_path):
     assert len({case for batch in batches for case in batch.cases}) == 10
 
 
+@pytest.mark.parametrize(
+    ("classes", "patch", "share"), [(3, 8, 3 / 4), (8, 8, 5 / 6), (3, 32, 1 / 2)]
+)
+def test_in_small_patches_the_background_takes_its_turn_as_a_class(tmp_path, classes, patch, share):
+    mask = np.zeros((40, 40, 40))
+    mask[39, 39, :classes] = np.arange(classes) + 1
+    data = write_cases(tmp_path, [(mask + 1, mask)])
+    sampler = sampler_for(data, *SMALL, f"train.patch={patch}", "train.augment=none")
+    hits = sum(int(batch_at(sampler, step).labels.flatten(1).any(1).sum()) for step in range(12))
+    assert hits / 48 == pytest.approx(share, abs=0.03)
+
+
 def test_nested_classes_get_a_layer_each_and_ignored_voxels_are_marked(tmp_path):
     mask = np.zeros((8, 8, 8))
     mask[:4], mask[:2], mask[7] = 1, 2, 9

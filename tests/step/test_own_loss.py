@@ -93,6 +93,7 @@ def test_what_is_ignored_or_unknown_teaches_as_in_segtrains_dice_and_that_is_sai
         ("softmax", [], "take the logits for probabilities"),
         ("sigmoid", [], "set loss.options.sigmoid: true"),
         ("sigmoid", [SOFTMAX], "seems to apply softmax"),
+        ("softmax", [SIGMOID], "seems to apply sigmoid"),
         ("sigmoid", [SIGMOID, "loss.options.include_background=false"], "teaches nothing of 1."),
     ],
 )

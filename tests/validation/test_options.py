@@ -26,6 +26,11 @@ def scored(tmp_path, monkeypatch):
     return score
 
 
+def test_a_pattern_that_fits_no_id_is_refused(scored):
+    with pytest.raises(InputError, match="fits none of the ids: c0"):
+        scored(by="*-{phase}")
+
+
 def test_each_value_of_a_column_is_scored_apart(scored, capsys):
     result = scored(by="scanner_make")
     values = result.metrics["by"]["values"]

@@ -45,8 +45,8 @@ def pieces(*sizes):
 
 @pytest.mark.parametrize(
     ("odd_one", "others", "expected"),
-    [((100, 1), 20, (0,)), ((100, 1, 1), 5, ()), ((100, 10), 20, ())],
-    ids=["a loose voxel", "often in pieces", "one second lesion"],
+    [((100, 1), 20, (0,)), ((100, 1, 1), 5, ()), ((100, 10), 20, ()), ((90_000, 600), 20, ())],
+    ids=["a loose voxel", "often in pieces", "one second lesion", "a satellite of 10 mm"],
 )
 def test_a_class_must_come_in_one_piece(odd_one, others, expected):
     assert classes_in_one_piece([0], [pieces(50)] * others + [pieces(*odd_one)]) == expected

@@ -11,6 +11,7 @@ from segtrain import Predictor, validate
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
 from segtrain.model.modelfile import read_model, write_model
+from segtrain.workflows.compare import compare
 from tests.io import builders
 from tests.workflows import sites
 from tests.workflows.sites import AFFINE, Heard, blocks, contents, dice, load, read_json
@@ -59,6 +60,9 @@ def test_other_data_warns_of_cases_trained_on_and_leaves_the_held_out_results(pr
     held_out, heard = contents(project / "runs/site/validation"), Heard()
     result = validate("runs/site", other, on_event=heard)
     assert heard.warnings("1 of these 2 cases were trained on (renamed)")
+    assert result.metrics["trained_on"] == ["renamed"]
+    compare([result.folder, result.folder], on_event=heard)
+    assert heard.warnings("was trained on 1 of these cases (renamed)")
     assert "were trained on" in (result.folder / "report.html").read_text("utf-8")
     assert result.folder.resolve() == project / "runs/site/validation-other"
     assert result.mean_dice > 0.9

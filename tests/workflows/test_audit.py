@@ -12,6 +12,7 @@ from tests.workflows import sites
 from tests.workflows.sites import Heard
 
 MARKUP = "=<b>c1"
+LEARNED = ("site/images/c0.nii.gz", "site/masks/c0.nii.gz")
 
 
 def rows_of(folder):
@@ -61,6 +62,16 @@ def test_few_cases_are_warned_of_and_a_table_with_notes_is_kept(project):
     assert audit(device="cpu", on_event=heard).page.parent.name == "audit_2"
     assert heard.warnings("is kept")
     assert (folder / "cases.csv").read_text() == noted
+
+
+def test_overlapping_classes_ignored_voxels_and_a_learned_scan(site_run, tmp_path):
+    root, heard = sites.write_site(tmp_path / "site", range(2), values=(1, 2, 9)), Heard()
+    classes = "data.classes={organ: [1, 2], lesion: 2}", "data.ignore=9", "data.folds=2"
+    sites.write_case(root, "c0", *(sites.load(site_run.parents[1] / path) for path in LEARNED))
+    tuning = f"train.init_from={site_run}", "train.steps=1"
+    folder = sites.trained(root, *classes, *tuning, cv=True).run
+    assert len(audit(folder, device="cpu", on_event=heard).verdicts) == 4
+    assert heard.warnings("The model was trained on c0")
 
 
 def test_a_run_with_nothing_held_out_is_told_to_cross_validate(tmp_path):

@@ -188,6 +188,14 @@ def test_a_run_beside_a_variant_other_masks_and_nnunet(project):
     assert "Learning curves" in comparison.page.read_text("utf-8")
 
 
+def test_another_postprocessing_is_a_setting_that_differs(project):
+    assert run(["validate", "runs/site", "--postprocess", "none"]) == 0
+    runs = compare([Path("runs/site"), Path("runs/site/validation-postprocess-none")]).content[
+        "runs"
+    ]
+    assert [each["settings"]["largest_component_only"] for each in runs] == ["organ", "none"]
+
+
 def test_the_first_releases_results_are_read():
     folder = FIXTURES / "format_1/runs/tiny"
     content = compare([folder, folder / "validation"]).content

@@ -3,15 +3,19 @@
 import json
 import shutil
 import signal
+import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from segtrain import Predictor, SegtrainError, load_config, predict, validate
+from segtrain import Predictor, SegtrainError, load_config, predict, train, validate
 from segtrain.cli.main import run as command
 from segtrain.errors import Interrupted
+from segtrain.inference.predictor import load_models
+from segtrain.model.factories import _import_file
 from segtrain.model.modelfile import read_model_file, write_model
 from segtrain.runs.folder import Run
 from segtrain.workflows.check import check
@@ -116,6 +120,91 @@ def test_a_run_outlives_edits_to_its_network_s_file(job, trained, scan, tmp_path
             mask(alone, Events())
     finally:
         code.write_text(CODE)
+
+
+@pytest.fixture
+def own(job, tmp_path):
+    """Makes configs for net.py in a folder of its own, which imports a file beside it."""
+    home = tmp_path / "code"
+    home.mkdir()
+    (home / f"{tmp_path.name}.py").write_text("GAIN = 1\n")
+    code = CODE.replace("self.first(image)", "self.first(image) * GAIN")
+    (home / "net.py").write_text(f"from {tmp_path.name} import GAIN\n{code}")
+    return partial(config_of, job, tmp_path, f"model.network={home}/net.py:Small")
+
+
+def rewrite(path, old, new):
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize("edit", [("width=4", "width=6"), (".requires_grad_(False)", "")])
+def test_resuming_with_other_weights_to_train_is_refused_and_loses_nothing(own, tmp_path, edit):
+    run = train_only(own("train.steps=1"))
+    before = sites.contents(run.folder)
+    rewrite(tmp_path / "code/net.py", *edit)
+    with pytest.raises(SegtrainError, match="other weights to train"):
+        train_only(own("train.steps=2"))
+    assert sites.contents(run.folder) == before
+
+
+def test_a_network_that_gains_dropout_is_resumed_as_one_that_draws(own, tmp_path):
+    rewrite(code := tmp_path / "code/net.py", "Dropout(dropout)", "Dropout(0)")
+    assert not train_only(own("train.steps=1")).read_plan().is_random
+    rewrite(code, "Dropout(0)", "Dropout(0.5)")
+    assert train_only(own("train.steps=2")).read_plan().is_random
+
+
+def test_the_run_s_copy_finds_its_imports_and_a_change_in_them_is_seen(own, tmp_path, monkeypatch):
+    run, home = train_only(own("train.steps=1")), tmp_path / "code"
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def warnings(comment):
+        """As in a new process, which has yet to import anything."""
+        sys.path.remove(str(home))
+        del sys.modules[tmp_path.name]
+        _import_file.cache_clear()
+        rewrite(home / "net.py", "import random", f"import random  # {comment}")
+        Predictor(run.folder, trust_code=True, on_event=(events := Events()))
+        return events.warnings
+
+    assert not warnings("the next experiment")
+    assert info(run.folder, Events())["network"]["imports"] == f"{run.folder}/net.py:Small"
+    rewrite(home / f"{tmp_path.name}.py", "1", "-1.5")
+    assert "now computes other scores" in warnings("and the next")
+
+
+def test_2_5d_folds_predict_together_and_export_on_the_command_line(job, scan, tmp_path, capsys):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    thin = "model.type=unet2.5d", "train.patch=16,16", "train.steps=1", "data.folds=2"
+    folder = str(train(config_of(job, tmp_path, *thin), cv=True, on_event=Events()).run)
+    for use in (
+        ["predict", str(scan), "--run", folder, "-o", str(tmp_path / "masks")],
+        ["audit", folder],
+        ["export", folder, "-o", str(tmp_path / "model.onnx")],
+    ):
+        assert command(use) == 2
+        assert "--trust-code" in capsys.readouterr().err
+        assert command([*use, "--trust-code"]) == 0
+    image = torch.randn(3, 1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    expected = sum(model.network(image) for model in load_models(folder, Events(), True)) / 2
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    found = torch.from_numpy(session.run(None, {"image": image.numpy()})[0])
+    assert torch.allclose(found, expected, atol=1e-4)
+    assert str(job.parent).encode() not in (tmp_path / "model.onnx").read_bytes()
+
+
+def test_fine_tuning_reuses_a_head_that_mixes_its_outputs(job, tmp_path):
+    settings = {"output": tmp_path, "engine": {"device": "cpu"}, "data": job.parent / "data"}
+    options = {"channels": [4, 8], "strides": [2], "num_res_units": 2}
+    settings["model"] = {"network": "monai.networks.nets:UNet", "options": options}
+    first = train_only(load_config(settings, ["name=first", "train.steps=1", "train.patch=16"]))
+    tuning = [f"train.init_from={first.folder}", "train.steps=1", "train.lr=1e-12"]
+    source = read_model_file(first.model)
+    last = source.plan.labelling.classes[-1]
+    classes = f"data.classes={{'{last.name}': {last.value}}}", "loss.activation=softmax"
+    tuned = read_model_file(train_only(load_config(settings, [*tuning, *classes])).model)
+    ours, theirs = (own.weights["net.model.2.1.conv.unit0.conv.weight"] for own in (tuned, source))
+    assert torch.allclose(ours, theirs[[0, -1]][:, [0, -1]])
 
 
 def test_fine_tuning_keeps_all_but_the_outputs_of_new_classes(job, trained, tmp_path):
