@@ -30,6 +30,7 @@ class Fingerprint:
     labelling: Labelling
     stated: Stated = ()
     kept: Preprocessing | None = None  # a source model's, in fine-tuning
+    normalisations: Sequence[str | None] = ()  # that channels' names ask for, in place of a CT's
 
     @cached_property
     def usual(self) -> Sequence[CaseStats]:
@@ -60,6 +61,7 @@ class Fingerprint:
         channel = bodies[0][0].channel
         stated = self.stated[channel] if channel < len(self.stated) else None
         is_ct = (stated or self.usual[0].channels[channel].modality or "ct") == "ct"
+        is_ct = is_ct and not any(self.normalisations[channel : channel + 1])
         saved = np.median([1 - math.prod(body.shape) / math.prod(scan) for body, scan in bodies])
         outside = np.mean([not body.holds_mask for body, _ in bodies])
         return channel if is_ct and saved >= AIR_SHARE and outside <= MASKS_IN_AIR_SHARE else None

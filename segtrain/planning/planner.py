@@ -55,7 +55,8 @@ def make_plan(
     source = source and with_orientation(source, dataset_stats, on_event)
     stated = stated_modalities(config.data, dataset_stats.dataset)
     kept = source.preprocessing if source else None
-    fingerprint = Fingerprint(case_stats, dataset_stats.labelling, stated, kept)
+    named = dataset_stats.dataset.normalisations
+    fingerprint = Fingerprint(case_stats, dataset_stats.labelling, stated, kept, named)
 
     def start(is_thin: bool, reason: str) -> tuple[_Planner, Effort]:
         typed = with_type(config, is_thin)
