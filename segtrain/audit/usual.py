@@ -1,7 +1,8 @@
 """What is usual for a class, in terms that a few wrong masks do not move."""
 
+from collections.abc import Sequence
+
 import numpy as np
-from numpy.typing import ArrayLike
 
 from segtrain.geometry import Array
 
@@ -11,7 +12,7 @@ ONE_DEVIATION = 0.84
 MOST_PAIRED = 200  # cases, of which each pair gives a slope
 
 
-def excess(values: ArrayLike, least_spread: float) -> Array:
+def excess(values: Array | Sequence[Array], least_spread: float) -> Array:
     """How many usual spreads each case lies above the median. Cases are the first axis."""
     usual = np.median(values, axis=0)
     high = np.quantile(values, ONE_DEVIATION, axis=0, method="lower")

@@ -38,7 +38,8 @@ class ResultsFolder:
         cases: Sequence[Case],
         is_held_out: bool,
     ) -> Self:
-        folders = [*(runs or [None]), data.root, data.table, masks]
+        models: Sequence[Path | None] = runs or [None]
+        folders = [*models, data.root, data.table, masks]
         origin = origin_of_folders(folders, folder, data.images, data.labels, is_held_out)
         return cls(origin, cases, not masks)
 
