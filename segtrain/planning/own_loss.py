@@ -64,6 +64,7 @@ class _Trial:
     def __init__(self, spec: Objective, labelling: Labelling) -> None:
         assert spec.own is not None
         classes, self.name = len(labelling.classes), spec.own.factory.name
+        self.options = spec.own.factory.options
         self.is_softmax = spec.activation == "softmax"
         self.outputs = ("the background",) * self.is_softmax + labelling.names
         shape = (1 if spec.own.is_planar else SIDE, SIDE, SIDE)
@@ -104,8 +105,11 @@ class _Trial:
     def doubts(self) -> Iterator[str]:
         """What suggests that it takes the logits for something else than prediction will."""
         activation = self.loss.spec.activation
-        remedy = (
-            f"Prediction applies {activation}. For MONAI's, set loss.options.{activation}: true."
+        key = f"loss.options.{activation}"
+        remedy = f"Prediction applies {activation}. " + (
+            f"{key} is set, so see whether each term heeds it. MONAI's DiceFocalLoss does not."
+            if self.options.get(activation)
+            else f"For MONAI's, set {key}: true."
         )
         logits, target = self.loss.arguments(self.logits, self.labels, None)
         right = 2 * target - 1

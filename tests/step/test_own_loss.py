@@ -102,6 +102,12 @@ def test_an_activation_that_is_not_predictions_is_warned_of(activation, options,
     assert doubt in warning
 
 
+def test_an_option_that_is_set_already_is_not_the_remedy():
+    [warning] = planned("loss.type=monai.losses:DiceFocalLoss", SOFTMAX)[2]
+    assert "seems to apply sigmoid" in warning
+    assert "loss.options.softmax is set" in warning
+
+
 @pytest.mark.parametrize(
     ("expression", "message"),
     [
