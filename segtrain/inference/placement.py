@@ -12,6 +12,9 @@ from segtrain.plan import Plan
 
 # Larger batches than these are no faster.
 CPU_BATCH_VOXELS, GPU_BATCH_VOXELS = 2**17, 2**23
+# On a CPU, torch convolves a lone sample of small feature maps without oneDNN, at a third of the
+# speed. So windows up to this size go at least in pairs.
+CPU_PAIRED_VOXELS = 2**20
 # At its peak a forward pass holds about this many feature maps of the top stage.
 LIVE_MAPS = 8
 MOST_WINDOWS = 64
@@ -118,6 +121,8 @@ def placements(
         thickness = max(1, min(spare_bytes // slice_bytes, MOST_THICKNESS))
         room_bytes -= (thickness - 1) * slice_bytes
     most = (CPU_BATCH_VOXELS if device.is_cpu else GPU_BATCH_VOXELS) // voxels
+    if voxels <= CPU_PAIRED_VOXELS:
+        most = max(most, 2)
     widest = max(max(p.network.out_channels, 2 * p.network.width) for p in plans)
     most = min(most, MOST_ELEMENTS // (voxels * widest))
     size = max(1, min(most, room_bytes // one_bytes, MOST_WINDOWS))

@@ -110,6 +110,7 @@ def test_progress_counts_the_windows_of_every_model(monkeypatch):
 
 def test_tensor_memory_does_not_grow_with_the_scan(monkeypatch):
     monkeypatch.setattr(placement, "CPU_BATCH_VOXELS", 1)
+    monkeypatch.setattr(placement, "CPU_PAIRED_VOXELS", 0)
     spacings = ((1, 1, 1), (2, 1.5, 1.5))
     predictor = segmenter(*(thresholding(patch=(8, 32, 32), spacing_mm=s) for s in spacings))
 

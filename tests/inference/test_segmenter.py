@@ -224,6 +224,13 @@ def test_the_slab_goes_where_it_fits(monkeypatch, kind, device_gib, slab_gib, pl
     assert options[0].window_batch == (4 if kind == "cuda" else 1)
 
 
+@pytest.mark.parametrize(("side", "batch"), [(32, 4), (48, 2), (96, 2), (128, 1)])
+def test_on_a_cpu_only_large_windows_go_alone(side, batch):
+    plan = untrained(patch=(side, side, side)).plan
+    device = replace(CPU, memory_bytes=8 * 2**30)
+    assert placement.placements([plan], 2**20, 2**20, device, "fp32")[0].window_batch == batch
+
+
 @pytest.mark.parametrize(("device_gib", "classes"), [(8, 3), (16, 30), (80, 30), (1000, 600)])
 def test_slabs_and_batches_fit_the_card_and_32_bit_indices(device_gib, classes):
     device = replace(CPU, handle=torch.device("cuda"), memory_bytes=device_gib * 2**30)
@@ -272,6 +279,7 @@ def test_progress_counts_windows_and_ends_though_the_last_slices_are_not_needed(
 @pytest.mark.parametrize("slices", [None, 3])
 def test_tensor_memory_does_not_grow_with_the_scan(monkeypatch, slices):
     monkeypatch.setattr(placement, "CPU_BATCH_VOXELS", 1)
+    monkeypatch.setattr(placement, "CPU_PAIRED_VOXELS", 0)
     predictor = segmenter(untrained(patch=(8, 32, 32), slices=slices))
 
     def peak_bytes(length):
