@@ -17,6 +17,9 @@ SUSPECT_FROM = 4.0
 # However alike the cases are, differences below these are not worth a look.
 LEAST_DICE, LEAST_GAIN, LEAST_SHARE, LEAST_LOG_VOLUME = 0.03, 0.015, 0.02, 0.05
 LEAST_ABSENCE = 0.05
+# Nor are those below these shares of the Dice that the model usually loses: by chance, a weak
+# model's errors often look like a shift or an early end.
+CHANCE_LOSS, CHANCE_GAIN = 0.5, 0.15
 # A free shift fits nearly anything a little, so a flip or a swap may fit less well and still win.
 SHIFT_HANDICAP = 0.05
 SIDES = (("left", "right"), ("back", "front"), ("bottom", "top"))  # of each RAS axis
@@ -86,15 +89,16 @@ class _Usual:
         self._fits, self._mask_ml = fits, np.array([own.mask_ml for own in evidence])
         dice = np.array([fit.dice for fit in fits])
         self._dice = float(np.median(dice))
+        by_chance = CHANCE_LOSS * (1 - self._dice)
         self._expected_ml = expected_ml(self._mask_ml, np.array([f.touched_ml for f in fits]))
         surplus = np.log(self._mask_ml / self._expected_ml)
         self._large, self._small = (excess(s, LEAST_LOG_VOLUME) for s in (surplus, -surplus))
         self._gaps = excess([fit.gaps for fit in fits], LEAST_SHARE)
-        self._ends = excess([fit.cut_ends for fit in fits], LEAST_SHARE)
+        self._ends = excess([fit.cut_ends for fit in fits], max(LEAST_SHARE, by_chance))
         moved_dice = np.array([max(_moves(fit).values()) for fit in fits])
-        self._moved = excess(moved_dice - dice, LEAST_GAIN)
+        self._moved = excess(moved_dice - dice, max(LEAST_GAIN, CHANCE_GAIN * (1 - self._dice)))
         measures = [
-            excess(-dice, LEAST_DICE),
+            excess(-dice, max(LEAST_DICE, by_chance)),
             self._moved,
             self._large,
             self._small,

@@ -95,6 +95,17 @@ def test_an_unsure_model_accuses_less():
     assert own[1] == pytest.approx(own[0] / 5)
 
 
+def test_a_weak_model_needs_more_of_a_shift_to_accuse():
+    def is_suspect(thinned):
+        """The model predicts each organ in its place, but less of it."""
+        cases = {f"c{n}": evidence(organs(n), thinned(organs(n))) for n in range(1, 20)}
+        cases["odd"] = evidence(np.roll(organs(0), 2, 0), thinned(organs(0)))
+        return any(verdict.is_suspect for verdict in rank(cases, NAMES))
+
+    assert is_suspect(lambda codes: codes)
+    assert not is_suspect(lambda codes: codes * ndimage.binary_erosion(codes))
+
+
 def test_stray_predictions_do_not_count_against_a_mask():
     predicted = organs(0, 0.4)
     predicted[:, 30:, 26:] = 1
