@@ -17,6 +17,7 @@ from segtrain.inference.scan_box import ScanBox
 from segtrain.plan import Activation
 
 Measure = Literal["entropy", "disagreement"]
+SLIGHT_LOSS = 0.01  # of Dice; added for the geometric mean, which one sure class would make 0
 
 
 def activated(logits: Tensor, activation: Activation) -> Tensor:
@@ -120,5 +121,8 @@ class Tallies:
         chance_of_a_miss = tallies[3].max(axis=0)
         lost = np.minimum(1, doubt / np.maximum(1, chosen + expected))
         by_class = np.where(is_predicted, lost, chance_of_a_miss)
-        scored_classes = np.where(is_predicted, 1, chance_of_a_miss).sum()
-        return Uncertainty(float(by_class.sum() / max(1, scored_classes)), tuple(by_class.tolist()))
+        counts = np.where(is_predicted, 1, chance_of_a_miss)
+        # In a plain mean, the class that is always the hardest would rank the scans alone.
+        logs = np.log1p(np.where(is_predicted, lost, 1) / SLIGHT_LOSS)
+        mean = SLIGHT_LOSS * np.expm1(np.average(logs, weights=counts)) if counts.any() else 0
+        return Uncertainty(float(mean * min(1, counts.sum())), tuple(by_class.tolist()))

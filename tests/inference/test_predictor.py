@@ -76,5 +76,6 @@ def test_probabilities_and_uncertainty_are_those_that_predict_writes(tmp_path):
             array, abs=1e-4
         )
     assert found.uncertainty == pytest.approx(written.uncertainty, abs=1e-4)
-    assert found.uncertainty == pytest.approx(np.mean([*found.uncertainty_by_class.values()]))
+    one, other = found.uncertainty_by_class.values()
+    assert found.uncertainty == pytest.approx(np.sqrt((one + 0.01) * (other + 0.01)) - 0.01)
     assert predictor.predict_detailed(HU, AFFINE, probabilities=False).probabilities is None

@@ -29,7 +29,7 @@ def test_one_model_gives_its_entropy_and_one_less_its_expected_dice():
         2 * probabilities[n][codes == n].sum() / (probabilities[n].sum() + np.sum(codes == n))
         for n in (1, 2)
     ]
-    assert score == pytest.approx(1 - np.mean(dices), abs=1e-3)
+    assert score == pytest.approx(np.sqrt(np.prod(1.01 - np.array(dices))) - 0.01, abs=1e-3)
 
 
 def test_with_sigmoid_the_least_certain_class_counts():
