@@ -84,7 +84,8 @@ def step_job(cases: int, shape: tuple[int, ...], steps: int, folder: Path, small
 
 def prediction(folder: Path, small: bool) -> Iterator[str]:
     size = ["--small", "--short", 40] if small else ["--short", 300]
-    done = output_of(SCRIPTS / "bench_predict.py", "--jobs", "unet", "--peer-seconds", 70, *size)
+    peer = ["--peer-seconds", 70, "--reader", "NibabelIO"]
+    done = output_of(SCRIPTS / "bench_predict.py", "--jobs", "unet", *peer, *size)
     yield from (" ".join(line.split()) for line in done.stdout.splitlines()[1:])
     if done.returncode:
         raise RuntimeError(done.stderr.strip().splitlines()[-1])

@@ -197,13 +197,13 @@ class Bench:
         print(self._title(kind, slices, classes))
         ours, our_mask = self._segtrain(kind, slices, classes)
         print(f"  segtrain {ours}")
-        python, script = {
-            "nnU-Net": (self.options.nnunet_python, "predict_nnunet.py"),
+        python, script, *more = {
+            "nnU-Net": (self.options.nnunet_python, "predict_nnunet.py", self.options.reader),
             "MONAI": (sys.executable, "predict_monai.py"),
         }[peer]
         model, scan = self._model(kind, classes), self._scan(slices, classes)
         mask = self.folder / "peer.nii.gz"
-        command = (python, PEERS / script, model, scan, mask, self.options.device)
+        command = (python, PEERS / script, model, scan, mask, self.options.device, *more)
         theirs = measure(*command, limit_seconds=self.options.peer_seconds)
         _report(peer, ours, theirs, our_mask, mask)
         return ours
@@ -250,6 +250,7 @@ def main() -> None:
     parser.add_argument("--scans", type=int, default=5, help="to validate, and then ten times that")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--nnunet-python", default=PEERS.parents[1] / ".venv-nnunet/bin/python")
+    parser.add_argument("--reader", default="SimpleITKIO", help="nnU-Net's, or NibabelIO")
     parser.add_argument("--peer-seconds", type=float, default=0, help="stop a peer after this long")
     parser.add_argument("--small", action="store_true", help="as --width 96 --patch 64")
     options = parser.parse_args()

@@ -85,6 +85,7 @@ def write_cases(config: Config, folder: Path) -> dict[str, list[str]]:
         "labels": {name: value for value, name in enumerate(("background", *labelling.names))},
         "numTraining": sum(map(len, sides.values())),
         "file_ending": ".nii.gz",
+        "overwrite_image_reader_writer": "NibabelIO",
     }
     (folder / "dataset.json").write_text(json.dumps(description))
     return {side: [case.file_stem for case in cases] for side, cases in sides.items()}

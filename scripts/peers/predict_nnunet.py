@@ -1,4 +1,4 @@
-"""Predict one scan with nnU-Net's defaults, mirroring off: MODEL_FOLDER SCAN MASK DEVICE."""
+"""Predict one scan with nnU-Net's defaults, mirroring off: MODEL_FOLDER SCAN MASK DEVICE READER."""
 
 import json
 import sys
@@ -43,7 +43,7 @@ def load_network(recipe: dict, weights: dict[str, torch.Tensor]) -> nn.Module:
     return network
 
 
-def plans_for(recipe: dict) -> PlansManager:
+def plans_for(recipe: dict, reader: str) -> PlansManager:
     """What nnU-Net's planner would write for this spacing and patch."""
     configuration = {
         "architecture": {},
@@ -71,7 +71,7 @@ def plans_for(recipe: dict) -> PlansManager:
         {
             "transpose_forward": [0, 1, 2],
             "transpose_backward": [0, 1, 2],
-            "image_reader_writer": "SimpleITKIO",
+            "image_reader_writer": reader,
             "label_manager": "LabelManager",
             "foreground_intensity_properties_per_channel": {"0": intensities},
             "configurations": {"3d_fullres": configuration},
@@ -79,10 +79,10 @@ def plans_for(recipe: dict) -> PlansManager:
     )
 
 
-def main(folder: str, scan: str, mask: str, device: str) -> None:
+def main(folder: str, scan: str, mask: str, device: str, reader: str) -> None:
     recipe = json.loads(Path(folder, "recipe.json").read_text())
     network = load_network(recipe, torch.load(Path(folder, "network.pt"), weights_only=True))
-    plans = plans_for(recipe)
+    plans = plans_for(recipe, reader)
     dataset = {
         "channel_names": {"0": "CT"},
         "labels": {"background": 0} | {f"c{n}": n for n in range(1, recipe["classes"])},
