@@ -7,13 +7,17 @@ several runs of one split, they predict together, and the score is their disagre
 import argparse
 import statistics
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from scipy import stats
 
 import segtrain
+from segtrain.discovery.cases import Case
+from segtrain.discovery.finder import find_cases
 from segtrain.events import ignore_event
 from segtrain.runs.folder import Run
+from segtrain.runs.resuming import stored_config
 from segtrain.validation.held_out import held_out_cases
 
 
@@ -26,9 +30,33 @@ def rho(scores: list[float], errors: list[float]) -> float:
     return stats.spearmanr(scores, errors).statistic
 
 
+def scored_cases(runs: Sequence[Run], on_test: bool) -> dict[str, dict]:
+    metrics = runs[0].read_metrics()
+    if on_test or len(runs) > 1:
+        paths, data = [run.folder for run in runs], stored_config(runs[0]) if on_test else None
+        with tempfile.TemporaryDirectory() as folder:
+            metrics = segtrain.validate(paths, data, folder, on_event=ignore_event).metrics
+    return {case["case"]: case for case in metrics["cases"] if case["mean_dice"] is not None}
+
+
+def models_and_cases(
+    runs: Sequence[Run], on_test: bool
+) -> Iterator[tuple[Sequence[Run], Sequence[Case]]]:
+    if on_test:
+        yield runs, find_cases(stored_config(runs[0]).data).cases
+        return
+    for parts in zip(*(run.folds() or [run] for run in runs), strict=True):
+        yield parts, held_out_cases(runs[0], parts[:1])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path)
+    parser.add_argument(
+        "--test",
+        action="store_true",
+        help="rank the table's test rows instead, by the disagreement of all the folds",
+    )
     parser.add_argument(
         "--drawn-only",
         action="store_true",
@@ -36,16 +64,10 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     runs = [Run(path) for path in arguments.runs]
-    metrics = runs[0].read_metrics()
-    if len(runs) > 1:
-        with tempfile.TemporaryDirectory() as folder:
-            metrics = segtrain.validate(arguments.runs, None, folder, on_event=ignore_event).metrics
-    scored = {case["case"]: case for case in metrics["cases"] if case["mean_dice"] is not None}
-
-    scores, errors = [], []
-    for parts in zip(*(run.folds() or [run] for run in runs), strict=True):
-        predictor = segtrain.Predictor([part.folder for part in parts], on_event=ignore_event)
-        for case in held_out_cases(runs[0], parts[:1]):
+    scored, scores, errors = scored_cases(runs, arguments.test), [], []
+    for models, cases in models_and_cases(runs, arguments.test):
+        predictor = segtrain.Predictor([model.folder for model in models], on_event=ignore_event)
+        for case in cases:
             if case.id in scored:
                 scan = predictor.read(*case.images)
                 scores.append(predictor.predict_detailed(*scan, probabilities=False).uncertainty)
