@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +33,11 @@ class _Option:
 
 
 def find_predictions(
-    folder: Path, cases: Sequence[Case], labelling: Labelling, on_event: OnEvent
+    folder: Path,
+    cases: Sequence[Case],
+    labelling: Labelling,
+    on_event: OnEvent,
+    needs_mask: Callable[[Case], bool] = lambda _: True,
 ) -> dict[str, LabelFiles]:
     """Each case's mask: that which `predict` marked as its scan's, or else that of its name."""
     if not folder.is_dir():
@@ -68,7 +72,8 @@ def find_predictions(
                 f"Its mask has a file a class, and none is of {join_truncated(labelling.names)}."
             )
             findings.append(Finding("error", message, "Name them in data.classes.", case.id))
-    if missing := [case for case in cases if case.id not in chosen]:
+    missing = [case for case in cases if case.id not in chosen]
+    if any(map(needs_mask, missing)):
         raise InputError(
             f"{folder} has no mask for {join_truncated(case.id for case in missing)}. "
             f"Name each as its case, such as {missing[0].file_stem}.nii.gz."

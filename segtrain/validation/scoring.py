@@ -158,6 +158,13 @@ class CaseScorer:
             examples.append((role, score, picture))
         return examples
 
+    def has_any_drawn(self, case: Case) -> bool:
+        """Whether there is anything to score the case against."""
+        if self.labelling.missing == "absent":
+            return True
+        _, _, truth = self.load(case)
+        return len(truth.unknown) < len(self.labelling.classes)
+
     def load(self, case: Case) -> LoadedCase:
         try:
             scan, _ = read_image(case.images, self.file_reading)

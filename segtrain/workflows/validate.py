@@ -131,7 +131,7 @@ def _score_files(
     scorer: CaseScorer,
     largest_only: Sequence[int],
 ) -> Result:
-    files = find_predictions(masks, cases, scorer.labelling, scorer.log)
+    files = find_predictions(masks, cases, scorer.labelling, scorer.log, scorer.has_any_drawn)
     findings: list[Finding] = []
 
     def read(case: Case, scan: Scan) -> LabelMap:

@@ -73,8 +73,11 @@ def test_other_data_and_other_tools_masks_are_scored_where_they_are_drawn(result
     assert rare_in_c5(result.run, *LAYOUT) is None
     assert rare_in_c5(result.run, *LAYOUT, "data.missing_labels=absent") == "spurious"
     masks = shutil.copytree(result.folder / "masks", tmp_path / "theirs")
-    shutil.copy(masks / "c4.nii.gz", masks / "c7.nii.gz")
-    assert rare_in_c5(None, *UNKNOWN, "data.classes=organ,rare", predictions=masks) is None
+    named = (*UNKNOWN, "data.classes=organ,rare")
+    assert rare_in_c5(None, *named, predictions=masks) is None, "c7 needs no mask"
+    (masks / "c5.nii.gz").unlink()
+    with pytest.raises(InputError, match="has no mask for c5"):
+        rare_in_c5(None, *named, predictions=masks)
     with pytest.raises(InputError, match="none of the classes drawn: c7"):
         rare_in_c5(result.run, *LAYOUT, "data.exclude=c5")
 
