@@ -10,6 +10,7 @@ import math
 import re
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -85,15 +86,20 @@ def fill_cache(
         if cached:
             found[cached.id] = cached
         on_event(Progress("Checking the cache", done, len(cases)))
-    missing = [case for case in cases if case.id not in found]
+    copies = defaultdict(list)  # Cases of the same content share a file, which is written once.
+    for case in cases:
+        if case.id not in found:
+            copies[paths[case.id]].append(case)
+    missing = [alike[0] for alike in copies.values()]
     needed_bytes = sum(cached_bytes(case_stats[case.id], plan.preprocessing) for case in missing)
     prune(folder, PRUNED_ABOVE_BYTES - needed_bytes, on_event)
     _require_room(folder, needed_bytes, [case_stats[case.id] for case in cases], plan.preprocessing)
 
     written = map_ahead(lambda case: _write(paths[case.id], case, plan, align), missing)
-    for done, (case, header) in enumerate(zip(missing, written, strict=True), start=1):
-        found[case.id] = CachedCase(case.id, paths[case.id], header, partial(rewrite, case))
-        found[case.id].repair()
+    for done, (path, header) in enumerate(zip(copies, written, strict=True), start=1):
+        for case in copies[path]:
+            found[case.id] = CachedCase(case.id, path, header, partial(rewrite, case))
+            found[case.id].repair()
         on_event(Progress("Preprocessing", done, len(missing)))
     return {case.id: found[case.id] for case in cases}
 

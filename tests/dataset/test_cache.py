@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import nibabel as nib
 import numpy as np
@@ -15,6 +16,7 @@ from segtrain.dataset.dataset_stats import cache_folder
 from segtrain.device import find_device
 from segtrain.errors import InputError
 from segtrain.events import announce, ignore_event
+from segtrain.files import atomic_write
 from segtrain.planning.planner import make_plan
 from tests.workflows import sites
 from tests.workflows.sites import AFFINE, SHAPE, blocks, said, save, shaded
@@ -51,6 +53,17 @@ def cached(root, *overrides, case="c0"):
 
 def z_scored(values):
     return (values - values.mean()) / values.std()
+
+
+def test_copies_of_a_case_share_a_file_that_is_written_once(root):
+    sites.write_case(root, "copy", shaded(blocks(0)), blocks(0))
+    with mock.patch("segtrain.dataset.cache.atomic_write", wraps=atomic_write) as writes:
+        cases = fill_cache(*filling(root))
+    assert list(cases) == ["c0", "c1", "copy"]
+    assert cases["copy"].path == cases["c0"].path
+    assert writes.call_count == 2
+    with cases["c0"].opened() as (own, _), cases["copy"].opened() as (copied, _):
+        np.testing.assert_array_equal(own, copied)
 
 
 def test_a_mask_in_another_axis_order_gives_the_clean_pair(root):
