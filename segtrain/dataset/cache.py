@@ -112,8 +112,9 @@ def prune(folder: Path, most_bytes: int, on_event: OnEvent) -> None:
     entries = []
     for path in folder.glob("*.bin"):
         if re.fullmatch(rf"({re.escape(PARTIAL_PREFIX)}\w{{8}}-)?[0-9a-f]{{24}}", path.stem):
-            with suppress(OSError):  # Another job may be pruning too.
-                files = [file for file in (path.with_suffix(".json"), path) if file.exists()]
+            with suppress(OSError):  # Another job may be writing or pruning too.
+                header_path = path.with_suffix(".json")
+                files = [header_path, path] if header_path.exists() else [path]
                 entries.append((max(f.stat().st_mtime for f in files), path.stat().st_size, files))
     excess_bytes, freed_bytes = sum(size for _, size, _ in entries) - most_bytes, 0
     for used, size_bytes, files in sorted(entries):

@@ -17,7 +17,7 @@ from segtrain.dataset.phantoms import phantom
 from segtrain.device.host import cgroup_limits_bytes
 from segtrain.errors import Interrupted
 from segtrain.events import Progress
-from segtrain.files import write_text
+from segtrain.files import PARTIAL_PREFIX, write_text
 from segtrain.io import write_image
 from segtrain.model.modelfile import read_model
 from segtrain.runs import Run, history
@@ -166,6 +166,15 @@ def test_only_long_unused_cases_are_pruned_and_only_from_a_large_cache(tmp_path)
         return "".join(sorted(path.name[0] for path in tmp_path.iterdir()))
 
     assert [left(400), left(399), left(0)] == ["aabbccddnn", "aaccddnn", "aaddnn"]
+
+
+def test_pruning_goes_on_past_a_file_that_another_job_has_just_renamed(tmp_path, monkeypatch):
+    write_text(old := tmp_path / f"{'a' * 24}.bin", "x")
+    os.utime(old, (0, 0))
+    listed = [tmp_path / f"{PARTIAL_PREFIX}{'0' * 8}-{'b' * 24}.bin", old]
+    monkeypatch.setattr(type(tmp_path), "glob", lambda *_: listed)
+    prune(tmp_path, 0, Events())
+    assert not old.exists()
 
 
 def test_a_run_whose_folder_is_renamed_stays_whole(job, unbroken, tmp_path):
