@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 from segtrain.errors import SegtrainError
 
 if TYPE_CHECKING:
+    from segtrain.commands.predict import predict
+    from segtrain.commands.train import train
+    from segtrain.commands.validate import validate
     from segtrain.config import load_config
     from segtrain.inference.predictor import Predictor
-    from segtrain.workflows.predict import predict
-    from segtrain.workflows.train import train
-    from segtrain.workflows.validate import validate
 
 __all__ = ["Predictor", "SegtrainError", "load_config", "predict", "train", "validate"]
 
 # Imported on first use, because torch takes seconds and `segtrain --help` has no need of it.
 _HOMES = {
     "load_config": "segtrain.config",
-    "predict": "segtrain.workflows.predict",
+    "predict": "segtrain.commands.predict",
     "Predictor": "segtrain.inference.predictor",
-    "train": "segtrain.workflows.train",
-    "validate": "segtrain.workflows.validate",
+    "train": "segtrain.commands.train",
+    "validate": "segtrain.commands.validate",
 }
 
 

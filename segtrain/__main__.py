@@ -5,6 +5,6 @@ from pathlib import Path
 if not sys.flags.safe_path and Path(sys.path[0]) == Path.cwd():
     del sys.path[0]
 
-from segtrain.cli.main import main
+from segtrain.commands.main import main
 
 main()

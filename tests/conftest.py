@@ -46,13 +46,13 @@ def site_run(tmp_path_factory):
     It trains on c0 to c2. The held-out c3 and c4 also show a stray speck that looks like the organ.
     Two patients count as evidence here, so that its model removes the organ's strays.
     """
-    from tests.workflows import sites
+    from tests.commands import sites
 
     root = sites.write_site(tmp_path_factory.mktemp("project") / "site", range(3))
     for seed in (3, 4):
         sites.write_case(root, f"c{seed}", *sites.with_a_stray(seed))
     (root / "cases.csv").write_text("id,split\nc0,train\nc1,train\nc2,train\nc3,val\nc4,val\n")
-    with mock.patch("segtrain.validation.stray_components.SIGNIFICANCE", 0.25):
+    with mock.patch("segtrain.inference.postprocessing.SIGNIFICANCE", 0.25):
         return sites.trained(root, f"data.table={root / 'cases.csv'}", sites.CLASSES).run
 
 
@@ -77,5 +77,5 @@ def scans_read(monkeypatch):
         counts[path.name] += 1
         return read_scan(path, *how)
 
-    monkeypatch.setattr("segtrain.dataset.images.read_scan", counting)
+    monkeypatch.setattr("segtrain.data.images.read_scan", counting)
     return counts

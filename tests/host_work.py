@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 
 from segtrain.events import ignore_event
-from segtrain.patches.batches import Batches
+from segtrain.step.batches import Batches
 from segtrain.step.execution import StepPath
 from segtrain.training.recovery import Recovery
 from tests.simulated_device import card, simulated

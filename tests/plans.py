@@ -3,15 +3,15 @@
 import numpy as np
 
 from segtrain.config import load_config
-from segtrain.dataset.cache import fill_cache
-from segtrain.dataset.dataset_stats import measure_dataset
+from segtrain.data.cache import fill_cache
+from segtrain.data.dataset_stats import measure_dataset
+from segtrain.data.discovery.finder import find_cases
 from segtrain.device import find_device
-from segtrain.discovery.finder import find_cases
 from segtrain.events import ignore_event
 from segtrain.geometry import Grid, Volume
 from segtrain.io import write_image
-from segtrain.patches.sampling import Sampler
 from segtrain.planning.planner import make_plan
+from segtrain.step.sampling import Sampler
 
 
 def write_cases(folder, pairs, spacing_mm=(1, 1, 1)):

@@ -14,7 +14,7 @@ import segtrain
 from segtrain.plan import FORMAT_VERSION
 from segtrain.runs.folder import Run
 from segtrain.training.checkpoint import read_checkpoint
-from tests.workflows.sites import Heard, blocks, load, read_json, save, shaded, write_case
+from tests.commands.sites import Heard, blocks, load, read_json, save, shaded, write_case
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -12,7 +12,7 @@ import segtrain
 from segtrain.device import process_bytes
 from segtrain.errors import InputError
 from segtrain.step.distributed import is_leader, join_ranks
-from tests.discovery.trees import write_series
+from tests.data.discovery.trees import write_series
 
 SCRIPT = "import pathlib, segtrain.io; segtrain.io.read_scan(pathlib.Path('dl/ct')); import dl"
 

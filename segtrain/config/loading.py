@@ -1,23 +1,146 @@
-"""From a file, a folder or a mapping to a checked config, and back to YAML."""
+"""Pydantic's errors, reworded to give the line, the cause and the nearest right key.
 
+From a file, a folder or a mapping to a checked config, and back to YAML.
+"""
+
+import difflib
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
-from segtrain.config.draft import Draft, Origin
-from segtrain.config.messages import explain
-from segtrain.config.models import Config
-from segtrain.config.values import absolute_path, folder_name
-from segtrain.config.yaml_text import Document
-from segtrain.errors import InputError
+from segtrain.config.draft import SECTIONS, Document, Draft, KeyPath, Origin
+from segtrain.config.models import WORD_FOR_NONE, Config, ConflictError
+from segtrain.config.values import absolute_path, folder_name, shown
+from segtrain.custom.references import FACTORY_KEYS
+from segtrain.errors import InputError, list_problems
 from segtrain.files import read_text
+
+# What other tools call our keys, where the spelling gives no clue.
+_SYNONYMS = {
+    "learning_rate": "train.lr",
+    "max_epochs": "train.epochs",
+    "iterations": "train.steps",
+    "roi_size": "train.patch",
+    "masks": "data.labels",
+    "path": "data.root",
+    "dataset": "data",
+    "csv": "data.table",
+    "amp": "engine.precision",
+    "gpu": "engine.device",
+    "channels": "model.features",
+    "pretrained": "train.init_from",
+}
+# What to do about each of pydantic's kinds of error. The fields are those of its context.
+_REMEDIES = {
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "Give a whole number."),
+    **dict.fromkeys(("float_type", "float_parsing"), "Give a number, with a point for decimals."),
+    **dict.fromkeys(("bool_parsing", "bool_type"), "Give true or false."),
+    "finite_number": "Give a number that is finite.",
+    "greater_than": "Give a number above zero.",
+    "greater_than_equal": "Give {ge:.0f} or more.",
+    "less_than_equal": "Give {le} at most.",
+    "too_short": "Give {min_length} or more values.",
+    "too_long": "Give {max_length} numbers at most.",
+}
+# A key of several types has an error for each. These say only that the value is of another type.
+_OTHER_TYPE = ("literal_error", "dict_type", "string_type")
 
 MAX_CONFIG_BYTES = 2**20
 _FOLD = ("data", "fold")
+
+
+def explain(error: ValidationError, draft: Draft) -> InputError:
+    """One error that lists a problem for each key at fault."""
+    by_key: dict[KeyPath, list[ErrorDetails]] = {}
+    for details in error.errors():
+        key = tuple(map(str, details["loc"]))
+        key = key[:2] if key and key[0] in SECTIONS else key[:1]
+        if isinstance(cause := details.get("ctx", {}).get("error"), ConflictError):
+            key += tuple(cause.key.split("."))
+        by_key.setdefault(key, []).append(details)
+    return list_problems(
+        [f"{_place(k, draft)}: {_describe(k, own, draft)}" for k, own in by_key.items()]
+    )
+
+
+def _describe(key: KeyPath, errors: list[ErrorDetails], draft: Draft) -> str:
+    details = max(errors, key=lambda e: (len(e["loc"]), e["type"] not in _OTHER_TYPE))
+    dotted, kind, context = ".".join(key), details["type"], details.get("ctx", {})
+    found = f"found {shown(details['input'])}."
+    if kind == "missing":
+        return "there is no `data` key. Add `data: FOLDER`."
+    if kind in ("extra_forbidden", "invalid_key"):
+        return f"there is no key {dotted}. {_suggest(key)}"
+    if kind == "model_type":
+        return f"{dotted} holds keys, but {found} Set one, such as {dotted}.{_keys_of(dotted)[0]}."
+    if isinstance(context.get("error"), ConflictError):
+        return f"{dotted}: {context['error']}"
+
+    if kind == "value_error":
+        message = str(context["error"])
+        named = [word for own in errors for word in _words(own)] if key in FACTORY_KEYS else []
+        if guess := _nearest(str(details["input"]), named):
+            message += f" Did you mean {guess}?"
+    elif kind == "literal_error":
+        guess = _nearest(str(details["input"]), _words(details))
+        message = f"{found} Did you mean {guess}?" if guess else found
+        message += f" Choose from {_listed(_words(details))}."
+    else:
+        message = f"{found} {_REMEDIES.get(kind, '{msg}.').format(**context, msg=details['msg'])}"
+    given = draft.get(key)
+    if names := [n for n in details["loc"][2:] if isinstance(given, Mapping) and n in given]:
+        message = f"for {names[0]}, {message}"
+    others = [word for e in errors for word in _words(e) if word not in _words(details)]
+    if key[-1] in WORD_FOR_NONE or key[-1] == "mirror":
+        others.append(WORD_FOR_NONE.get(key[-1], "none"))
+    return f"{dotted}: {message}" + (f" It can also be {_listed(others)}." if others else "")
+
+
+def _words(details: ErrorDetails) -> list[str]:
+    return re.findall(r"'(.*?)'", details.get("ctx", {}).get("expected", ""))
+
+
+def _listed(words: list[str]) -> str:
+    return f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else words[0]
+
+
+def _nearest(word: str, options: Iterable[str]) -> str | None:
+    by_lower = {option.lower(): option for option in options}
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return by_lower[matches[0]] if matches else None
+
+
+def _place(key: KeyPath, draft: Draft) -> str:
+    below = (origin for known, origin in draft.origins.items() if known[: len(key)] == key)
+    return next(below, draft.origin(key)).place
+
+
+def _keys_of(section: str) -> list[str]:
+    model = Config.model_fields[section].annotation if section else Config
+    return list(getattr(model, "model_fields"))  # noqa: B009
+
+
+def _suggest(key: KeyPath) -> str:
+    section, name = ".".join(key[:-1]), key[-1]
+    if "." in name and name.split(".")[0] in SECTIONS:
+        outer, inner = name.split(".", maxsplit=1)
+        return f"In a file, write `{inner}:` indented under `{outer}:`."
+    homes = {
+        known: f"{home}.{known}".lstrip(".")
+        for home in (*SECTIONS, "", section)
+        for known in _keys_of(home)
+    }
+    homes = _SYNONYMS | homes
+    guess = name if name in homes else _nearest(name, _keys_of(section)) or _nearest(name, homes)
+    return (
+        f"Did you mean {homes[guess]}?" if guess else f"Choose from {_listed(_keys_of(section))}."
+    )
 
 
 def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:

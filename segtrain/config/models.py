@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from segtrain import plan
 from segtrain.config import values
 from segtrain.config.augment import AugmentConfig, Preset
-from segtrain.config.factories import Options, Reference, is_reference
 from segtrain.config.values import NUMBER, Auto, ByChannel, Count, IntensityWindow
+from segtrain.custom.references import Options, Reference, is_reference
 
 AskedModality = Literal[Auto, plan.Modality]
 Conflicts = Iterator[tuple[str, str]]  # the key at fault, and why

@@ -1,24 +1,96 @@
-"""What the rest of segtrain asks of a device."""
+"""Telling a device's failures apart.
 
+The host's own memory.
+
+What the rest of segtrain asks of a device.
+"""
+
+import ctypes
 import math
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
-from segtrain.device.failures import FastPathError
-from segtrain.device.host import keep_freed_memory, process_bytes
-from segtrain.device.rules import DTYPES, Precision, choose_precision, tensor_room
+from segtrain.device.rules import DTYPES, GIB, Precision, choose_precision, tensor_room
 from segtrain.events import Note, OnEvent
 from segtrain.geometry import Array
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a tensor's dimensions
+
+
+class FastPathError(RuntimeError):
+    """A fused kernel or a graph cannot run here. Plain torch can still do the same work."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of one of torch's long messages, as a sentence."""
+    line = str(error).strip().partition("\n")[0] or type(error).__name__
+    return line[:200].rstrip(".: ") + "."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's own GPU allocator raises OutOfMemoryError. The rest raise RuntimeError."""
+    signs = (
+        *("out of memory", "can't allocate memory", "not enough memory"),
+        *("alloc_failed", "allocation_failed"),
+        # What torch says when no algorithm of cuDNN's could get its workspace.
+        *("unable to find an engine", "unable to find a valid cudnn algorithm"),
+    )
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or (
+        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    )
+
+
+def process_bytes() -> int:
+    """This process's resident memory, without the pages of mapped files."""
+    memory: Any = psutil.Process().memory_info()  # Its fields differ by system.
+    if hasattr(memory, "private"):  # Windows. Mapped pages are resident there, but not private.
+        return int(min(memory.rss, memory.private))
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def free_host_bytes() -> int:
+    """Memory that this process can still take, within its container's or its job's limit."""
+    limits = [limit - process_bytes() for limit in cgroup_limits_bytes(Path("/"))]
+    return max(0, min([int(psutil.virtual_memory().available), *limits]))
+
+
+def cgroup_limits_bytes(root: Path) -> list[int]:
+    """The memory limits of this process's control group and of those above it, in v1 and v2.
+
+    Slurm limits a job, and runs the process some levels below. A container sees only its own.
+    """
+    limits = []
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            for level in (own, *own.parents):
+                with suppress(OSError, ValueError):  # "max" is no limit.
+                    limits.append(
+                        int((root / "sys/fs/cgroup" / controllers / level / name).read_text())
+                    )
+    return limits
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large tensor to the kernel, only to fault it in again."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        trim_threshold, mmap_threshold = -1, -3
+        libc.mallopt(trim_threshold, GIB)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
 
 
 @dataclass(frozen=True)

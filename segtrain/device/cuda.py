@@ -15,8 +15,7 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from segtrain.device.base import Device
-from segtrain.device.failures import FastPathError, first_line, is_out_of_memory
+from segtrain.device.base import Device, FastPathError, first_line, is_out_of_memory
 from segtrain.device.rules import (
     CONTEXT_BYTES,
     Precision,

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segtrain.device.base import CHANNELS_LAST
-from segtrain.device.failures import FastPathError, first_line, is_out_of_memory
+from segtrain.device.base import CHANNELS_LAST, FastPathError, first_line, is_out_of_memory
 
 
 def fused_norm(input: Tensor, weight: Tensor, bias: Tensor, eps: float, slope: float) -> Tensor:

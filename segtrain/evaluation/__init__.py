@@ -1,1 +1,1 @@
-"""Metrics, figures and the report."""
+"""Scoring a model on held-out or other data, comparing runs, and auditing masks."""

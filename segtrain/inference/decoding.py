@@ -13,15 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from segtrain.dataset.slabs import slabs_of
+from segtrain.data.slabs import slabs_of
 from segtrain.device import Device
 from segtrain.geometry import Array
-from segtrain.inference.boundaries import argmax
 from segtrain.inference.ensemble import mean_scores
-from segtrain.inference.probabilities import LEVELS
-from segtrain.inference.resampling import ResampledScores
-from segtrain.inference.scan_box import ScanBox
-from segtrain.inference.uncertainty import activated, measure_slab
+from segtrain.inference.probabilities import LEVELS, activated, measure_slab
+from segtrain.inference.resampling import ResampledScores, ScanBox, argmax
 from segtrain.labels import LabelMap, Painter, look_up
 from segtrain.plan import Plan
 

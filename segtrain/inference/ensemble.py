@@ -8,13 +8,13 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from segtrain.dataset.preprocessing import Frame
+from segtrain.data.preprocessing import Frame
 from segtrain.device import Precision
 from segtrain.errors import InputError
 from segtrain.geometry import Axis, Volume
 from segtrain.inference.forward import Forward
-from segtrain.inference.uncertainty import Spread
-from segtrain.model.modelfile import Model
+from segtrain.inference.probabilities import Spread
+from segtrain.model.model_file import Model
 from segtrain.plan import ArrayAxis, Plan
 
 

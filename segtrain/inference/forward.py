@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from segtrain.device import Device, FastPathError, Precision, first_line
 from segtrain.events import Note, OnEvent, WarningEvent
-from segtrain.model.modelfile import Model
+from segtrain.model.model_file import Model
 from segtrain.model.network import SegmentationNetwork
 
 # How far rounding may move the logits, as a share of their spread. A GPU's fp32 convolutions round

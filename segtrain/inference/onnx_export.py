@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from segtrain.custom.loading import blaming
 from segtrain.errors import InputError, SegtrainError
 from segtrain.inference.ensemble import group_models
-from segtrain.model.factories import blaming
-from segtrain.model.modelfile import Model, without_folders
+from segtrain.model.model_file import Model, without_folders
 from segtrain.outputs import staged
 from segtrain.plan import Plan
 

@@ -10,20 +10,19 @@ from pathlib import Path
 
 import numpy as np
 
-from segtrain.dataset.images import read_for_models
-from segtrain.discovery.inputs import PredictionInput
+from segtrain.data.discovery.prediction_inputs import PredictionInput
+from segtrain.data.images import read_for_models
 from segtrain.errors import SegtrainError
-from segtrain.evaluation.figures import cut_views, write_preview
 from segtrain.events import Progress, WarningEvent
 from segtrain.geometry import Volume
-from segtrain.inference.components import keep_largest
 from segtrain.inference.decoding import Listeners
 from segtrain.inference.ensemble import WorkingGrid
+from segtrain.inference.folder_files import UNCERTAINTY
 from segtrain.inference.outputs import PREVIEW, PROBABILITIES, VOLUMES, Outputs, SoftOutputs
+from segtrain.inference.postprocessing import keep_largest
 from segtrain.inference.predictor import range_warnings
 from segtrain.inference.probabilities import gathering
 from segtrain.inference.segmenter import Segmenter
-from segtrain.inference.uncertainty_table import UNCERTAINTY
 from segtrain.io import (
     SUFFIXES,
     Scan,
@@ -35,6 +34,8 @@ from segtrain.io import (
 from segtrain.io.descriptions import Algorithm
 from segtrain.labels import LabelMap, stacked_frames
 from segtrain.outputs import write_table_to_tag
+from segtrain.report.previews import write_preview
+from segtrain.report.views import cut_views
 from segtrain.threads import submit_ahead
 
 OnFailure = Callable[[str, SegtrainError], None]  # with the scan's name

@@ -8,24 +8,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from segtrain.dataset.images import finite, read_for_models
+from segtrain.data.discovery.channel_names import order_by_name
+from segtrain.data.images import finite, read_for_models
 from segtrain.device import Device, find_device
-from segtrain.discovery.channel_names import order_by_name
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningEvent, log_event
 from segtrain.geometry import Array, Grid, Volume
-from segtrain.inference.components import keep_largest
 from segtrain.inference.decoding import NOBODY, Listeners
 from segtrain.inference.ensemble import WorkingGrid
-from segtrain.inference.options import InferenceOptions
-from segtrain.inference.probabilities import LEVELS
-from segtrain.inference.scan_box import ScanBox
-from segtrain.inference.segmenter import Segmenter
+from segtrain.inference.postprocessing import keep_largest
+from segtrain.inference.probabilities import LEVELS, Tallies
+from segtrain.inference.resampling import ScanBox
+from segtrain.inference.segmenter import InferenceOptions, Segmenter
 from segtrain.inference.training_range import check_new_scan
-from segtrain.inference.uncertainty import Tallies
 from segtrain.io import is_invertible, value_of_each_code
 from segtrain.labels import look_up
-from segtrain.model.modelfile import Model, ModelFile, read_model_file
+from segtrain.model.model_file import Model, ModelFile, read_model_file
 from segtrain.plan import Modality, Overlap, Postprocess
 from segtrain.runs.folder import Run, find_run, model_files
 from segtrain.runs.provenance import has_outgrown_model

@@ -1,18 +1,151 @@
-"""Scores on working grids, resampled linearly to the scan's own voxels a slab at a time."""
+"""A box of a scan's own voxels, in the axis order in which it is streamed.
+
+A CPU's short cut to the winners of a resampled slice.
+
+Where all the neighbours of a voxel agree on the winner, interpolation cannot change it, so scores
+are interpolated only at the boundaries. A GPU would have to stop and count those voxels.
+
+Scores on working grids, resampled linearly to the scan's own voxels a slab at a time.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from segtrain.dataset.nnunet_preprocessing import nearest_indices
-from segtrain.dataset.preprocessing import Frame
-from segtrain.dataset.slabs import SliceBuffer, stacked
+from segtrain.data.preprocessing import Frame, centres
+from segtrain.data.slabs import SliceBuffer, stacked
 from segtrain.device import Device
-from segtrain.inference.boundaries import Neighbours, ScoreSlice, winners_between
-from segtrain.inference.scan_box import ScanBox
+from segtrain.errors import InputError
+from segtrain.geometry import Array, Grid, Orientation
+from segtrain.labels import Box
+from segtrain.nnunet.resampling import nearest_indices
+
+# With more boundary than this, as from an untrained model, it is quicker to interpolate it all.
+DENSE_ABOVE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class ScanBox:
+    grid: Grid
+    orientation: Orientation
+    box: Box  # in the reoriented scan
+
+    @classmethod
+    def spanned_by(cls, frame: Frame, orientation: Orientation) -> Self:
+        """The voxels that a working grid spans, in any axis order."""
+        turn, box = turn_between(frame.orientation, orientation), []
+        for axis, own_axis in enumerate(turn.order):
+            span, size = frame.box[own_axis], frame.grid.shape[orientation.order[axis]]
+            box.append(slice(size - span.stop, size - span.start) if axis in turn.flipped else span)
+        return cls(frame.grid, orientation, tuple(box))
+
+    def within(self, other: Self) -> Self:
+        """The part that lies in another box of the same axis order."""
+        common = tuple(
+            slice(max(own.start, limit.start), min(own.stop, limit.stop))
+            for own, limit in zip(self.box, other.box, strict=True)
+        )
+        if any(span.start >= span.stop for span in common):
+            raise InputError(
+                "the models crop this scan to parts that do not overlap. "
+                "Check its values, or predict with each model on its own."
+            )
+        return replace(self, box=common)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(span.stop - span.start for span in self.box)
+
+    def slab(self, slices: slice) -> Self:
+        """Some slices, which are counted from this box's first."""
+        first = self.box[0].start
+        return replace(self, box=(slice(first + slices.start, first + slices.stop), *self.box[1:]))
+
+    def view(self, array: Array) -> Array:
+        """These voxels of an array (..., i, j, k) on the scan's grid, as (slice, row, column)."""
+        slices, rows, columns = self.box
+        return self.orientation.apply(array)[..., slices, rows, columns]
+
+
+def turn_between(source: Orientation, target: Orientation) -> Orientation:
+    """What takes an array from one orientation of a scan to another."""
+    order = tuple(source.order.index(axis) for axis in target.order)
+    flipped = (n for n in range(3) if (n in target.flipped) != (order[n] in source.flipped))
+    return Orientation(order, tuple(flipped))
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """For each source voxel along an axis: the working voxels on either side, and its place."""
+
+    lower: Tensor
+    upper: Tensor
+    fraction: Tensor
+
+    @classmethod
+    def along(cls, count: int, working_count: int) -> "Neighbours":
+        places = np.clip(centres(count, working_count), 0, working_count - 1)
+        lower, upper = (torch.from_numpy(f(places)).long() for f in (np.floor, np.ceil))
+        return cls(lower, upper, torch.from_numpy(places % 1).float())
+
+
+@dataclass(frozen=True)
+class ScoreSlice:
+    scores: Tensor  # (row, column, class)
+
+    @cached_property
+    def winners(self) -> Tensor:
+        return argmax(self.scores)
+
+    @cached_property
+    def total(self) -> Tensor:
+        return self.scores.sum()
+
+
+def winners_between(
+    lower: ScoreSlice, upper: ScoreSlice, fraction: float, plane: tuple[int, ...]
+) -> Tensor | None:
+    """The winners on a plane of this size, or None if there is too much boundary."""
+    if lower is upper and lower.scores.shape[:2] == plane:
+        return lower.winners
+    height, width, _ = lower.scores.shape
+    rows, columns = Neighbours.along(plane[0], height), Neighbours.along(plane[1], width)
+
+    # The winner where the neighbours agree, and -1 where they do not, one axis after another.
+    winners = _agreed(lower.winners, upper.winners)
+    winners = _agreed(winners[:, columns.lower], winners[:, columns.upper])
+    winners = _agreed(winners[rows.lower], winners[rows.upper])
+    row, column = torch.nonzero(winners < 0, as_tuple=True)
+    if len(row) > DENSE_ABOVE_SHARE * winners.numel():
+        return None
+
+    def in_plane(scores: Tensor) -> Tensor:
+        def in_row(at: Tensor) -> Tensor:
+            left, right = (
+                scores.flatten(0, 1).index_select(0, at * width + side[column])
+                for side in (columns.lower, columns.upper)
+            )
+            return left.lerp_(right, columns.fraction[column, None])
+
+        return in_row(rows.lower[row]).lerp_(in_row(rows.upper[row]), rows.fraction[row, None])
+
+    winners[row, column] = argmax(in_plane(lower.scores).lerp_(in_plane(upper.scores), fraction))
+    return winners
+
+
+def _agreed(one: Tensor, other: Tensor) -> Tensor:
+    return torch.where(one == other, one, -1)
+
+
+def argmax(scores: Tensor) -> Tensor:
+    return scores.max(-1).indices.to(torch.int16)
 
 
 class ResampledScores:

@@ -1,9 +1,13 @@
-"""The one path from an image to labels, for `predict`, `validate` and the Python API."""
+"""What a user may ask of a prediction, in `predict`, `validate`, `audit` and `Predictor` alike.
+
+The one path from an image to labels, for `predict`, `validate` and the Python API.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import numpy as np
 import torch
@@ -11,13 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from segtrain.dataset.preprocessing import Frame, working_slices
-from segtrain.dataset.slabs import HOST
+from segtrain.data.preprocessing import Frame, working_slices
+from segtrain.data.slabs import HOST
 from segtrain.device import Device, is_out_of_memory, safer_precision
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, Progress, WarningEvent
 from segtrain.geometry import Volume
-from segtrain.inference.components import classes_to_filter
 from segtrain.inference.decoding import NOBODY, Listeners, NotFiniteError, decode
 from segtrain.inference.ensemble import (
     EnsembleGroup,
@@ -27,9 +30,15 @@ from segtrain.inference.ensemble import (
     working_grids,
 )
 from segtrain.inference.forward import Forward
-from segtrain.inference.options import DEFAULT_INFERENCE, InferenceOptions
-from segtrain.inference.placement import (
+from segtrain.inference.postprocessing import classes_to_filter
+from segtrain.inference.probabilities import Measure
+from segtrain.inference.resampling import ResampledScores, ScanBox, nearest_scores, turn_between
+from segtrain.inference.streaming import DiskSlab, Patches, Slab, resliced, stream_scores
+from segtrain.inference.windows import (
     Placement,
+    Tiling,
+    Window,
+    Windows,
     placements,
     power_of_two_above,
     slab_bytes,
@@ -37,21 +46,44 @@ from segtrain.inference.placement import (
     stream_bytes,
     window_bytes,
 )
-from segtrain.inference.resampling import ResampledScores, nearest_scores
-from segtrain.inference.reslicing import resliced
-from segtrain.inference.scan_box import ScanBox, turn_between
-from segtrain.inference.streaming import DiskSlab, Patches, Slab, stream_scores
-from segtrain.inference.uncertainty import Measure
-from segtrain.inference.windows import Tiling, Window, Windows
 from segtrain.labels import LabelMap
-from segtrain.model.modelfile import Model
-from segtrain.plan import Plan
+from segtrain.model.model_file import Model
+from segtrain.plan import Overlap, Plan, Postprocess
 
 T = TypeVar("T")
 MOST_WORKING_VOXELS = 2**33
 # A voxel is surely background if each class's odds against the background are under this.
 SURE_BACKGROUND_ODDS = 0.05
 LARGE_SCAN_VOXELS = 2**21  # Smaller scans are done before a progress bar could be read.
+
+
+@dataclass(frozen=True)
+class InferenceOptions:
+    """The options that change a mask."""
+
+    tta: bool = False
+    overlap: Overlap = "auto"
+    postprocess: Postprocess = "auto"
+
+    def __post_init__(self) -> None:
+        is_share = isinstance(self.overlap, int | float) and 0 <= self.overlap <= 0.9
+        if not is_share and self.overlap != "auto":
+            raise InputError(f"the overlap is {self.overlap}. Give auto, or a share from 0 to 0.9.")
+        if self.postprocess not in get_args(Postprocess):
+            choices = ", ".join(get_args(Postprocess))
+            raise InputError(f"the post-processing {self.postprocess!r} is unknown. Use {choices}.")
+
+    def changes(self) -> list[str]:
+        """Those that are not at their default, as parts of a folder's name."""
+        parts = ["tta"] if self.tta else []
+        if self.overlap != "auto":
+            parts.append(f"overlap-{self.overlap:g}")
+        if self.postprocess != "auto":
+            parts.append(f"postprocess-{self.postprocess}")
+        return parts
+
+
+DEFAULT_INFERENCE = InferenceOptions()
 
 
 class Segmenter:

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from segtrain.dataset.case_stats import LOWEST_HU, intensities
-from segtrain.dataset.images import fits_suv
-from segtrain.dataset.preprocessing import Frame
-from segtrain.dataset.value_units import refuse_other_than_hounsfield
+from segtrain.data.case_stats import LOWEST_HU, intensities
+from segtrain.data.checks import refuse_other_than_hounsfield
+from segtrain.data.images import fits_suv
+from segtrain.data.preprocessing import Frame
 from segtrain.geometry import AXES, Volume
 from segtrain.plan import Channel, Modality, Plan, format_axes
 

@@ -1,4 +1,7 @@
-"""The table of file formats, and reading a scan in any of them."""
+"""The table of file formats, and reading a scan in any of them.
+
+Writing masks and images in any format.
+"""
 
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -6,10 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Volume
 from segtrain.io import itk, nifti
-from segtrain.io.descriptions import Description
+from segtrain.io.descriptions import UNNAMED, Algorithm, Description
 from segtrain.io.dicom.source import DicomSource
 from segtrain.io.names import (
     ITK_SUFFIXES,
@@ -17,14 +22,17 @@ from segtrain.io.names import (
     dicom_labels,
     split_selector,
     suffix_among,
+    unique_names,
 )
 from segtrain.io.nrrd_segments import write_segmentation
 from segtrain.io.scan import Scan, ScanSource, reading
-from segtrain.labels import LabelMap
-from segtrain.plan import TRUE_READING, FileReading
+from segtrain.labels import LabelMap, class_colour
+from segtrain.plan import TRUE_READING, FileReading, Labelling
 
 DicomFormat = Literal["seg", "rtstruct"]
 MaskFormat = Literal["nifti", "nrrd", "seg.nrrd", DicomFormat]
+
+MAX_SNAP_VALUE = 2**16 - 1  # ITK-SNAP refuses a whole file for one larger label.
 
 
 @dataclass(frozen=True)
@@ -72,9 +80,7 @@ FORMATS: dict[MaskFormat, Format] = {
     ),
     "seg.nrrd": SegmentationFormat((".seg.nrrd",), write_segmentation),
     "seg": DicomMaskFormat((".seg.dcm",), "segtrain.io.dicom.seg_writer:write_seg"),
-    "rtstruct": DicomMaskFormat(
-        (".rtstruct.dcm",), "segtrain.io.dicom.rtstruct_writer:write_rtstruct"
-    ),
+    "rtstruct": DicomMaskFormat((".rtstruct.dcm",), "segtrain.io.dicom.rtstruct:write_rtstruct"),
 }
 VOLUME_FORMATS = [format for format in FORMATS.values() if isinstance(format, VolumeFormat)]
 SUFFIXES = {name: format.written[0] for name, format in FORMATS.items()}
@@ -113,3 +119,140 @@ def read_scan(path: Path, file_reading: FileReading = TRUE_READING, in_time: boo
         from segtrain.io.dicom.series import read_series
 
         return read_series(base, selector, file_reading, in_time)
+
+
+def check_writable(source: ScanSource, format: MaskFormat) -> None:
+    """Refuse a format that is unknown, or that a scan from this source cannot have a mask in."""
+    if not isinstance(mask_format(format), DicomMaskFormat):
+        return
+    if not isinstance(source, DicomSource):
+        raise InputError(
+            f"{format.upper()} refers to the slices of a DICOM series, and this scan is not DICOM. "
+            "Give the original series, or use the format nifti or nrrd."
+        )
+    if not source.has_uids:
+        raise InputError(
+            f"{format.upper()} refers to slices by their UIDs, which this series lacks. "
+            "Export it again with them, or use the format nifti or nrrd."
+        )
+
+
+def write_mask(
+    path: Path,
+    labels: LabelMap,
+    classes: Sequence[tuple[str, int]],
+    source: ScanSource,
+    format: MaskFormat,
+    overlapping: bool = False,
+    algorithm: Algorithm = UNNAMED,
+) -> list[Path]:
+    """Write a prediction that lies on the scan's grid. `classes` holds each name and value."""
+    names, writer = [name for name, _ in classes], mask_format(format)
+    codes = Volume(labels.codes, labels.grid)
+    if not isinstance(writer, VolumeFormat):
+        descriptions = [
+            Description(name, algorithm=algorithm, colour=class_colour(index), value=value)
+            for index, (name, value) in enumerate(classes)
+        ]
+        write_named_mask(path, labels, descriptions, source, format)
+    elif overlapping:
+        named = path if suffix_among(path, writer.written) else Path(f"{path}{writer.written[0]}")
+        files = class_paths(named, names)
+        for file, member in zip(files, labels.members.T, strict=True):
+            writer.write(file, codes, source, member.astype(np.uint8))
+        return files
+    else:
+        table = value_of_each_code(labels.members, [value for _, value in classes])
+        writer.write(path, codes, source, table)
+    return [path]
+
+
+def write_named_mask(
+    path: Path,
+    labels: LabelMap,
+    descriptions: Sequence[Description],
+    source: ScanSource,
+    format: MaskFormat,
+) -> None:
+    check_writable(source, format)
+    writer = mask_format(format)
+    if isinstance(writer, SegmentationFormat):
+        writer.write(path, labels, descriptions)
+    else:
+        assert isinstance(writer, DicomMaskFormat)
+        assert isinstance(source, DicomSource)
+        writer.write(path, labels, descriptions, source)
+
+
+def label_descriptions(labelling: Labelling) -> str:
+    """ITK-SNAP's label description file, whose names end at a double quote or a line's end."""
+    lines = [
+        "# ITK-SnAP Label Description File",
+        "# IDX R G B A VIS MSH LABEL",
+        '0 0 0 0 0 0 0 "Clear Label"',
+    ]
+    for index, target in enumerate(labelling.classes):
+        name = " ".join(target.name.replace('"', "'").splitlines())
+        red, green, blue = class_colour(index)
+        if target.value <= MAX_SNAP_VALUE:
+            lines.append(f'{target.value} {red} {green} {blue} 1 1 1 "{name}"')
+    return "\n".join(lines) + "\n"
+
+
+def label_warnings(names: Sequence[str], format: MaskFormat) -> list[str]:
+    """A warning, if the format will change any of the classes' names."""
+    pairs = zip(names, dicom_labels(names), strict=True)
+    changed = [f"{name!r} is written as {label!r}" for name, label in pairs if name != label]
+    if changed and isinstance(mask_format(format), DicomMaskFormat):
+        return [f"DICOM cannot hold every class's name: {'; '.join(changed)}."]
+    return []
+
+
+def save_labels(
+    path: Path,
+    labels: LabelMap,
+    labelling: Labelling,
+    source: ScanSource,
+    format: MaskFormat,
+    algorithm: Algorithm = UNNAMED,
+) -> list[Path]:
+    """`write_mask`, for a plan's classes."""
+    classes = [(target.name, target.value) for target in labelling.classes]
+    overlapping = labelling.arrangement == "overlapping"
+    return write_mask(path, labels, classes, source, format, overlapping, algorithm)
+
+
+def value_of_each_code(members: Array, values: Sequence[int]) -> Array:
+    """What a mask holds for each code: the value of its innermost class."""
+    table = np.zeros(len(members), np.min_scalar_type(max(values, default=0)))
+    outermost_first = np.argsort(-members.sum(axis=0), kind="stable")
+    for index in outermost_first:
+        table[members[:, index]] = values[index]
+    return table
+
+
+def class_paths(path: Path, names: Sequence[str]) -> list[Path]:
+    """A file for each class, in a folder named as `path` without its suffix."""
+    suffix = suffix_among(path, image_format(path).written)
+    folder = path.parent / path.name[: -len(suffix)]
+    return [folder / (name + suffix) for name in unique_names(names)]
+
+
+def image_format(path: Path) -> VolumeFormat:
+    """The format in which an image is written to `path`, or a refusal."""
+    for format in VOLUME_FORMATS:
+        if suffix_among(path, format.written):
+            return format
+    suffixes = ", ".join(suffix for format in VOLUME_FORMATS for suffix in format.written)
+    raise InputError(f"{path} names no image format. End it in {suffixes}.")
+
+
+def write_image(path: Path, volume: Volume, source: ScanSource | None = None) -> None:
+    """Write an (i, j, k) or (channel, i, j, k) volume in the format of `path`'s suffix.
+
+    `source` is that of a scan on the same grid, whose header a NIfTI file then takes.
+    """
+    array = volume.array.view(np.uint8) if volume.array.dtype == np.bool_ else volume.array
+    if array.ndim == 4 and len(array) == 1:
+        array = array[0]
+    image_format(path).write(path, Volume(array, volume.grid), source or ScanSource(), None)

@@ -12,8 +12,7 @@ from isal import igzip
 
 from segtrain.geometry import Array
 from segtrain.io.descriptions import Description
-from segtrain.io.itk import ItkSource
-from segtrain.io.itk_header import ItkHeader, is_nrrd
+from segtrain.io.itk import ItkHeader, ItkSource, is_nrrd
 from segtrain.io.scan import FLIP_LPS_RAS, Scan, damaged, reading
 from segtrain.labels import LabelMap, look_up
 from segtrain.outputs import staged

@@ -33,7 +33,7 @@ def _place_and_content(path: Path) -> tuple[str, str]:
     place, files = digest(os.path.realpath(base), selector), scan_files(path)
     with reading(path):
         if not volume_format(path):
-            from segtrain.io.dicom.instances import read_instances
+            from segtrain.io.dicom.datasets import read_instances
             from segtrain.io.dicom.series_selection import choose_series
 
             instances = choose_series(base, selector) if selector else read_instances(files)

@@ -7,12 +7,12 @@ from functools import cache
 
 import torch
 
+from segtrain.custom.loading import blaming
+from segtrain.custom.network import ExternalNetwork
 from segtrain.device.randomness import seeded
-from segtrain.model.external import ExternalNetwork
-from segtrain.model.factories import blaming
 from segtrain.model.network import SegmentationNetwork
-from segtrain.model.nnunet_blocks import NnunetBlocks
 from segtrain.model.unet import UNet
+from segtrain.nnunet.blocks import NnunetBlocks
 from segtrain.plan import Network
 
 

@@ -1,1 +1,1 @@
-"""Reading a model that nnU-Net v2 trained, with none of nnU-Net's code."""
+"""nnU-Net v2's files, network blocks and preprocessing, with none of its code."""

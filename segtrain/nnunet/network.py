@@ -10,12 +10,11 @@ import torch
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from segtrain.discovery.dataset_json import read_json
+from segtrain.data.discovery.layouts import read_json
 from segtrain.errors import InputError, join_truncated
 from segtrain.model.building import build_network
 from segtrain.model.unet import LEAK
-from segtrain.nnunet.checkpoints import Checkpoint
-from segtrain.nnunet.files import Configuration, parse
+from segtrain.nnunet.files import Checkpoint, Configuration, parse
 from segtrain.plan import Network, Stage
 
 IS_RESIDUAL = {"PlainConvUNet": False, "ResidualEncoderUNet": True}

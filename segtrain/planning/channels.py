@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from segtrain.config import DataConfig, IntensityWindow
-from segtrain.dataset.case_stats import Intensities
-from segtrain.dataset.preprocessing import HALF_MAX, UNSCALED
-from segtrain.discovery.cases import Dataset
+from segtrain.data.case_stats import Intensities
+from segtrain.data.discovery.cases import Dataset
+from segtrain.data.preprocessing import HALF_MAX, UNSCALED
 from segtrain.errors import InputError
 from segtrain.geometry import Array
 from segtrain.plan import Channel, Modality, Scaling

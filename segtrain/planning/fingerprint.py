@@ -9,10 +9,10 @@ from functools import cached_property
 
 import numpy as np
 
-from segtrain.dataset.cache import working_geometry
-from segtrain.dataset.case_stats import CaseStats, RegionStats
-from segtrain.dataset.classes import regions_of
-from segtrain.dataset.outliers import Stated, usual_cases
+from segtrain.data.cache import working_geometry
+from segtrain.data.case_stats import CaseStats, RegionStats
+from segtrain.data.classes import regions_of
+from segtrain.data.outliers import Stated, usual_cases
 from segtrain.geometry import AXES, Array, Axis, rounded_mm
 from segtrain.plan import Labelling, Preprocessing, TrainingRange
 

@@ -5,31 +5,34 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from segtrain.config import Config
-from segtrain.dataset.cache import cached_bytes
-from segtrain.dataset.dataset_stats import DatasetStats, new_file_reading
-from segtrain.dataset.images import unlike_units
-from segtrain.dataset.outliers import stated_modalities
-from segtrain.dataset.value_units import units_by_channel
+from segtrain.custom.training import with_configs_code
+from segtrain.data.cache import cached_bytes
+from segtrain.data.checks import units_by_channel
+from segtrain.data.dataset_stats import DatasetStats, new_file_reading
+from segtrain.data.discovery.prediction_inputs import layout_of
+from segtrain.data.images import unlike_units
+from segtrain.data.outliers import stated_modalities
 from segtrain.device import Device
-from segtrain.discovery.inputs import layout_of
 from segtrain.events import Event, Note, OnEvent, WarningEvent, ignore_event
-from segtrain.model.modelfile import ModelFile
+from segtrain.model.model_file import ModelFile
 from segtrain.plan import Labelling, Plan, Preprocessing, format_axes
-from segtrain.planning.architecture import in_array_order, rounded_patch
+from segtrain.planning.architecture import examined, in_array_order, rounded_patch, with_options
 from segtrain.planning.channels import plan_channels
-from segtrain.planning.effort import SMALLEST_STEP_FLOPS, Effort, plan_effort
-from segtrain.planning.external import examined, with_options
+from segtrain.planning.compute_budget import SMALLEST_STEP_FLOPS, Effort, plan_effort, slowdown
+from segtrain.planning.fine_tuning import as_trainable, kept_preprocessing, with_data_channels
 from segtrain.planning.fingerprint import Fingerprint
-from segtrain.planning.footprint import estimate_footprint
-from segtrain.planning.imported import as_trainable
-from segtrain.planning.memory_fit import fit_to_memory
-from segtrain.planning.model_type import implied_type, why_3d, why_thin, with_type
-from segtrain.planning.own_network import with_configs_code
+from segtrain.planning.memory import estimate_footprint, fit_to_memory
 from segtrain.planning.reasons import BY_HAND, Reasons
 from segtrain.planning.recipe import plan_activation, plan_loss, plan_recipe
-from segtrain.planning.sizing import BATCH_LIMITS, Size, choose_size
-from segtrain.planning.speed import slowdown
-from segtrain.planning.transfer import kept_preprocessing, with_data_channels
+from segtrain.planning.sizing import (
+    BATCH_LIMITS,
+    Size,
+    choose_size,
+    implied_type,
+    why_3d,
+    why_thin,
+    with_type,
+)
 from segtrain.runs.budget import Budget
 from segtrain.step.execution import allowed_executions
 from segtrain.units import format_bytes

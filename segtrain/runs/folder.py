@@ -1,4 +1,7 @@
-"""The run folder: where things are in it, who may write to it, and how to find one."""
+"""status.json: where a run's training stands, and every warning that it has given.
+
+The run folder: where things are in it, who may write to it, and how to find one.
+"""
 
 import errno
 import json
@@ -9,16 +12,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
+from pydantic import Field, ValidationError
 
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, WarningEvent, ignore_event, log_event
 from segtrain.files import read_text
 from segtrain.outputs import rename, write_text
 from segtrain.outputs.staging import PARTIAL_PREFIX, STAGE_PREFIX
-from segtrain.plan import Plan
+from segtrain.plan import Frozen, Plan
 from segtrain.runs.foreign import refuse_foreign
 from segtrain.runs.migration import parse_plan
 
@@ -157,6 +161,27 @@ class Run:
             moved = self.folder.with_name(name)
             rename(self.folder, moved)
             on_event(Note(f"Moved the old run to {moved}."))
+
+
+class Status(Frozen):
+    steps: int = 0
+    skipped_steps: int = 0
+    seconds: float = 0.0
+    device: str = ""
+    execution: str = ""
+    versions: dict[str, str] = Field(default_factory=dict)  # by package, at the last save
+    warnings: tuple[str, ...] = Field(
+        default=(), validation_alias="alarms", serialization_alias="alarms"
+    )
+
+    @classmethod
+    def read(cls, run: Run) -> Self:
+        with suppress(OSError, ValidationError):
+            return cls.model_validate_json(run.status.read_bytes())
+        return cls()
+
+    def write(self, run: Run) -> None:
+        write_text(run.status, self.model_dump_json(indent=2) + "\n")
 
 
 def find_run(given: str | Path | None, on_event: OnEvent) -> Path:

@@ -12,9 +12,8 @@ from pydantic import Field
 
 from segtrain.errors import InputError
 from segtrain.plan import Frozen, Plan
-from segtrain.runs.folder import Run
+from segtrain.runs.folder import Run, Status
 from segtrain.runs.migration import migrate_model_metadata, parse_plan
-from segtrain.runs.status import Status
 
 
 def software_versions() -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from segtrain.config import Config, apply_overrides, dump_config, load_config, with_defaults
-from segtrain.config.factories import FACTORY_KEYS
+from segtrain.custom.references import FACTORY_KEYS
 from segtrain.errors import InputError, join_truncated
 from segtrain.outputs import write_text
 from segtrain.plan import Cohort, Factory

@@ -1,1 +1,1 @@
-"""One training step: its gradient and update, by any execution, path and number of ranks."""
+"""One training step: sampling patches, augmenting them, the gradient and the update."""

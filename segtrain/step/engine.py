@@ -13,16 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from segtrain.custom.loss import build_loss
 from segtrain.device import Device
 from segtrain.device.randomness import seeded
 from segtrain.model.network import SegmentationNetwork
-from segtrain.model.own_loss import build_loss
-from segtrain.patches.batches import Batch
 from segtrain.plan import Plan
+from segtrain.step.batches import Batch
 from segtrain.step.distributed import Ranks
 from segtrain.step.execution import PLAIN, Execution, StepPath
-from segtrain.step.loss_scale import FLOOR, LossScale
-from segtrain.step.optimizer import Optimizer
+from segtrain.step.optimizer import FLOOR, LossScale, Optimizer
 
 VANISHED_NORM = 1e-12
 

@@ -19,12 +19,12 @@ from segtrain.errors import SegtrainError
 from segtrain.events import Note, OnEvent, Progress, WarningEvent
 from segtrain.hashing import json_digest
 from segtrain.outputs import write_text
-from segtrain.patches.batches import Batch
 from segtrain.plan import Frozen
 from segtrain.runs.budget import State
+from segtrain.step.batches import Batch
 from segtrain.step.engine import Engine
 from segtrain.step.execution import PLAIN, StepPath
-from segtrain.step.loss_scale import FLOOR
+from segtrain.step.optimizer import FLOOR
 
 # A part is tried if at least this much training is left: some ten times what it takes to set up.
 REPAID_AFTER_SECONDS = {"fused": 50.0, "captured": 5.0, "compiled": 1500.0}

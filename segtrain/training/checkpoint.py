@@ -10,10 +10,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from segtrain.errors import SegtrainError
+from segtrain.model.model_file import reading_checkpoint
 from segtrain.outputs import staged
 from segtrain.plan import FORMAT_VERSION
 from segtrain.runs.budget import State
-from segtrain.runs.checkpoint_file import reading_checkpoint
 from segtrain.runs.history import Row
 from segtrain.step.execution import Execution
 

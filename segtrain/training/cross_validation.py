@@ -8,15 +8,16 @@ from dataclasses import replace
 from functools import partial
 
 from segtrain.config import Config, apply_overrides
-from segtrain.dataset.dataset_stats import DatasetStats, measure_dataset, refuse_bad_folds
-from segtrain.dataset.splits import fold_config, given_fold, without_fixed_validation
-from segtrain.discovery.cases import Dataset
+from segtrain.data.dataset_stats import DatasetStats, measure_dataset, refuse_bad_folds
+from segtrain.data.discovery.cases import Dataset
+from segtrain.data.splits import fold_config, given_fold, without_fixed_validation
 from segtrain.errors import InputError, refuse_errors
+from segtrain.evaluation.results import Result
 from segtrain.events import Note, WarningLog, announce
 from segtrain.plan import Plan
+from segtrain.planning.fine_tuning import read_source
 from segtrain.planning.planner import make_plan
-from segtrain.planning.transfer import read_source
-from segtrain.runs.folder import Run
+from segtrain.runs.folder import Run, Status
 from segtrain.runs.resuming import (
     changed_keys,
     read_config,
@@ -24,10 +25,8 @@ from segtrain.runs.resuming import (
     refuse_other_data,
     write_config,
 )
-from segtrain.runs.status import Status
+from segtrain.training.finishing import pool_folds
 from segtrain.training.run import Trainer
-from segtrain.validation.finishing import pool_folds
-from segtrain.validation.reporting import Result
 
 
 def cross_validate(

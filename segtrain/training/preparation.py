@@ -3,23 +3,22 @@
 from dataclasses import dataclass
 
 from segtrain.config import Config
-from segtrain.dataset.cache import fill_cache
-from segtrain.dataset.cached_case import CachedCase
-from segtrain.dataset.dataset_stats import DatasetStats, cache_folder, measure_dataset
+from segtrain.custom.loading import keep_code
+from segtrain.custom.loss import with_configs_loss
+from segtrain.custom.training import refuse_unresumable, with_configs_code
+from segtrain.data.cache import CachedCase, fill_cache
+from segtrain.data.dataset_stats import DatasetStats, cache_folder, measure_dataset
+from segtrain.data.discovery.cases import Dataset
 from segtrain.device import Device
-from segtrain.discovery.cases import Dataset
 from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent, announce
 from segtrain.model.building import seeded_network
-from segtrain.model.modelfile import ModelFile
+from segtrain.model.model_file import ModelFile
 from segtrain.model.network import SegmentationNetwork
-from segtrain.model.trust import keep_code
 from segtrain.plan import Plan, format_axes
-from segtrain.planning.memory_fit import MemoryFit, fit_to_memory, memory_setting
-from segtrain.planning.own_loss import with_configs_loss
-from segtrain.planning.own_network import refuse_unresumable, with_configs_code
+from segtrain.planning.fine_tuning import read_source, reuse_weights
+from segtrain.planning.memory import MemoryFit, fit_to_memory, memory_setting
 from segtrain.planning.planner import make_plan
-from segtrain.planning.transfer import read_source, reuse_weights
 from segtrain.runs.budget import Budget, State
 from segtrain.runs.folder import Run
 from segtrain.runs.resuming import as_started, refuse_other_config, refuse_other_data, write_config

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 from segtrain.device import first_line, safer_precision
 from segtrain.errors import SegtrainError, join_truncated
 from segtrain.events import Note, OnEvent, WarningEvent
-from segtrain.patches.batches import Batch, Batches
-from segtrain.planning.memory_fit import does_not_fit
+from segtrain.planning.memory import does_not_fit
+from segtrain.step.batches import Batch, Batches
 from segtrain.step.distributed import retry_kind
 from segtrain.step.engine import Engine, StepResult
 from segtrain.step.execution import PLAIN, Execution

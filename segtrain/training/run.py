@@ -6,38 +6,35 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from segtrain.config import Config
-from segtrain.dataset.cached_case import CachedCase
-from segtrain.dataset.dataset_stats import DatasetStats, cache_folder
+from segtrain.data.cache import CachedCase
+from segtrain.data.dataset_stats import DatasetStats, cache_folder
+from segtrain.data.discovery.cases import Dataset
 from segtrain.device import Device
-from segtrain.discovery.cases import Dataset
 from segtrain.errors import join_truncated
+from segtrain.evaluation.results import Result
 from segtrain.events import Note, WarningEvent, WarningLog
 from segtrain.inference.segmenter import Segmenter
-from segtrain.model.modelfile import Model, ModelFile
+from segtrain.model.model_file import Model, ModelFile, probe
 from segtrain.model.network import SegmentationNetwork
-from segtrain.model.probe import probe
-from segtrain.patches.batches import Batches
-from segtrain.patches.sampling import Sampler
 from segtrain.plan import Plan
-from segtrain.planning.footprint import estimate_footprint
-from segtrain.planning.memory_fit import memory_setting
+from segtrain.planning.memory import estimate_footprint, memory_setting
 from segtrain.runs.budget import State
-from segtrain.runs.folder import Run
+from segtrain.runs.folder import Run, Status
 from segtrain.runs.history import History, open_tensorboard
 from segtrain.runs.provenance import Provenance, software_versions
-from segtrain.runs.status import Status
+from segtrain.step.batches import Batches
 from segtrain.step.distributed import Ranks
 from segtrain.step.engine import Engine
 from segtrain.step.execution import PLAIN
+from segtrain.step.sampling import Sampler
 from segtrain.step.tuning import Choice, Tuner
 from segtrain.training.checkpoint import Checkpoint, write_checkpoint
+from segtrain.training.finishing import finish_run
 from segtrain.training.loop import Loop
 from segtrain.training.preparation import Start, prepare
 from segtrain.training.recovery import Recovery
 from segtrain.training.self_training import SelfTraining, Teacher
 from segtrain.units import format_bytes
-from segtrain.validation.finishing import finish_run
-from segtrain.validation.reporting import Result
 
 
 @dataclass(frozen=True)

@@ -18,26 +18,25 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from segtrain.dataset.cache import write_case
-from segtrain.dataset.cached_case import CachedCase, CacheHeader, repairing
-from segtrain.dataset.preprocessing import UNSCALED
+from segtrain.data.cache import CachedCase, CacheHeader, repairing, write_case
+from segtrain.data.preprocessing import UNSCALED
 from segtrain.events import Note, OnEvent, Progress, ignore_event
 from segtrain.geometry import Array, Grid, Volume
 from segtrain.hashing import checksum
-from segtrain.inference.components import keep_largest
 from segtrain.inference.decoding import Listeners
+from segtrain.inference.postprocessing import keep_largest
 from segtrain.inference.probabilities import LEVELS
-from segtrain.inference.scan_box import ScanBox
+from segtrain.inference.resampling import ScanBox
 from segtrain.inference.segmenter import Segmenter
 from segtrain.labels import LabelMap
 from segtrain.model.building import seeded_network
-from segtrain.model.modelfile import Model, Weights
-from segtrain.patches.batches import Batches
-from segtrain.patches.sampling import Sampler
+from segtrain.model.model_file import Model, Weights
 from segtrain.plan import Channel, Plan, Preprocessing
-from segtrain.planning.pool import LABELLING_SHARE, ROUNDS
+from segtrain.planning.recipe import LABELLING_SHARE, ROUNDS
 from segtrain.runs.budget import State
+from segtrain.step.batches import Batches
 from segtrain.step.engine import Engine
+from segtrain.step.sampling import Sampler
 
 SNAPSHOTS = 100  # in a run; the teacher moves towards each
 SNAPSHOT_WEIGHT = 0.3

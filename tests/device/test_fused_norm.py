@@ -76,7 +76,7 @@ def test_a_cpu_predicts_with_neither_triton_nor_the_compiler_imported():
     program = """
 import json, sys, torch
 from segtrain.model.norm import GroupNorm
-import segtrain.model.modelfile
+import segtrain.model.model_file
 GroupNorm(2, 2)(torch.ones(1, 2, 3, 3))
 print(json.dumps(sorted({"triton", "torch._dynamo"} & {*sys.modules})))
 """

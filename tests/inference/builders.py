@@ -11,12 +11,10 @@ from segtrain.device import Device
 from segtrain.events import ignore_event
 from segtrain.geometry import Grid, Volume
 from segtrain.inference.decoding import Listeners
-from segtrain.inference.options import InferenceOptions
-from segtrain.inference.probabilities import LEVELS
-from segtrain.inference.segmenter import Segmenter
-from segtrain.inference.uncertainty import Tallies
+from segtrain.inference.probabilities import LEVELS, Tallies
+from segtrain.inference.segmenter import InferenceOptions, Segmenter
 from segtrain.model.building import seeded_network
-from segtrain.model.modelfile import Model, write_model
+from segtrain.model.model_file import Model, write_model
 from segtrain.model.unet import LEAK
 
 CT = plans.Scaling(low=-1000, high=1000, mean=0, deviation=100)

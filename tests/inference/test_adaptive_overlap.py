@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 
 from segtrain.errors import InputError
 from segtrain.events import Progress
-from segtrain.inference import placement
-from segtrain.inference.options import InferenceOptions
-from segtrain.inference.placement import Placement
-from segtrain.inference.windows import Tiling, Windows
-from segtrain.memory import Tally
+from segtrain.inference import windows
+from segtrain.inference.segmenter import InferenceOptions
+from segtrain.inference.windows import Placement, Tiling, Windows
 from segtrain.plan import Interpolation, NnunetPreprocessing
+from segtrain.planning.memory import Tally
 from tests.inference.builders import CPU, heard, segmenter, thresholding, volume
 
 SURE = ((0, 0), (10, -10), (-1, -30))  # The organ is above 100 HU, and 1 HU is sure background.
@@ -192,7 +191,7 @@ def test_another_overlap_is_refused(overlap):
 @pytest.mark.usefixtures("first_pass")
 @pytest.mark.parametrize("slices", [None, 3])
 def test_tensor_memory_does_not_grow_with_the_scan(monkeypatch, slices):
-    monkeypatch.setattr(placement, "CPU_BATCH_VOXELS", 1)
+    monkeypatch.setattr(windows, "CPU_BATCH_VOXELS", 1)
     predictor = adaptive(thresholding(SURE, patch=WINDOW, slices=slices))
 
     def peak_bytes(length):

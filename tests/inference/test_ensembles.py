@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from scipy import ndimage
 from scipy.special import softmax
 
-from segtrain.dataset.preprocessing import Frame, working_slices
+from segtrain.data.preprocessing import Frame, working_slices
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Progress
 from segtrain.geometry import Orientation, Volume
-from segtrain.inference import placement
-from segtrain.inference.reslicing import resliced
-from segtrain.inference.scan_box import ScanBox
-from segtrain.memory import Tally
+from segtrain.inference import windows
+from segtrain.inference.resampling import ScanBox
+from segtrain.inference.streaming import resliced
+from segtrain.planning.memory import Tally
 from tests.inference.builders import (
     CPU,
     blobs,
@@ -124,8 +124,8 @@ def test_progress_counts_the_windows_of_every_model(monkeypatch):
 
 
 def test_tensor_memory_does_not_grow_with_the_scan(monkeypatch):
-    monkeypatch.setattr(placement, "CPU_BATCH_VOXELS", 1)
-    monkeypatch.setattr(placement, "CPU_PAIRED_VOXELS", 0)
+    monkeypatch.setattr(windows, "CPU_BATCH_VOXELS", 1)
+    monkeypatch.setattr(windows, "CPU_PAIRED_VOXELS", 0)
     spacings = ((1, 1, 1), (2, 1.5, 1.5))
     predictor = segmenter(*(thresholding(patch=(8, 32, 32), spacing_mm=s) for s in spacings))
 

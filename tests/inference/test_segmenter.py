@@ -6,13 +6,13 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from segtrain.dataset.preprocessing import Frame, working_slices
+from segtrain.data.preprocessing import Frame, working_slices
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, Progress, WarningEvent
 from segtrain.geometry import Orientation, Volume
-from segtrain.inference import boundaries, placement
-from segtrain.inference.placement import Placement
-from segtrain.memory import Tally
+from segtrain.inference import resampling, windows
+from segtrain.inference.windows import Placement
+from segtrain.planning.memory import Tally
 from tests.inference.builders import (
     CPU,
     blobs,
@@ -94,7 +94,7 @@ def test_labels_equal_those_of_resampling_every_score(
     image = volume(blobs(shape), spacing_mm)
     stored = Volume(turn.apply(image.array), turn.apply_to_grid(image.grid))
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(boundaries, "DENSE_ABOVE_SHARE", dense_above)
+        patched.setattr(resampling, "DENSE_ABOVE_SHARE", dense_above)
         labels = segmenter(model).segment(stored)
     assert labels.grid is stored.grid
     assert_winners(turn.undo(labels.codes), reference_on_source(model, image))
@@ -216,10 +216,10 @@ def test_a_slab_too_large_for_the_memory_goes_to_disk_and_leaves_nothing(tmp_pat
     ],
 )
 def test_the_slab_goes_where_it_fits(monkeypatch, kind, device_gib, slab_gib, places):
-    monkeypatch.setattr(placement, "free_host_bytes", lambda: 16 * 2**30)
+    monkeypatch.setattr(windows, "free_host_bytes", lambda: 16 * 2**30)
     device = replace(CPU, handle=torch.device(kind), memory_bytes=device_gib * 2**30)
     plan = untrained(patch=(128, 128, 128)).plan
-    options = placement.placements([plan], slab_gib * 2**30, 2**20, device, "fp16")
+    options = windows.placements([plan], slab_gib * 2**30, 2**20, device, "fp16")
     assert [option.slab for option in options if option.window_batch == 1] == places
     assert options[0].window_batch == (4 if kind == "cuda" else 1)
 
@@ -228,7 +228,7 @@ def test_the_slab_goes_where_it_fits(monkeypatch, kind, device_gib, slab_gib, pl
 def test_on_a_cpu_only_large_windows_go_alone(side, batch):
     plan = untrained(patch=(side, side, side)).plan
     device = replace(CPU, memory_bytes=8 * 2**30)
-    assert placement.placements([plan], 2**20, 2**20, device, "fp32")[0].window_batch == batch
+    assert windows.placements([plan], 2**20, 2**20, device, "fp32")[0].window_batch == batch
 
 
 @pytest.mark.parametrize(("device_gib", "classes"), [(8, 3), (16, 30), (80, 30), (1000, 600)])
@@ -236,10 +236,10 @@ def test_slabs_and_batches_fit_the_card_and_32_bit_indices(device_gib, classes):
     device = replace(CPU, handle=torch.device("cuda"), memory_bytes=device_gib * 2**30)
     plan = untrained(patch=(128, 128, 128)).plan
     plan = plan.replace(network=plan.network.replace(out_channels=classes))
-    slab_bytes = placement.slab_bytes([plan], (200, 273, 273))
-    slice_bytes = placement.slice_bytes([plan], 273**2, 512**2)
-    first, *later = placement.placements([plan], slab_bytes, slice_bytes, device, "fp16")
-    batch_bytes = first.window_batch * placement.window_bytes(plan, "fp16")
+    slab_bytes = windows.slab_bytes([plan], (200, 273, 273))
+    slice_bytes = windows.slice_bytes([plan], 273**2, 512**2)
+    first, *later = windows.placements([plan], slab_bytes, slice_bytes, device, "fp16")
+    batch_bytes = first.window_batch * windows.window_bytes(plan, "fp16")
     assert first.thickness > 1
     assert slab_bytes + first.thickness * slice_bytes + batch_bytes <= device.room_bytes
     assert classes * max(first.thickness * 512**2, first.window_batch * 128**3) < 2**31
@@ -278,8 +278,8 @@ def test_progress_counts_windows_and_ends_though_the_last_slices_are_not_needed(
 
 @pytest.mark.parametrize("slices", [None, 3])
 def test_tensor_memory_does_not_grow_with_the_scan(monkeypatch, slices):
-    monkeypatch.setattr(placement, "CPU_BATCH_VOXELS", 1)
-    monkeypatch.setattr(placement, "CPU_PAIRED_VOXELS", 0)
+    monkeypatch.setattr(windows, "CPU_BATCH_VOXELS", 1)
+    monkeypatch.setattr(windows, "CPU_PAIRED_VOXELS", 0)
     predictor = segmenter(untrained(patch=(8, 32, 32), slices=slices))
 
     def peak_bytes(length):

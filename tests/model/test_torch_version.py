@@ -13,7 +13,7 @@ LATER_TORCH = """
 import sys, torch
 torch.__version__ = "2.16.0+cu132"
 del torch.jit.interface
-from segtrain.cli.main import run
+from segtrain.commands.main import run
 for command in (["train", sys.argv[1]], ["validate"], ["predict", "a.nii"], ["demo"], ["selftest"]):
     print(run(command))
 """

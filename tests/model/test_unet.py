@@ -8,10 +8,10 @@ from monai.networks.nets import DynUNet
 from torch.utils.flop_counter import FlopCounterMode
 
 import tests.simulated_kernels  # noqa: F401
-from segtrain.memory import estimating
 from segtrain.model.building import seeded_network, training_flops
 from segtrain.model.unet import UNet
 from segtrain.planning.architecture import Family
+from segtrain.planning.memory import estimating
 from tests.training.builders import random_batch, tiny_plan
 
 PATCH = (8, 16, 16)
@@ -78,7 +78,7 @@ def test_a_residual_block_computes_what_monais_does_with_the_same_weights():
 
 
 def test_predicting_does_not_wait_for_monai_or_scipy_to_be_imported():
-    code = "import sys, segtrain.workflows.predict; print(*sys.modules)"
+    code = "import sys, segtrain.commands.predict; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "segtrain.model.unet" in imported
     assert not {"monai", "scipy.ndimage"} & {*imported}

@@ -1,6 +1,6 @@
 """Tiny nnU-Net model folders, and what nnU-Net predicts with them, a whole volume at a time.
 
-Nothing here uses segtrain. scripts/check_nnunet_import.py compares with nnU-Net itself.
+Nothing here uses segtrain. benchmarks/check_nnunet_import.py compares with nnU-Net itself.
 """
 
 import itertools

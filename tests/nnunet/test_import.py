@@ -8,19 +8,19 @@ import torch
 from scipy import ndimage
 
 import segtrain
-from segtrain.cli.main import run as command
-from segtrain.dataset.images import read_for_models, reading_for
-from segtrain.dataset.preprocessing import Frame, working_slices
+from segtrain.commands.import_model import import_model
+from segtrain.commands.main import run as command
+from segtrain.data.images import read_for_models, reading_for
+from segtrain.data.preprocessing import Frame, working_slices
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
 from segtrain.geometry import Grid, Volume
 from segtrain.inference.predictor import load_models
 from segtrain.io import read_mask, read_scan
-from segtrain.workflows.import_model import import_model
+from tests.commands import sites
 from tests.io.builders import save_series
 from tests.nnunet.reference import DECODER_DEPTHS, FEATURES, Tiny
 from tests.nnunet.test_refusals import change
-from tests.workflows import sites
 
 REGIONS = {"background": 0, "whole": [1, 2, 3], "core": [2, 3], "rim": 2, "cyst": 4, "ignore": 5}
 EVERY_SCHEME = tuple(f"{n}Normalization" for n in ("CT", "ZScore", "RescaleTo01", "RGBTo01", "No"))

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import segtrain
+from segtrain.commands.export import export
+from segtrain.commands.import_model import import_model
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
-from segtrain.planning.transfer import read_source
-from segtrain.workflows.export import export
-from segtrain.workflows.import_model import import_model
+from segtrain.planning.fine_tuning import read_source
 from tests.nnunet.reference import Tiny
 
 CHECKPOINT = "fold_1/checkpoint_final.pth"

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from segtrain import Predictor, predict, validate
+from segtrain.commands.info import info
 from segtrain.events import ignore_event
 from segtrain.outputs import write_text
 from segtrain.runs.folder import Run
 from segtrain.runs.provenance import current_metrics
 from segtrain.training.checkpoint import read_checkpoint
-from segtrain.workflows.info import info
-from tests.workflows import sites
+from tests.commands import sites
 
 ACTIONS = ["train", "grow", "kill", "kill", "validate", "predict", "edit", "edit", "restart"]
 
@@ -102,7 +102,7 @@ def test_no_edit_is_lost_and_every_score_is_the_present_models(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("os.fsync", lambda _: None)
     monkeypatch.setattr(
-        "segtrain.validation.reporting.write_report", lambda path, _: write_text(path, "<p>\n")
+        "segtrain.evaluation.results.write_report", lambda path, _: write_text(path, "<p>\n")
     )
     study = Study(seed, cv)
     for action in ["train", *study.draw.sample(ACTIONS, len(ACTIONS)), "train"]:

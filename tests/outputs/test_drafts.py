@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import segtrain
-from segtrain.discovery.finder import find_cases
+from segtrain.commands.convert import convert
+from segtrain.data.discovery.finder import find_cases
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
 from segtrain.io.origins import is_draft
-from segtrain.workflows.convert import convert
+from tests.commands import sites
+from tests.commands.test_predict import OVERLAPPING, mask_of
 from tests.inference.builders import blobs, saved, thresholding
 from tests.io.builders import save_series
-from tests.workflows import sites
-from tests.workflows.test_predict import OVERLAPPING, mask_of
 
 HU = blobs((9, 8, 6))
 

@@ -11,16 +11,16 @@ import pytest
 import SimpleITK
 
 import segtrain
-from segtrain.discovery.finder import find_cases
-from segtrain.discovery.predictions import find_predictions
+from segtrain.data.discovery.finder import find_cases
 from segtrain.errors import InputError
+from segtrain.evaluation.mask_folder import find_predictions
 from segtrain.events import ignore_event
 from segtrain.outputs import read_tag
+from tests.commands import sites
+from tests.commands.sites import Heard, contents, load
+from tests.commands.test_predict import OVERLAPPING, mask_of
 from tests.inference.builders import blobs, make_plan, saved, thresholding
 from tests.io.builders import save_series, series_affine
-from tests.workflows import sites
-from tests.workflows.sites import Heard, contents, load
-from tests.workflows.test_predict import OVERLAPPING, mask_of
 
 HU = blobs((9, 8, 6))
 FORMATS = ["nifti", "nrrd", "seg.nrrd", "seg", "rtstruct"]

@@ -7,13 +7,13 @@ from pathlib import Path
 import segtrain
 from segtrain.events import ignore_event
 from segtrain.hashing import digest
-from segtrain.model.modelfile import ModelFile, read_model_file, write_model
+from segtrain.model.model_file import ModelFile, read_model_file, write_model
 from segtrain.outputs import Tag, is_own, read_tag
 from segtrain.plan import External, Factory, LossCode
 from segtrain.runs.folder import Run
 from segtrain.runs.provenance import Provenance
+from tests.commands import sites
 from tests.inference.builders import blobs, make_plan, saved, thresholding
-from tests.workflows import sites
 
 
 def test_another_account_gets_another_digest_for_the_same_path(tmp_path, monkeypatch):

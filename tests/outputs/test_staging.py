@@ -7,7 +7,7 @@ from segtrain.errors import SegtrainError
 from segtrain.events import ignore_event
 from segtrain.outputs import move_all, staged, write_text
 from segtrain.runs.folder import Run
-from tests.workflows.sites import contents
+from tests.commands.sites import contents
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from segtrain.dataset.preprocessing import Frame, working_slices
+from segtrain.data.preprocessing import Frame, working_slices
 from segtrain.events import Note
 from segtrain.geometry import Grid, Volume
-from segtrain.planning import effort
+from segtrain.planning import compute_budget
 from tests.plans import planned, write_cases
 
 SHAPE = (40, 40, 24)
@@ -98,15 +98,15 @@ def thick(tmp_path_factory):
 
 
 def test_auto_is_2_5d_for_thick_slices_until_a_3d_patch_can_show_enough(thick, monkeypatch):
-    monkeypatch.setattr(effort, "CPU_STEP_FLOPS", 3e9)
+    monkeypatch.setattr(compute_budget, "CPU_STEP_FLOPS", 3e9)
     assert planned(thick)[1].network.slices == 3
     assert planned(thick, "model.type=auto", "train.patch=32,32,8")[1].network.slices is None
-    own = "model.network=tests.own_networks:Small"
+    own = "model.network=tests.custom.networks:Small"
     assert planned(thick, "model.type=auto", own)[1].network.slices is None
     by_hand = planned(thick, "model.type=unet3d", on_event=(events := []).append)[1]
     assert (by_hand.network.slices, by_hand.preprocessing.spacing_mm[0]) == (None, 10)
     assert any(isinstance(e, Note) and "unet2.5d should do better" in e.message for e in events)
-    monkeypatch.setattr(effort, "CPU_STEP_FLOPS", 1e12)
+    monkeypatch.setattr(compute_budget, "CPU_STEP_FLOPS", 1e12)
     ample = planned(thick, "model.type=auto")[1]
     assert (ample.network.slices, ample.preprocessing.spacing_mm[0]) == (None, 6)
 

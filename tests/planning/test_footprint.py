@@ -5,9 +5,7 @@ from dataclasses import replace
 import pytest
 
 from segtrain.errors import InputError
-from segtrain.memory import measure_peak
-from segtrain.planning.footprint import estimate_footprint
-from segtrain.planning.memory_fit import first_fitting
+from segtrain.planning.memory import estimate_footprint, first_fitting, measure_peak
 from segtrain.step.execution import Execution
 from tests.training.builders import CPU, engine_for, random_batch, tiny_plan
 

@@ -4,12 +4,12 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from segtrain.dataset.phantoms import phantom
+from segtrain.data.phantoms import phantom
 from segtrain.errors import InputError
 from segtrain.events import Note, WarningEvent
 from segtrain.model.building import training_flops
-from segtrain.planning import effort
-from segtrain.planning.speed import Speed, line_through
+from segtrain.planning import compute_budget
+from segtrain.planning.compute_budget import Speed, line_through
 from segtrain.runs.budget import Budget
 from segtrain.runs.migration import parse_plan
 from tests.plans import ball, planned, write_cases
@@ -34,7 +34,7 @@ def large(tmp_path_factory):
 @pytest.fixture
 def speed(monkeypatch):
     """A device of 100 GFLOP/s."""
-    monkeypatch.setattr(effort, "measure_speed", lambda *_: Speed(1e11, 0))
+    monkeypatch.setattr(compute_budget, "measure_speed", lambda *_: Speed(1e11, 0))
 
 
 def step_flops(plan):
@@ -42,7 +42,7 @@ def step_flops(plan):
 
 
 def test_a_budget_in_steps_consults_no_clock(small, monkeypatch):
-    monkeypatch.setattr(effort, "measure_speed", None)
+    monkeypatch.setattr(compute_budget, "measure_speed", None)
     assert planned(small, "train.epochs=2")[1] == planned(small)[1]
 
 
@@ -60,7 +60,7 @@ def test_every_auto_has_a_reason_and_the_plan_survives_json(small):
 @pytest.mark.parametrize("setting", ["norm=group", "network=segresnet", "network=mednext"])
 def test_every_network_is_sized_to_the_step(small, setting):
     plan = planned(small, f"model.{setting}")[1]
-    assert effort.CPU_STEP_FLOPS / 3 < step_flops(plan) <= effort.CPU_STEP_FLOPS
+    assert compute_budget.CPU_STEP_FLOPS / 3 < step_flops(plan) <= compute_budget.CPU_STEP_FLOPS
     assert parse_plan(plan.model_dump_json(), "plan.json") == plan
 
 
@@ -95,8 +95,10 @@ def test_a_day_on_small_scans_gets_no_deep_encoder_and_is_said_to_be_too_long(sm
 def test_a_steps_fixed_cost_makes_for_fewer_and_larger_steps():
     def planned_for(fixed_seconds):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(effort, "measure_speed", lambda *_: Speed(3e14, fixed_seconds))
-            found = effort.plan_effort(Budget(unit="seconds", amount=60), CPU, "fp32", None, 1)
+            patch.setattr(compute_budget, "measure_speed", lambda *_: Speed(3e14, fixed_seconds))
+            found = compute_budget.plan_effort(
+                Budget(unit="seconds", amount=60), CPU, "fp32", None, 1
+            )
         return found.step_flops, found.steps(found.step_flops)
 
     assert planned_for(0.02) == (6e12, 1500)

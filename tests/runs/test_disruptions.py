@@ -1,4 +1,4 @@
-"""Terminals, clusters and careless hands. scripts/soak.py does the same, at random."""
+"""Terminals, clusters and careless hands. benchmarks/disruptions.py does the same, at random."""
 
 import errno
 import os
@@ -11,14 +11,13 @@ import time
 import pytest
 
 from segtrain import train, validate
-from segtrain.dataset.cache import prune
-from segtrain.dataset.cached_case import CacheError
-from segtrain.dataset.phantoms import phantom
-from segtrain.device.host import cgroup_limits_bytes
+from segtrain.data.cache import CacheError, prune
+from segtrain.data.phantoms import phantom
+from segtrain.device.base import cgroup_limits_bytes
 from segtrain.errors import Interrupted
 from segtrain.events import Progress
 from segtrain.io import write_image
-from segtrain.model.modelfile import read_model
+from segtrain.model.model_file import read_model
 from segtrain.outputs import write_text
 from segtrain.outputs.staging import PARTIAL_PREFIX
 from segtrain.runs import Run, history
@@ -61,7 +60,7 @@ def test_every_signal_that_would_end_a_run_saves_it_first(job, unbroken, tmp_pat
 @needs_posix
 def test_a_closed_pipe_stops_nothing_and_a_full_disk_under_stdout_is_said(tmp_path):
     program = (
-        "import sys; from segtrain.cli import main, display; sys.stdin.read()\n"
+        "import sys; from segtrain.commands import main, display; sys.stdin.read()\n"
         "def run(_): display.err.print(1); display.out.print('b'); open('end', 'w').close()\n"
         "main.run = run; main.main()"
     )

@@ -3,14 +3,14 @@
 import pytest
 
 from segtrain.config import dump_config, load_config
-from segtrain.dataset.dataset_stats import measure_dataset
-from segtrain.discovery.finder import find_cases
+from segtrain.data.dataset_stats import measure_dataset
+from segtrain.data.discovery.finder import find_cases
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
 from segtrain.runs.folder import Run
 from segtrain.runs.resuming import refuse_other_config, write_config
 from segtrain.training.preparation import config_to_train
-from tests.workflows import sites
+from tests.commands import sites
 
 # What the release of format 2 held out of these cases with `seed: 3`, in its three folds.
 HELD_OUT = [("c1", "c4"), ("c0", "c3"), ("c2", "c5")]

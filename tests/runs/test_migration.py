@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from segtrain.errors import InputError
-from segtrain.model.modelfile import read_model_file
+from segtrain.model.model_file import read_model_file
 from segtrain.plan import FORMAT_VERSION, FileReading
 from segtrain.runs.folder import Run
 from segtrain.runs.migration import parse_plan

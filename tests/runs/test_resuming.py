@@ -11,11 +11,11 @@ from unittest import mock
 import pytest
 import torch
 
-from segtrain.cli import main
-from segtrain.dataset.phantoms import phantom
+from segtrain.commands import main
+from segtrain.data.phantoms import phantom
 from segtrain.errors import InputError, Interrupted, SegtrainError
 from segtrain.io import write_image
-from segtrain.model.modelfile import read_model
+from segtrain.model.model_file import read_model
 from segtrain.runs.folder import Run
 from segtrain.runs.history import read_history
 from segtrain.runs.resuming import stored_config

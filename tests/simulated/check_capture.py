@@ -12,11 +12,12 @@ from segtrain import predict, train, validate
 from segtrain.config import EngineConfig, load_config
 from segtrain.device import FastPathError
 from segtrain.errors import Interrupted
-from segtrain.patches.batches import Batches
 from segtrain.runs.budget import Budget, State
+from segtrain.step.batches import Batches
 from segtrain.step.execution import StepPath, allowed_executions
 from segtrain.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from segtrain.training.recovery import Recovery
+from tests.commands import sites
 from tests.plans import ball, sampler_for, write_cases
 from tests.simulated_device import card, simulated
 from tests.training.builders import (
@@ -31,7 +32,6 @@ from tests.training.builders import (
     train_only,
     weights_of,
 )
-from tests.workflows import sites
 
 DEVICE = simulated()
 CAPTURED = StepPath(fused=True, captured=True)

@@ -7,8 +7,7 @@ import torch
 
 from segtrain.config import EngineConfig
 from segtrain.errors import SegtrainError
-from segtrain.memory import measure_peak
-from segtrain.planning.footprint import estimate_footprint
+from segtrain.planning.memory import estimate_footprint, measure_peak
 from segtrain.step.execution import PLAIN, StepPath, allowed_executions
 from tests.simulated_device import card, simulated
 from tests.training.builders import (

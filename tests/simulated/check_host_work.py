@@ -1,11 +1,11 @@
-"""What a step asks of the host. scripts/bench_host.py counts the same at true size."""
+"""What a step asks of the host. benchmarks/host.py counts the same at true size."""
 
 from dataclasses import replace
 
 import pytest
 
 from segtrain.plan import Channel
-from segtrain.planning.speed import GPU_JOBS
+from segtrain.planning.compute_budget import GPU_JOBS
 from tests.host_work import busiest_steps, most_in_a_step
 from tests.plans import ball, sampler_for, write_cases
 

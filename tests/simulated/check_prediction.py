@@ -9,14 +9,14 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from segtrain.dataset.preprocessing import Frame, working_slices
+from segtrain.data.preprocessing import Frame, working_slices
 from segtrain.device import Device, FastPathError
 from segtrain.events import Note, Progress, WarningEvent
 from segtrain.geometry import Volume
-from segtrain.inference import placement
+from segtrain.inference import windows
 from segtrain.inference.decoding import NOBODY, Listeners
-from segtrain.inference.placement import Placement
 from segtrain.inference.probabilities import LEVELS
+from segtrain.inference.windows import Placement
 from segtrain.model import norm
 from tests.inference.builders import (
     CPU,
@@ -110,8 +110,8 @@ def test_300_slices_take_at_most_2500_operations_and_40_waits(
     monkeypatch, patch, slices, spacing_mm, activation, arrangement
 ):
     """The benchmark's CT at a sixteenth of its width, with as many windows and like slabs."""
-    monkeypatch.setattr(placement, "GPU_BATCH_VOXELS", placement.GPU_BATCH_VOXELS // 16**2)
-    monkeypatch.setattr(placement, "MOST_THICKNESS", 16)
+    monkeypatch.setattr(windows, "GPU_BATCH_VOXELS", windows.GPU_BATCH_VOXELS // 16**2)
+    monkeypatch.setattr(windows, "MOST_THICKNESS", 16)
     options = {"activation": activation, "arrangement": arrangement, "slices": slices}
     model = untrained(patch=patch, spacing_mm=(spacing_mm,) * 3, **options)
     image, seen = volume(blobs((32, 32, 300)), (0.8, 0.8, 1)), batch_shapes(model)
@@ -220,8 +220,8 @@ def test_progress_does_not_count_the_windows_that_fill_a_batch(monkeypatch):
 @pytest.mark.parametrize("slices", [None, 3])
 @pytest.mark.parametrize("spacing_mm", [None, 0.6, 2])
 def test_memory_is_flat_and_within_the_estimate(monkeypatch, slices, spacing_mm):
-    monkeypatch.setattr(placement, "MOST_WINDOWS", 4)
-    monkeypatch.setattr(placement, "MOST_THICKNESS", 4)
+    monkeypatch.setattr(windows, "MOST_WINDOWS", 4)
+    monkeypatch.setattr(windows, "MOST_THICKNESS", 4)
     model = thresholding(patch=(8, 24, 24), slices=slices, spacing_mm=(spacing_mm,) * 3)
     predictor, peaks, seen = segmenter(model, device=DEVICE), [], batch_shapes(model)
     for length in (72, 136):
@@ -232,9 +232,9 @@ def test_memory_is_flat_and_within_the_estimate(monkeypatch, slices, spacing_mm)
         predictor.segment(image, Listeners(lambda *_: None))
         peaks.append(card.peak_bytes - before)
     shape = Frame.of(image, model.plan.preprocessing).shape
-    estimate = placement.slab_bytes([model.plan], shape)
-    estimate += 4 * placement.slice_bytes([model.plan], math.prod(shape[1:]), 32 * 32)
-    estimate += seen[-1][0] * placement.window_bytes(model.plan, "fp32")
+    estimate = windows.slab_bytes([model.plan], shape)
+    estimate += 4 * windows.slice_bytes([model.plan], math.prod(shape[1:]), 32 * 32)
+    estimate += seen[-1][0] * windows.window_bytes(model.plan, "fp32")
     assert peaks[1] == pytest.approx(peaks[0], rel=0.02)
     assert estimate / 4 < peaks[1] < estimate
 
@@ -270,7 +270,7 @@ def test_an_overflow_in_the_last_slice_is_found():
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 def test_a_right_fused_norm_is_tried_once_and_then_used(monkeypatch, precision):
-    monkeypatch.setattr(placement, "MOST_WINDOWS", 8)
+    monkeypatch.setattr(windows, "MOST_WINDOWS", 8)
     model, events, calls = untrained(), [], replace_fused_norm(monkeypatch)
     seen = batch_shapes(model)
     options = {"device": DEVICE, "precision": precision, "overlap": 0.5}
@@ -285,7 +285,7 @@ def test_a_right_fused_norm_is_tried_once_and_then_used(monkeypatch, precision):
 @pytest.mark.parametrize("fault", WRONG_NORMS)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_wrong_fused_norm_is_reported_and_never_used(monkeypatch, fault, precision):
-    monkeypatch.setattr(placement, "MOST_WINDOWS", 8)
+    monkeypatch.setattr(windows, "MOST_WINDOWS", 8)
     models, events = [untrained(0), untrained(1)], []
     options = {"device": DEVICE, "precision": precision}
     with pytest.MonkeyPatch.context() as patched:
@@ -300,7 +300,7 @@ def test_a_wrong_fused_norm_is_reported_and_never_used(monkeypatch, fault, preci
 
 
 def test_blank_windows_do_not_prove_a_fused_norm(monkeypatch):
-    monkeypatch.setattr(placement, "MOST_WINDOWS", 1)
+    monkeypatch.setattr(windows, "MOST_WINDOWS", 1)
     model, events, hu = untrained(), [], blobs((8, 8, 24))
     hu[..., :8] = 1
     calls = replace_fused_norm(monkeypatch, lambda output: output + 0.3 * (len(calls) > 3))

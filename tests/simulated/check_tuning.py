@@ -7,7 +7,7 @@ import torch
 
 from segtrain.device import FastPathError
 from segtrain.model import norm
-from segtrain.planning.speed import Job
+from segtrain.planning.compute_budget import Job
 from segtrain.runs.budget import Budget, State
 from segtrain.step import tuning
 from segtrain.step.engine import Engine

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from segtrain import predict, train, validate
-from segtrain.dataset.phantoms import phantom
+from segtrain.commands import selftest
+from segtrain.data.phantoms import phantom
 from segtrain.io import write_image
-from segtrain.model.modelfile import read_model
+from segtrain.model.model_file import read_model
 from segtrain.runs.folder import Run
 from segtrain.runs.history import read_history
 from segtrain.step import tuning
 from segtrain.step.execution import StepPath
 from segtrain.training.checkpoint import read_checkpoint
-from segtrain.workflows import selftest
 from tests.simulated_device import card, simulated
 from tests.training.builders import (
     Events,

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from segtrain.device import choosing, find_device
+from segtrain.device import find_device, selection
 from segtrain.errors import Interrupted
 from segtrain.inference import forward
 from segtrain.model import norm
-from segtrain.planning.speed import Job
+from segtrain.planning.compute_budget import Job
 from segtrain.step.tuning import Tuner
 from tests.inference.builders import CPU, blobs, heard, segmenter, untrained, volume
 from tests.training.builders import Events, config_of, saved_weights, train_only
@@ -94,7 +94,7 @@ def test_a_first_scan_gets_the_same_mask_as_later_even_if_it_starts_blank(monkey
 
 
 def test_a_budget_in_steps_ignores_the_clock_and_resumes_to_the_bit(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(choosing, "_has_bf16_instructions", lambda: True)
+    monkeypatch.setattr(selection, "_has_bf16_instructions", lambda: True)
     clock(monkeypatch, fp32=1, bf16=2)
     settings = ("train.steps=4", "train.batch_size=2")
     unbroken = train_only(config_of(job, tmp_path / "unbroken", *settings), events := Events())
@@ -110,7 +110,7 @@ def test_a_budget_in_steps_ignores_the_clock_and_resumes_to_the_bit(job, tmp_pat
 
 def test_a_run_that_moves_to_another_cpu_goes_on_in_fp32(job, tmp_path, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(choosing, "_has_bf16_instructions", lambda: True)
+        patched.setattr(selection, "_has_bf16_instructions", lambda: True)
         train_only(config_of(job, tmp_path, "train.steps=1"))
     train_only(config_of(job, tmp_path, "train.steps=2"), events := Events())
     assert "): fp32" in events.notes

@@ -5,7 +5,7 @@ import torch
 
 from segtrain.model.building import seeded_network
 from segtrain.model.losses import LOG_VARIANCE_LIMIT, term_count
-from segtrain.step.loss_scale import FLOOR, GROWTH_INTERVAL, LossScale
+from segtrain.step.optimizer import FLOOR, GROWTH_INTERVAL, LossScale
 from tests.training.builders import (
     engine_for,
     flat,

@@ -11,18 +11,18 @@ from contextlib import closing
 import pytest
 import torch
 
+from segtrain.commands import selftest
 from segtrain.device import GIB, find_device
 from segtrain.device.cuda import PINNED_BUFFER_BYTES, PINNED_BUFFERS
 from segtrain.device.rules import CONTEXT_BYTES
 from segtrain.events import ignore_event
 from segtrain.inference.decoding import Listeners
-from segtrain.memory import measure_peak
 from segtrain.model.losses import count_true
-from segtrain.patches.batches import Batches
-from segtrain.planning.speed import GPU_JOBS, Job
+from segtrain.planning.compute_budget import GPU_JOBS, Job
+from segtrain.planning.memory import measure_peak
+from segtrain.step.batches import Batches
 from segtrain.step.execution import StepPath
 from segtrain.training.recovery import Recovery
-from segtrain.workflows import selftest
 from tests.inference.builders import blobs, segmenter, untrained, volume
 from tests.stub_driver import convolutions  # noqa: F401 (It registers itself.)
 from tests.training.builders import Events, GivenBatches

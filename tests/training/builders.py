@@ -5,14 +5,14 @@ from unittest import mock
 
 import torch
 
+from segtrain.commands.train import train
 from segtrain.config import load_config
-from segtrain.dataset.phantoms import write_phantoms
+from segtrain.data.phantoms import write_phantoms
 from segtrain.device import Device
 from segtrain.events import Note, Progress, WarningEvent
 from segtrain.model.building import seeded_network
 from segtrain.model.losses import IGNORED, term_count
-from segtrain.model.modelfile import write_model
-from segtrain.patches.batches import Batch
+from segtrain.model.model_file import write_model
 from segtrain.plan import (
     Channel,
     Labelling,
@@ -26,13 +26,13 @@ from segtrain.plan import (
     TrainingRange,
 )
 from segtrain.runs.folder import Run
+from segtrain.step.batches import Batch
 from segtrain.step.distributed import Ranks
 from segtrain.step.engine import Engine
 from segtrain.step.execution import PLAIN, Execution
 from segtrain.training import run as training_run
 from segtrain.training.checkpoint import read_checkpoint
 from segtrain.training.recovery import Recovery
-from segtrain.workflows.train import train
 
 CPU = Device(torch.device("cpu"), 2**33)
 

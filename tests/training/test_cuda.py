@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from segtrain.commands.selftest import CHECKS, Bench
 from segtrain.device import find_device
 from segtrain.events import ignore_event
-from segtrain.workflows.selftest import CHECKS, Bench
 
 pytestmark = [
     pytest.mark.cuda,

@@ -3,10 +3,10 @@ import torch
 
 from segtrain.errors import SegtrainError
 from segtrain.model.building import seeded_network
-from segtrain.planning.speed import Speed
+from segtrain.planning.compute_budget import Speed
 from segtrain.runs import Run
+from segtrain.runs.folder import Status
 from segtrain.runs.history import read_history
-from segtrain.runs.status import Status
 from segtrain.training import preparation
 from segtrain.training.checkpoint import read_checkpoint
 from tests.training.builders import Events, config_of, saved_weights, train_only
@@ -56,7 +56,7 @@ def test_a_budget_in_time_ends_at_the_first_step_past_it(job, tmp_path, monkeypa
             return self.seconds
 
     monkeypatch.setattr("segtrain.training.loop.time", Clock())
-    monkeypatch.setattr("segtrain.planning.effort.measure_speed", lambda *_: Speed(1e10, 0))
+    monkeypatch.setattr("segtrain.planning.compute_budget.measure_speed", lambda *_: Speed(1e10, 0))
     run = train_only(config_of(job, tmp_path, "train.time=30s"))
     assert [row["seconds"] for row in read_history(run.history)] == [7, 14, 21, 28, 35]
 

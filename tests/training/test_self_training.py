@@ -8,17 +8,18 @@ import pytest
 import torch
 
 from segtrain import Predictor, validate
-from segtrain.dataset.phantoms import phantom
+from segtrain.commands.predict import predict
+from segtrain.data.phantoms import phantom
 from segtrain.errors import InputError, Interrupted
 from segtrain.events import ignore_event
 from segtrain.io import write_image
-from segtrain.model.modelfile import read_model
-from segtrain.patches.batches import Batches
-from segtrain.patches.crops import LabelCodes, ResidentCache, read_crops
+from segtrain.model.model_file import read_model
 from segtrain.plan import SelfTraining
 from segtrain.runs.folder import Run
+from segtrain.step.batches import Batches, LabelCodes, ResidentCache, read_crops
 from segtrain.training.checkpoint import read_checkpoint
-from segtrain.workflows.predict import predict
+from tests.commands import sites
+from tests.commands.sites import Heard, blocks, dice, shaded, trained
 from tests.plans import sampler_for, write_cases
 from tests.runs.test_resuming import EVERY_STEP, needs_posix, signal_at, train_until_killed
 from tests.training.builders import (
@@ -32,8 +33,6 @@ from tests.training.builders import (
     write_tiny_job,
 )
 from tests.training.test_distributed import on_two_ranks
-from tests.workflows import sites
-from tests.workflows.sites import Heard, blocks, dice, shaded, trained
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from segtrain.io.dicom.planar_masks import (
     fill,
     heights_mm,
 )
-from segtrain.io.dicom.rtstruct_reader import read_rtstruct
+from segtrain.io.dicom.rtstruct import read_rtstruct
 from segtrain.io.dicom.seg_reader import read_seg
 from segtrain.io.dicom.series_selection import choose_annotation
 from segtrain.io.dicom.source import DicomSource

@@ -1,20 +1,30 @@
-"""pydicom, made to forgive harmless defects and to report the others as messages."""
+"""pydicom, made to forgive harmless defects and to report the others as messages.
 
+What each DICOM file is, from its header alone.
+
+The frames of a DICOM file, classic or enhanced, and where each lies.
+"""
+
+import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pydicom
 from pydicom import Dataset, uid
 from pydicom.dataelem import RawDataElement
 from pydicom.multival import MultiValue
+from pydicom.tag import Tag
 
-from segtrain.errors import SegtrainError
+from segtrain.errors import InputError, SegtrainError
 from segtrain.geometry import Array
-from segtrain.io.scan import damaged
+from segtrain.io.dicom.sniffing import was_dicom
+from segtrain.io.dicom.source import OPTIONAL_IDENTITY, REQUIRED_IDENTITY, Slice
+from segtrain.io.scan import check_size, damaged
 
 LIBRARY_MODULES = r"pydicom|highdicom|segtrain\.io\.dicom"
 SYNTAX_OF_ENCODING = {
@@ -22,6 +32,56 @@ SYNTAX_OF_ENCODING = {
     (False, True): uid.ExplicitVRLittleEndian,
     (False, False): uid.ExplicitVRBigEndian,
 }
+
+# A "picture" is an image that is no part of a scan: a screenshot, a report, a colour overlay.
+Kind = Literal["image", "localiser", "picture", "annotation", "damaged", "other"]
+
+PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+# What tells one pass over the patient from another in the same series.
+PASS_KEYWORDS = ("AcquisitionNumber", "EchoNumbers", "TemporalPositionIdentifier")
+PADDING_KEYWORDS = tuple(
+    f"{kind}PixelPadding{end}"
+    for kind in ("", "Float", "DoubleFloat")
+    for end in ("Value", "RangeLimit")
+)
+PET_KEYWORDS = (
+    *("Units", "SUVType", "CorrectedImage", "DecayCorrection", "DecayCorrectionDateTime"),
+    *("AttenuationCorrected", "DecayCorrected", "ScatterCorrected", "Manufacturer"),
+    *("SeriesDate", "SeriesTime", "AcquisitionDate", "AcquisitionTime"),
+    *("PatientWeight", "PatientSize", "RadiopharmaceuticalInformationSequence"),
+    *("ActualFrameDuration", "SeriesType"),
+)
+PRIVATE_TAGS = {  # by manufacturer
+    "SUV factor": {"philips": Tag(0x7053, 0x1000)},
+    "activity factor": {"philips": Tag(0x7053, 0x1009)},
+    "scan start": {"ge": Tag(0x0009, 0x100D), "siemens": Tag(0x0071, 0x1022)},
+    "complex component": {"ge": Tag(0x0043, 0x102F)},
+}
+HEADER_KEYWORDS = (
+    *("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "SeriesDescription", "Modality"),
+    *("ImageType", "ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing"),
+    *("SliceThickness", "SpacingBetweenSlices", "RescaleSlope", "RescaleIntercept"),
+    *("Rows", "Columns", "NumberOfFrames", "SamplesPerPixel", "PhotometricInterpretation"),
+    *("BitsAllocated", "BitsStored", "PixelRepresentation", "LossyImageCompression"),
+    *("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence", "ModalityLUTSequence"),
+    *("DetectorInformationSequence", "SliceVector", "RealWorldValueMappingSequence"),
+    *("TriggerTime", "FrameReferenceTime", "NominalPercentageOfCardiacPhase"),
+    *("NominalPercentageOfRespiratoryPhase", "ComplexImageComponent"),
+    *PADDING_KEYWORDS,
+    *PET_KEYWORDS,
+    *PASS_KEYWORDS,
+    *PIXEL_KEYWORDS,
+    *REQUIRED_IDENTITY,
+    *OPTIONAL_IDENTITY,
+)
+HEADER_TAGS = [
+    *map(Tag, HEADER_KEYWORDS),
+    *(t for own in PRIVATE_TAGS.values() for t in own.values()),
+]
+WANTED_CLASS = re.compile("(Image|Segmentation|Structure Set) Storage")
+
+# Direction cosines further than this from unit length and right angles are wrong, not rounded.
+ORTHONORMAL_TOLERANCE = 0.02
 
 
 def silence_libraries() -> None:
@@ -84,3 +144,196 @@ def items(dataset: Dataset, *keywords: str) -> list[Dataset]:
     for keyword in keywords:
         found = [item for parent in found for item in parent.get(keyword) or ()]
     return found
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    path: Path
+    kind: Kind
+    header: Dataset = field(default_factory=Dataset, repr=False)
+    series_uid: str = ""
+    modality: str = ""
+    description: str = ""
+    study: tuple[str, str] = field(default=("", ""), repr=False)  # the patient's id, the UID
+
+
+def read_instances(files: Iterable[Path]) -> Iterator[Instance]:
+    return (_read_instance(file) for file in files)
+
+
+def _read_instance(path: Path) -> Instance:
+    try:
+        header = read_dataset(path, HEADER_TAGS)
+        with parsing(path):
+            modality, description = text(header, "Modality"), text(header, "SeriesDescription")
+            kind = _kind(path, header, modality)
+            series_uid = text(header, "SeriesInstanceUID")
+            study = text(header, "PatientID"), text(header, "StudyInstanceUID")
+        return Instance(path, kind, header, series_uid, modality, description, study)
+    except InputError:
+        return Instance(path, _kind_of_unreadable(path))
+
+
+def _kind_of_unreadable(path: Path) -> Kind:
+    return "damaged" if was_dicom(path) else "other"
+
+
+def _kind(path: Path, header: Dataset, modality: str) -> Kind:
+    if modality in ("SEG", "RTSTRUCT"):
+        return "annotation"
+    if not any(keyword in header for keyword in PIXEL_KEYWORDS):
+        return _kind_without_pixels(path, header)
+    if modality == "RTDOSE":
+        return "other"
+    if "LOCALIZER" in text(header, "ImageType"):
+        return "localiser"
+    placed = "ImagePositionPatient" in header or "PerFrameFunctionalGroupsSequence" in header
+    if is_colour(header) or not (placed or _is_slice_class(header)):
+        return "picture"
+    return "image"
+
+
+def _kind_without_pixels(path: Path, header: Dataset) -> Kind:
+    class_uid = text(header.file_meta, "MediaStorageSOPClassUID") or text(header, "SOPClassUID")
+    name = uid.UID(class_uid).name
+    if WANTED_CLASS.search(name):
+        return "damaged"
+    is_whole = "Directory" in name or (class_uid and len(header))
+    return "other" if is_whole else _kind_of_unreadable(path)
+
+
+def _is_slice_class(header: Dataset) -> bool:
+    """Such an image must have a position, so one without is an error and not a screenshot."""
+    classes = (uid.CTImageStorage, uid.MRImageStorage, uid.PositronEmissionTomographyImageStorage)
+    return is_spect(header) or (text(header, "SOPClassUID") in classes and not is_secondary(header))
+
+
+def is_secondary(header: Dataset) -> bool:
+    """Whether it was made after the examination, as screenshots and some volumes are."""
+    is_capture = "Secondary Capture" in uid.UID(text(header, "SOPClassUID")).name
+    return is_capture or "SECONDARY" in text(header, "ImageType")
+
+
+def is_spect(header: Dataset) -> bool:
+    """Whether it is a reconstructed volume of the nuclear medicine class."""
+    is_nuclear = text(header, "SOPClassUID") == uid.NuclearMedicineImageStorage
+    return is_nuclear and "RECON" in text(header, "ImageType")
+
+
+def is_colour(header: Dataset) -> bool:
+    grey = text(header, "PhotometricInterpretation") in ("", "MONOCHROME1", "MONOCHROME2")
+    return not grey or (header.get("SamplesPerPixel") or 1) != 1
+
+
+def made_by(header: Dataset, manufacturer: str) -> bool:
+    words = re.findall("[a-z]+", text(header, "Manufacturer").casefold())
+    return manufacturer in words or f"{manufacturer}ms" in words  # GE also signs as GEMS.
+
+
+def private_text(header: Dataset, name: str) -> str:
+    """One of `PRIVATE_TAGS`, or empty. Its private creator is not asked for: exports drop it."""
+    for manufacturer, tag in PRIVATE_TAGS[name].items():
+        if tag in header and made_by(header, manufacturer):
+            value = header.get_item(tag).value or b""
+            return (value.decode("latin-1") if isinstance(value, bytes) else str(value)).strip(
+                " \0"
+            )
+    return ""
+
+
+@dataclass(frozen=True, eq=False)
+class DicomFrame:
+    path: Path
+    index: int
+    shape: tuple[int, int]  # rows, columns
+    slice: Slice
+    header: Dataset = field(repr=False)
+    groups: list[Dataset] = field(repr=False)  # the frame's own, then the shared ones
+
+    def group(self, keyword: str) -> Dataset:
+        return _group(self.header, self.groups, keyword)
+
+    def step_mm(self) -> float | None:
+        """The distance between slices that the header claims."""
+        measures = self.group("PixelMeasuresSequence")
+        claims = (number(measures, name, 0) for name in ("SpacingBetweenSlices", "SliceThickness"))
+        return next((abs(claim) for claim in claims if claim), None)
+
+
+def read_frames(path: Path, header: Dataset) -> list[DicomFrame]:
+    with parsing(path):
+        shape, count = (
+            (int(header.Rows), int(header.Columns)),
+            int(number(header, "NumberOfFrames", 1)),
+        )
+        check_size(path, (*shape, count))
+        shared = items(header, "SharedFunctionalGroupsSequence")
+        own = items(header, "PerFrameFunctionalGroupsSequence")
+        if not own:
+            if count > 1 and is_spect(header):
+                return _spect_frames(path, header, shape, count)
+            if count > 1 and text(header, "Modality") == "NM":
+                raise InputError(
+                    f"{path} holds a gamma camera's projections, and no volume. "
+                    "Give the series that was reconstructed from them."
+                )
+            if count > 1:
+                raise _unplaced(path, f"position for each of its {count} frames")
+            return [DicomFrame(path, 0, shape, _slice(path, header, shared, None), header, shared)]
+        if len(own) != count:
+            raise damaged(path, f"it has {count} frames but describes {len(own)}")
+        groups = [[item, *shared] for item in own]
+        return [
+            DicomFrame(path, n, shape, _slice(path, header, groups[n], n + 1), header, groups[n])
+            for n in range(count)
+        ]
+
+
+def _spect_frames(
+    path: Path, header: Dataset, shape: tuple[int, int], count: int
+) -> list[DicomFrame]:
+    """The detector places the first slice, and a signed step the rest (PS3.3 C.8.4.15)."""
+    detector = Dataset()
+    if "ImagePositionPatient" not in header:
+        detector.PlanePositionSequence = items(header, "DetectorInformationSequence")
+        detector.PlaneOrientationSequence = items(header, "DetectorInformationSequence")
+    first = _slice(path, header, [detector], None)
+    if not (step_mm := number(header, "SpacingBetweenSlices", 0)):
+        raise _unplaced(path, "SpacingBetweenSlices")
+    places = np.ravel(header.get("SliceVector") or range(1, count + 1)) - 1
+    if len(places) != count:
+        raise damaged(path, f"it has {count} frames but describes {len(places)}")
+    positions = first.position_mm + np.outer(places * step_mm, np.cross(*first.orientation))
+    slices = (replace(first, frame_number=n, position_mm=p) for n, p in enumerate(positions, 1))
+    return [DicomFrame(path, n, shape, each, header, []) for n, each in enumerate(slices)]
+
+
+def _group(header: Dataset, groups: list[Dataset], keyword: str) -> Dataset:
+    """A functional group's attributes. A classic file has them at its top level."""
+    return next((item for group in groups for item in items(group, keyword)), header)
+
+
+def _slice(path: Path, header: Dataset, groups: list[Dataset], frame_number: int | None) -> Slice:
+    vectors = []
+    for group, keyword, length in (
+        ("PlanePositionSequence", "ImagePositionPatient", 3),
+        ("PlaneOrientationSequence", "ImageOrientationPatient", 6),
+        ("PixelMeasuresSequence", "PixelSpacing", 2),
+    ):
+        vectors.append(decimals(_group(header, groups, group), keyword))
+        if len(vectors[-1]) != length or not np.isfinite(vectors[-1]).all():
+            raise _unplaced(path, keyword)
+    position, orientation, spacing = vectors[0], vectors[1].reshape(2, 3), vectors[2][::-1]
+    if np.abs(orientation @ orientation.T - np.eye(2)).max() > ORTHONORMAL_TOLERANCE:
+        raise _unplaced(path, "ImageOrientationPatient")
+    if spacing.min() <= 0:
+        raise _unplaced(path, "PixelSpacing")
+    class_uid, instance_uid = text(header, "SOPClassUID"), text(header, "SOPInstanceUID")
+    return Slice(class_uid, instance_uid, frame_number, position, orientation, spacing)
+
+
+def _unplaced(path: Path, missing: str) -> InputError:
+    return InputError(
+        f"{path} has no valid {missing}, so its pixels have no place in the patient. "
+        "Export it again with its geometry, or convert it to NIfTI."
+    )

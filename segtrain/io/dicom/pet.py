@@ -11,10 +11,8 @@ from pydicom import Dataset
 from pydicom.valuerep import DA, DT, TM
 
 from segtrain.errors import InputError
-from segtrain.io.dicom.datasets import items, number, text
-from segtrain.io.dicom.frames import DicomFrame
-from segtrain.io.dicom.instances import made_by, private_text
-from segtrain.io.dicom.values import mapped_units
+from segtrain.io.dicom.datasets import DicomFrame, items, made_by, number, private_text, text
+from segtrain.io.dicom.pixels import mapped_units
 
 SUV, BQ_ML, COUNTS = "SUV", "Bq/ml", "counts"
 UNIT_NAMES = {"BQML": BQ_ML, "CNTS": COUNTS, "GML": SUV, "CM2ML": "SUV (BSA)"}

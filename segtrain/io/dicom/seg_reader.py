@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from pydicom import Dataset
 
 from segtrain.geometry import Array, Grid
-from segtrain.io.dicom.datasets import items, number, text
-from segtrain.io.dicom.frames import DicomFrame, read_frames
+from segtrain.io.dicom.datasets import DicomFrame, items, number, read_frames, text
+from segtrain.io.dicom.derived import SIDE_WORDS, name_words
 from segtrain.io.dicom.pixels import decode
 from segtrain.io.dicom.planar_masks import (
     SAME_PLANE_MM,
@@ -20,7 +20,6 @@ from segtrain.io.dicom.planar_masks import (
     Structure,
     distinct,
 )
-from segtrain.io.dicom.roi_types import SIDE_WORDS, name_words
 from segtrain.io.scan import FLIP_LPS_RAS, damaged
 
 IsInside = Callable[[Array], NDArray[np.bool_]]  # which of a frame's values are a segment's

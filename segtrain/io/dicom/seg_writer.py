@@ -17,8 +17,7 @@ from segtrain.geometry import Array, Grid
 from segtrain.io.descriptions import Description
 from segtrain.io.dicom import derived
 from segtrain.io.dicom.datasets import silence_libraries
-from segtrain.io.dicom.derived import item
-from segtrain.io.dicom.roi_types import type_of_name
+from segtrain.io.dicom.derived import item, type_of_name
 from segtrain.io.dicom.source import DicomSource, Slice
 from segtrain.labels import LabelMap
 

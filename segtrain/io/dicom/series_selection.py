@@ -12,9 +12,15 @@ import numpy as np
 
 from segtrain.errors import InputError, join_truncated
 from segtrain.events import Note, OnEvent, WarningEvent
-from segtrain.io.dicom.datasets import parsing, text
-from segtrain.io.dicom.frames import read_frames
-from segtrain.io.dicom.instances import Instance, Kind, is_secondary, read_instances
+from segtrain.io.dicom.datasets import (
+    Instance,
+    Kind,
+    is_secondary,
+    parsing,
+    read_frames,
+    read_instances,
+    text,
+)
 from segtrain.io.dicom.sniffing import dicom_files
 from segtrain.io.scan import damaged
 

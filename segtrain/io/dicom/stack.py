@@ -9,9 +9,7 @@ import numpy as np
 
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Grid
-from segtrain.io.dicom.datasets import text
-from segtrain.io.dicom.frames import DicomFrame
-from segtrain.io.dicom.instances import PASS_KEYWORDS
+from segtrain.io.dicom.datasets import PASS_KEYWORDS, DicomFrame, text
 from segtrain.io.dicom.pixels import read_planes
 from segtrain.io.scan import FLIP_LPS_RAS, check_size
 

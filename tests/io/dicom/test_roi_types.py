@@ -1,7 +1,7 @@
 import pytest
 
 from segtrain.io.descriptions import Description
-from segtrain.io.dicom.roi_types import roi_types, type_of_name
+from segtrain.io.dicom.derived import roi_types, type_of_name
 
 NAMES = {
     "GTV": ["GTV", "gtv_mass", "GTVp", "GTV_Mass_CT", "IGTV", "GTV-1"],

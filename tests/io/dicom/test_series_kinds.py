@@ -6,11 +6,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pydicom import uid
 
 from segtrain import io
-from segtrain.discovery.inputs import find_inputs
+from segtrain.data.discovery.prediction_inputs import find_inputs
 from segtrain.errors import InputError
+from tests.commands.sites import Heard
 from tests.io import builders
 from tests.io.builders import images, item, ramp, save, save_all, save_series
-from tests.workflows.sites import Heard
 
 VOLUME = ramp((3, 3, 8))
 PLANES = (builders.AXIAL, (0, 1, 0, 0, 0, -1), (1, 0, 0, 0, 0, -1))

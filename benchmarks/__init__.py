@@ -1,0 +1,1 @@
+"""Measurements and checks against peers. Run one with `python -m benchmarks.NAME`."""

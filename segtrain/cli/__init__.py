@@ -1,1 +1,0 @@
-"""Commands, progress and tables: the only code that prints or exits."""

@@ -1,0 +1,1 @@
+"""The command line, and one plain function for each command."""

@@ -1,0 +1,189 @@
+"""`segtrain check`: every problem in the data in one pass, a summary, and pictures."""
+
+import pickle
+import tempfile
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from segtrain.config import Config
+from segtrain.custom.references import is_reference
+from segtrain.data.case_stats import measure_case
+from segtrain.data.classes import regions_of
+from segtrain.data.dataset_stats import (
+    DatasetStats,
+    cache_folder,
+    check_dataset,
+    mask_reading,
+    new_file_reading,
+    read_cases,
+    with_measured_pool,
+)
+from segtrain.data.discovery.finder import find_cases
+from segtrain.data.masks import folded, undrawn_classes
+from segtrain.data.outliers import check_odd_masks
+from segtrain.data.splits import Split
+from segtrain.errors import Finding, InputError
+from segtrain.events import Event, OnEvent, WarningEvent
+from segtrain.labels import LabelMap
+from segtrain.outputs import ResultFolder, Tag, origin_of_folders, staging_folder
+from segtrain.plan import LabelSource
+from segtrain.report.previews import SHEET_NAME, ContactSheets
+from segtrain.report.views import cut_views
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    findings: Sequence[Finding]
+    summary: dict[str, Any]
+    contact_sheets: Sequence[Path]
+
+    @property
+    def errors(self) -> int:
+        return sum(finding.severity == "error" for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "ok": not self.errors,
+            "findings": [asdict(finding) for finding in self.findings],
+            "summary": self.summary,
+            "contact_sheets": list(map(str, self.contact_sheets)),
+        }
+
+
+def check(config: Config, on_event: OnEvent, trust_code: bool = False) -> CheckResult:
+    """Read and draw every case. Their statistics are kept, so `train` need not read them again."""
+    try:
+        dataset = find_cases(config.data)
+    except InputError as error:
+        return CheckResult([Finding("error", str(error))], _counts(0, 0, Split((), (), ())), [])
+    reading, file_reading = mask_reading(config, dataset), new_file_reading(config)
+    read = partial(
+        measure_case, reading=reading, cache=cache_folder(config), file_reading=file_reading
+    )
+    tag = Tag("check", origin_of_folders([config.data.root], config.output))
+    files = ResultFolder(tag, patterns=(SHEET_NAME.format("[0-9]" * 3),))
+    usual = config.output / f"{config.name}.check"
+    folder = files.choose(usual, usual, on_event)
+    case_stats = {}
+    unreadable: list[Finding] = []
+    # The pictures wait on disk, since a class's colour is known only once all classes are.
+    with staging_folder(folder) as stage, tempfile.TemporaryFile(dir=stage) as waiting:
+        for case, (stats, scan, regions) in read_cases(dataset.cases, read, unreadable, on_event):
+            case_stats[case.id] = stats
+            found = list(dict.fromkeys(source for own in regions.sources for source in own))
+            members = _members(regions.sources, [[source] for source in found])
+            labels = LabelMap(regions.codes, regions.grid, members, regions.ignored)
+            views = cut_views(scan.volume, labels, None, dataset.channels)
+            pickle.dump((views, regions.sources), waiting)
+            del scan, regions, labels  # Or they would wait in memory beside the next case.
+        checked = check_dataset(config, dataset, case_stats, unreadable)
+        sheets = ContactSheets(stage, checked.labelling.names)
+        classes = [target.sources for target in checked.labelling.classes]
+        waiting.seek(0)
+        for name in case_stats:
+            views, sources = pickle.load(waiting)
+            sheets.add(name, views.with_classes(_members(sources, classes)))
+        paths = [folder / sheet.name for sheet in sheets.close()]
+        files.deliver(stage, folder, on_event)
+    checked = with_measured_pool(config, checked, file_reading, on_event)
+    tried = [*_check_network(config, checked, trust_code), *_check_loss(config, checked)]
+    findings = [
+        *checked.findings,
+        *check_odd_masks(case_stats, checked.labelling),
+        *dict.fromkeys(tried),
+    ]
+    return CheckResult(findings, _summary(checked), paths)
+
+
+def _members(
+    codes: Sequence[Collection[LabelSource]], classes: Sequence[Collection[LabelSource]]
+) -> NDArray[np.bool_]:
+    """(code, class): whether the two have a source in common."""
+    return np.array([[bool(folded(own) & folded(its)) for its in classes] for own in codes], bool)
+
+
+def _check_network(config: Config, stats: DatasetStats, trust_code: bool) -> list[Finding]:
+    """Try a network other than the U-Net, as planning would."""
+    if config.model.network == "unet" and not config.train.init_from:
+        return []
+    # These import torch, which takes seconds.
+    from segtrain.custom.training import import_own_code, with_trusted_network
+    from segtrain.planning.planner import try_network
+
+    try:
+        import_own_code(with_trusted_network(config, trust_code))
+        if not (config.train.init_from or any(f.severity == "error" for f in stats.findings)):
+            try_network(config, stats)
+    except InputError as error:
+        return [Finding("error", str(error))]
+    return []
+
+
+def _check_loss(config: Config, stats: DatasetStats) -> list[Finding]:
+    """Match the classes' weights to them, and try a loss of the user's own."""
+    loss, labelling, events = config.loss, stats.labelling, list[Event]()
+    if not labelling.classes or not (loss.class_weights or is_reference(loss.type)):
+        return []
+    from segtrain.custom.loss import own_objective
+    from segtrain.planning.reasons import Reasons
+    from segtrain.planning.recipe import plan_activation, plan_class_weights
+    from segtrain.planning.sizing import implied_type
+
+    try:
+        plan_class_weights(loss, labelling, Reasons())
+        if is_reference(loss.type):
+            activation = plan_activation(config, labelling, Reasons())
+            is_planar = implied_type(config) == "unet2.5d"
+            own_objective(loss, activation, labelling, is_planar, events.append)
+    except InputError as error:
+        return [Finding("error", str(error))]
+    return [Finding("warning", each.message) for each in events if isinstance(each, WarningEvent)]
+
+
+def _counts(cases: int, readable: int, split: Split) -> dict[str, Any]:
+    sides = {side: len(ids) for side, ids in asdict(split).items()}
+    return {"cases": cases, "readable": readable, "split": sides}
+
+
+def _summary(dataset_stats: DatasetStats) -> dict[str, Any]:
+    case_stats = list(dataset_stats.case_stats.values())
+    summary = _counts(len(dataset_stats.dataset.cases), len(case_stats), dataset_stats.split)
+    if not case_stats:
+        return summary
+    if dataset_stats.dataset.unlabelled:
+        pool = dataset_stats.pool
+        summary["unlabelled"] = {
+            "scans": len(dataset_stats.dataset.unlabelled),
+            "usable": len(pool.scans),
+            "copies": len(pool.copies),
+            "held_out": len(pool.held_out),
+        }
+
+    def spread(values: Sequence[Sequence[float]]) -> dict[str, list[float]]:
+        rows = np.percentile(values, [0, 50, 100], axis=0).round(3).tolist()
+        return dict(zip(("least", "median", "most"), rows, strict=True))
+
+    classes = {}
+    undrawn = [undrawn_classes(stats.drawn, dataset_stats.labelling) for stats in case_stats]
+    for number, target in enumerate(dataset_stats.labelling.classes):
+        voxels = [
+            sum(region.voxels for region in regions_of(s, target.sources)) for s in case_stats
+        ]
+        sizes_ml = [n * s.grid.voxel_ml for n, s in zip(voxels, case_stats, strict=True) if n]
+        median = float(np.median(sizes_ml)) if sizes_ml else None
+        classes[target.name] = {"value": target.value, "cases": len(sizes_ml), "median_ml": median}
+        if any(stats.drawn is not None for stats in case_stats):  # Label maps cannot say.
+            classes[target.name]["drawn"] = sum(number not in own for own in undrawn)
+    return summary | {
+        "channels": len(case_stats[0].channels),
+        "shape": spread([stats.shape for stats in case_stats]),
+        "spacing_mm": spread([stats.spacing_mm for stats in case_stats]),
+        "classes": classes,
+        "empty_masks": sum(not stats.regions for stats in case_stats),
+    }

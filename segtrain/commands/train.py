@@ -1,0 +1,55 @@
+"""`segtrain train`: one run, or every fold of a cross-validation."""
+
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from segtrain.config import Config, load_config
+from segtrain.custom.training import import_own_code, with_trusted_network
+from segtrain.data.discovery.finder import find_cases
+from segtrain.device import find_device
+from segtrain.errors import InputError
+from segtrain.evaluation.results import Result
+from segtrain.events import OnEvent, WarningLog, ignore_event, log_event
+from segtrain.runs.folder import Run
+from segtrain.step.distributed import is_leader, join_ranks
+from segtrain.training.cross_validation import cross_validate
+from segtrain.training.preparation import config_to_train
+from segtrain.training.run import Trainer
+
+
+def train(
+    config: Config | str | Path | Mapping[str, Any],
+    *,
+    restart: bool = False,
+    cv: bool = False,
+    trust_code: bool = False,
+    on_event: OnEvent = log_event,
+) -> Result:
+    """Check the data, plan, train and validate. Called again, it resumes.
+
+    `config` is a loaded config, or anything that `load_config` takes. `restart` moves an old run
+    of the same name aside. `cv` trains every fold, or only that of an override `data.fold=N`.
+    `trust_code` lets the network that `train.init_from` names be imported.
+    """
+    config = config if isinstance(config, Config) else load_config(config)
+    log = WarningLog(on_event if is_leader() else ignore_event)
+    if config.engine.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise InputError("engine.tensorboard is on, but it is missing: pip install tensorboard")
+    run = Run(config.output / config.name)
+    config = with_trusted_network(config, trust_code, [] if restart else [run, *run.folds()])
+    import_own_code(config)
+    device = find_device(config.engine.device, config.engine.memory, log)
+    config = config_to_train(run, config, cv, restart)
+    dataset = find_cases(config.data)
+    if not restart and (run.checkpoint.exists() if cv else run.folds()):
+        raise InputError(
+            f"{run.folder} was trained {'without' if cv else 'with'} --cv. Do the same, or use "
+            "--restart, or give this run another name with name=NAME."
+        )
+    with join_ranks(device) as ranks:
+        trainer = Trainer(device, ranks, log)
+        if cv:
+            return cross_validate(trainer, run, config, dataset, restart)
+        return trainer.train(run, config, dataset, restart)

@@ -1,0 +1,158 @@
+"""`segtrain validate`: scores a model, or another tool's masks, on held-out or other cases."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from segtrain.config import Config, load_config
+from segtrain.data.discovery.cases import Case
+from segtrain.errors import InputError
+from segtrain.evaluation.held_out import held_out_evaluation, refuse_nothing_held_out
+from segtrain.evaluation.other_data import other_data_evaluation
+from segtrain.evaluation.results import Destination, Result, evaluate, result_files
+from segtrain.evaluation.scoring import MASKS, ScoreOptions
+from segtrain.events import OnEvent, WarningLog, log_event
+from segtrain.files import safe_name
+from segtrain.inference.ensemble import refuse_unlike_plans
+from segtrain.inference.postprocessing import classes_to_filter
+from segtrain.inference.predictor import Runs, find_runs, open_device, read_model_files
+from segtrain.inference.segmenter import InferenceOptions, Segmenter
+from segtrain.metrics.scores import SURFACE_TOLERANCE_MM
+from segtrain.model.model_file import ModelFile
+from segtrain.outputs import check_folder, origin_of_folders
+from segtrain.plan import Overlap, Postprocess
+from segtrain.runs.folder import Run
+from segtrain.runs.resuming import stored_config
+
+
+def validate(
+    run: Runs = None,
+    data: Config | str | Path | None = None,
+    output: str | Path | None = None,
+    *,
+    predictions: str | Path | None = None,
+    by: str | None = None,
+    tolerance: float = SURFACE_TOLERANCE_MM,
+    tta: bool = False,
+    overlap: Overlap = "auto",
+    postprocess: Postprocess = "auto",
+    preview: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+    memory: str | int = "auto",
+    trust_code: bool = False,
+    on_event: OnEvent = log_event,
+) -> Result:
+    """Score whole scans on their own grids, and write the metrics, the report and the masks.
+
+    The cases are those that `run` held out, or those of `data` (a config or a folder; its `test`
+    rows if it has any). With `predictions`, the masks in that folder are scored and no model runs.
+    `by` names a column whose values are also scored apart. `tolerance` is surface Dice's, in mm.
+    `tta`, `overlap` and `postprocess` are as in `predict`. Several runs are scored as one ensemble.
+    """
+    log, options = WarningLog(on_event), ScoreOptions(tolerance, by, preview)
+    inference = InferenceOptions(tta, overlap, postprocess)
+    if predictions and (tta or overlap != "auto"):
+        raise InputError(
+            "--tta and --overlap change how a model predicts, and with --predictions none runs. "
+            "Leave them out."
+        )
+    config = data if data is None or isinstance(data, Config) else load_config(data)
+    masks = Path(predictions).expanduser() if predictions else None
+    paths = [] if masks and config and not run else find_runs(run, log)
+    path = paths[0] if len(paths) == 1 else None  # An ensemble's results belong to no run.
+    runs = [Run(own) for own in paths]
+    models = read_model_files(paths, log) if paths else []
+    running = [] if masks else models
+    refuse_unlike_plans([model.plan for model in running])
+    for model in running:
+        model.refuse_untrusted(trust_code)
+    lacks_folds = len(models) < sum(len(own.planned_parts()) for own in runs)
+    is_unfinished = not masks and (lacks_folds or any(model.unfinished for model in models))
+    label = _label(paths, masks, config, is_unfinished, inference)
+    folder = _output_folder(path, output, label)
+    check_folder(folder)
+
+    if config:
+        evaluation, loaded = other_data_evaluation(config, models, not masks, log)
+    else:
+        for own in runs:
+            refuse_nothing_held_out(own, "Give the data to score with --data.")
+        evaluation, loaded = held_out_evaluation(runs, models, log), None
+        config = stored_config(runs[0])
+    by_case = {} if masks else evaluation.models
+    evaluation = replace(evaluation, options=options, models=by_case, inference=inference)
+    options.values_of(evaluation.cases)  # A mistyped column is refused before any prediction.
+    class_count = len(evaluation.reader.labelling.classes)
+    largest_only = classes_to_filter(postprocess, class_count, [model.plan for model in running])
+
+    def make_segmenter(files: Sequence[ModelFile]) -> Segmenter:
+        built = [file.load(trust_code, log) for file in files]
+        return Segmenter(built, *hardware, log, inference, scratch=check_folder(folder))
+
+    if masks:
+        predict = evaluation.given(masks)
+    else:
+        _refuse_writing_over(folder, evaluation.cases)
+        hardware = open_device(device, precision, memory, log)
+        predict = evaluation.predicted(make_segmenter)
+
+    # With another folder for the results, the run is only read: it may be read-only or in training.
+    is_runs_own = path and not label and folder.resolve() == runs[0].validation.resolve()
+    if is_runs_own:
+        destination = replace(Destination.own(runs[0]), folder=folder)
+    else:
+        sources: list[Path | None] = [*paths] or [None]
+        sources += [config.data.root, config.data.table, masks]
+        origin = origin_of_folders(
+            sources, folder, config.data.images, config.data.labels, not data
+        )
+        files = result_files(origin, has_masks=not masks)
+        fallback = folder if output is None else folder / "validation"
+        chosen = files.choose(folder, fallback, log, evaluation.file_names())
+        destination = Destination(None if masks else path, chosen, files)
+    with runs[0].locked(log) if is_runs_own else nullcontext():
+        return evaluate(evaluation, predict, destination, largest_only, loaded)
+
+
+def _label(
+    runs: Sequence[Path],
+    masks: Path | None,
+    config: Config | None,
+    is_unfinished: bool,
+    inference: InferenceOptions,
+) -> str:
+    """What sets these results apart from a run's own. For those it is empty."""
+    parts = ["+".join(run.resolve().name for run in runs)] if len(runs) > 1 else []
+    if masks:
+        parts.append(masks.resolve().name)
+    elif config and config.name:
+        parts.append(config.name)
+    if is_unfinished:
+        parts.append("unfinished")
+    return "-".join([*parts, *inference.changes()])
+
+
+def _output_folder(run: Path | None, output: str | Path | None, label: str) -> Path:
+    """`label` names other data or masks, whose results never replace the held-out ones."""
+    home = run if run and run.is_dir() else Path()
+    if output is None:
+        return home / (f"validation-{safe_name(label)}" if label else "validation")
+    folder = Path(output).expanduser()
+    owner = Run(folder.resolve().parent)
+    is_own = not label and owner.folder == home.resolve()
+    if folder.resolve() == owner.validation and owner.plan.exists() and not is_own:
+        raise InputError(f"{folder} holds a run's held-out results. Choose another folder with -o.")
+    return folder
+
+
+def _refuse_writing_over(folder: Path, cases: Sequence[Case]) -> None:
+    """A data set's own masks often lie in `masks/` too, under the same names as the predictions."""
+    masks = (folder / MASKS).resolve()
+    for path in (path for case in cases for path in case.paths):
+        if masks in (path.parent.resolve(), *path.resolve().parents):
+            raise InputError(
+                f"the predictions would be written among the data, beside {path}. "
+                "Choose another folder with -o."
+            )

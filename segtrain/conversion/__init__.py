@@ -1,1 +1,0 @@
-"""Converting a mask to a format that names its classes."""

@@ -1,0 +1,1 @@
+"""Users' own networks and losses: naming, loading, trusting and checking them."""

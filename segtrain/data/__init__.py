@@ -1,0 +1,1 @@
+"""Cases and their voxels: statistics, checks, classes, splits, preprocessing and the cache."""

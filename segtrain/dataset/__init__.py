@@ -1,1 +1,0 @@
-"""Voxels: case statistics, checks, classes, splits, preprocessing and the cache."""

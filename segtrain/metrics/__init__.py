@@ -1,0 +1,1 @@
+"""Scores of a mask against its reference, and statistics over cases."""

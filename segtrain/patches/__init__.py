@@ -1,1 +1,0 @@
-"""From the cache to a batch on the device: choosing, cutting and augmenting patches."""

@@ -1,0 +1,285 @@
+"""The peak tensor memory of any callable: estimated on fake tensors, or measured.
+
+How much memory a step takes, found by running the real engine on fake tensors.
+
+Fitting a plan to the memory: the fastest execution that fits, or a patch that would.
+"""
+
+import itertools
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from segtrain.config import EngineConfig
+from segtrain.device import Device
+from segtrain.errors import InputError
+from segtrain.model.building import build_network, seeded_network
+from segtrain.model.network import SegmentationNetwork
+from segtrain.plan import Plan, format_axes
+from segtrain.step.batches import Batch
+from segtrain.step.distributed import Ranks
+from segtrain.step.engine import Engine
+from segtrain.step.execution import PLAIN, Execution, StepPath, allowed_executions
+from segtrain.units import format_bytes
+
+M = TypeVar("M", bound=torch.nn.Module)
+
+UPDATE_COPIES = 4  # of the gradient, which the optimiser holds while it updates
+
+
+class Tally(TorchDispatchMode):
+    """Counts the storages that operators return, for as long as they live.
+
+    Tensors on the meta device are not counted: in an estimate, it stands for the host.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.live_bytes = 0
+        self.peak_bytes = 0
+        self._counted: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is not torch.ops.prim.device.default:
+            for leaf in tree_leaves(result):
+                if isinstance(leaf, torch.Tensor) and leaf.device.type != "meta":
+                    self._count(leaf.untyped_storage())
+        return result
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        key, size = storage._cdata, storage.nbytes()
+        if key not in self._counted:
+            self._counted.add(key)
+            self.live_bytes += size
+            self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+            weakref.finalize(storage, self._forget, key, size)
+
+    def _forget(self, key: int, size: int) -> None:
+        self._counted.remove(key)
+        self.live_bytes -= size
+
+
+@contextmanager
+def estimating() -> Iterator[Tally]:
+    """Inside, tensors have shapes but no values, so any size takes no memory and little time.
+
+    The tally is a lower bound for a GPU: it sees no workspace, context or fragmentation.
+    """
+    with FakeTensorMode(allow_non_fake_inputs=True), Tally() as tally:
+        yield tally
+
+
+def faked(module: M) -> M:
+    """Inside `estimating`: the module, with fake tensors in place of its weights and buffers."""
+    fakes: dict[torch.Tensor, Any] = {}
+    for layer in module.modules():
+        for tensors in (layer._parameters, layer._buffers):
+            for name, real in tensors.items():
+                if real is not None:
+                    fake = torch.empty(real.shape, dtype=real.dtype)
+                    if isinstance(real, torch.nn.Parameter):
+                        fake = torch.nn.Parameter(fake, real.requires_grad)
+                    tensors[name] = fakes.setdefault(real, fake)
+    return module
+
+
+def count_peak(work: Callable[[], object]) -> int:
+    """The most bytes in the real tensors that operators return, without their inner scratch."""
+    with Tally() as tally:
+        work()
+    return int(tally.peak_bytes)
+
+
+def measure_peak(work: Callable[[], object], device: Device) -> int:
+    """The most bytes that `work` holds in new tensors at once, as the allocator reports it."""
+    if not device.is_cpu:
+        device.release_memory()
+        before = device.used_bytes()
+        device.reset_peak()
+        work()
+        return (device.peak_bytes() or before) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return int(max(itertools.accumulate(changes), default=0))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes of tensors. The parts do not all live at once, so they do not add up to the peak."""
+
+    peak: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: dict[str, int]  # what each stage keeps for the backward pass
+
+
+class _FakeAccelerator(Device):
+    """Fake CUDA tensors cannot run a module, so fake CPU tensors stand in for them.
+
+    The network and the loss choose their own types, so autocast gives the same sizes.
+    """
+
+    @property
+    def is_cpu(self) -> bool:
+        return False
+
+    @property
+    def host(self) -> torch.device:
+        return torch.device("meta")  # which is not tallied
+
+
+def blank_batch(plan: Plan) -> Batch:
+    size, output = plan.recipe.batch_size, plan.network.output_shape(plan.patch)
+    images = torch.zeros(size, plan.network.in_channels, *plan.patch)
+    labels = torch.zeros(size, plan.label_layers, *output, dtype=torch.int16)
+    known = None
+    if plan.labelling.missing == "unknown":
+        known = torch.ones(size, len(plan.labelling.classes), dtype=torch.bool)
+    return Batch(images, labels, ("",) * size, known)
+
+
+def estimate_footprint(
+    plan: Plan, execution: Execution, device: Device, path: StepPath = PLAIN
+) -> Footprint:
+    """Compiling changes the tensors in ways that cannot be seen here, and is left out."""
+    stand_in = (Device if device.is_cpu else _FakeAccelerator)(torch.device("cpu"), 0)
+    # A factory may read values as it builds, such as a pretrained network's.
+    real = seeded_network(plan.network, 0) if plan.network.external else None
+    try:
+        with estimating() as tally:
+            network = build_network(plan.network) if real is None else faked(real)
+            if not device.is_cpu:
+                network.imitate_accelerator()
+            return _count(plan, network, stand_in, execution, path, tally)
+    except Exception:
+        if not plan.has_own_code:
+            raise
+    return _scaled_up(plan, execution, path)
+
+
+def _scaled_up(plan: Plan, execution: Execution, path: StepPath) -> Footprint:
+    """For code that looks at values: from a real step on a small patch, in fp32."""
+    small = plan.replace(patch=plan.network.trial_patch)
+    execution = execution.replace(precision="fp32", offload_activations=False)
+    with Tally() as tally:
+        network, cpu = seeded_network(plan.network, 0), Device(torch.device("cpu"), 0)
+        found = _count(small, network, cpu, execution, path, tally, Engine.compute_gradients)
+    ratio = math.prod(plan.patch) / math.prod(small.patch)
+    fixed = found.weights + found.gradients + found.optimizer
+    activations = {stage: round(ratio * size) for stage, size in found.activations.items()}
+    passing = max(round(ratio * (found.peak - fixed)), UPDATE_COPIES * found.gradients)
+    return replace(found, peak=fixed + passing, activations=activations)
+
+
+def _count(
+    plan: Plan,
+    network: SegmentationNetwork,
+    device: Device,
+    execution: Execution,
+    path: StepPath,
+    tally: Tally,
+    work: Callable[[Engine, Batch], object] = Engine.take_step,
+) -> Footprint:
+    engine = Engine(plan, network, device, execution, Ranks(), StepPath(fused=path.fused))
+    weights = sum(weight.nbytes for weight in network.parameters())
+    gradients = sum(weight.nbytes for weight in network.parameters() if weight.requires_grad)
+    optimizer = tally.live_bytes - weights - gradients
+    batches = [blank_batch(plan) for _ in range(2 if path.captured else 1)]
+    marks = [("inputs", tally.live_bytes)]
+    activations: dict[str, int] = {}
+
+    def mark(name: str) -> None:
+        if torch.is_grad_enabled():
+            activations.setdefault(name, max(0, tally.live_bytes - marks[-1][1]))
+            marks.append((name, tally.live_bytes))
+
+    network.register_forward_pre_hook(lambda *_: mark("inputs"))
+    for name, stage in network.stages().items():
+        stage.register_forward_hook(lambda *_, name=name: mark(name))
+    engine.loss.register_forward_pre_hook(lambda *_: mark("head and loss"))
+    # A third micro-batch takes no more than the second.
+    work(engine, batches[0][: 2 * execution.micro_batch])
+    return Footprint(tally.peak_bytes, weights, gradients, optimizer, activations)
+
+
+@dataclass(frozen=True)
+class MemoryFit:
+    """The execution to start with, those to fall back on, and what the first should take."""
+
+    execution: Execution
+    fallbacks: list[Execution]
+    footprint: Footprint
+    is_resumed: bool = False  # with the precision that the run had chosen on this device
+
+
+def fit_to_memory(
+    plan: Plan, config: EngineConfig, device: Device, ranks: int, earlier: Execution | None = None
+) -> MemoryFit:
+    """A run that has had to fall back to an `earlier` execution does not try faster ones again."""
+    if plan.recipe.batch_size < ranks:
+        raise InputError(
+            f"a batch of {plan.recipe.batch_size} cannot be shared among {ranks} ranks. Use fewer "
+            "ranks, or start again with a larger train.batch_size."
+        )
+    precision = earlier.precision if earlier else device.precision(config.precision)
+    executions = allowed_executions(plan, config, precision, not device.is_cpu, ranks)
+    fit = first_fitting(plan, executions[executions.index(earlier) if earlier else 0 :], device)
+    return replace(fit, is_resumed=earlier is not None)
+
+
+def memory_setting(config: EngineConfig, device: Device, ranks: int) -> str:
+    """All that an execution is chosen for. If it changes, a resumed run chooses again."""
+    keys = {"precision", "memory", "micro_batch", "checkpoint_activations", "offload_activations"}
+    return f"{ranks} x {device.name} {config.model_dump_json(include=keys)}"
+
+
+def first_fitting(plan: Plan, executions: list[Execution], device: Device) -> MemoryFit:
+    for number, execution in enumerate(executions):
+        footprint = estimate_footprint(plan, execution, device)
+        if footprint.peak <= device.room_bytes:
+            return MemoryFit(execution, executions[number + 1 :], footprint)
+    raise InputError(does_not_fit(plan, executions[-1], device))
+
+
+def does_not_fit(plan: Plan, execution: Execution, device: Device) -> str:
+    def axes(patch: tuple[int, ...]) -> str:
+        return format_axes(patch[plan.network.spatial_axes])
+
+    smaller = "the network" if plan.network.external else "model.features"
+    remedy = f"No patch would: make {smaller} smaller"
+    if patch := fitting_patch(plan, execution, device):
+        remedy = f"train.patch=[{axes(patch).replace(' x ', ',')}] is estimated to fit"
+    return (
+        f"A patch of {axes(plan.patch)} does not fit in {format_bytes(device.memory_bytes)} on "
+        f"{device.name}, even with {execution}. {remedy}."
+    )
+
+
+def fitting_patch(plan: Plan, execution: Execution, device: Device) -> tuple[int, ...] | None:
+    """A smaller patch, as like the plan's as can be, that is estimated to fit."""
+    divisors = np.array(plan.network.divisors)
+    smallest, patch = np.array(plan.network.trial_patch), np.array(plan.patch)
+    while (patch > smallest).any():
+        target_voxels = 0.8 * patch.prod()
+        while patch.prod() > target_voxels and (patch > smallest).any():
+            axis = int(np.argmax(np.where(patch > smallest, patch / plan.patch, 0)))
+            patch[axis] -= divisors[axis]
+        smaller = plan.replace(patch=tuple(patch.tolist()))
+        if estimate_footprint(smaller, execution, device).peak <= device.room_bytes:
+            return smaller.patch
+    return None

@@ -1,0 +1,372 @@
+"""Draws a batch's augmentation on the host. `transforms` applies it on the device.
+
+Applies a batch's augmentation on the device, with one upload and a few dozen operations.
+
+Each change runs once, on all the samples that drew it. The host works out its small tables, such
+as weights and positions along each axis, and the tables of all changes travel together.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from segtrain.config.augment import LIMITS
+from segtrain.data.preprocessing import centres
+from segtrain.device import Device
+from segtrain.geometry import Array
+from segtrain.plan import Augmentation, Plan, Recipe
+
+# Above this ratio of slice step to pixel size, nothing may mix neighbouring slices.
+IN_PLANE_ABOVE_RATIO = 2.0
+INVERTED_GAMMA_SHARE = 0.25
+
+# Each change's probability, and the range of its parameter.
+LIGHT = {
+    "rotation": (0.3, -12, 12),
+    "scale": (0.3, 0.9, 1.1),
+    "brightness": (0.3, -0.1, 0.1),
+    "contrast": (0.3, 0.9, 1.1),
+}
+STRONG = {
+    "rotation": (0.3, -30, 30),
+    "scale": (0.3, 0.7, 1.4),
+    "noise": (0.1, 0.0, 0.3),
+    "blur": (0.1, 0.5, 1.0),
+    "brightness": (0.15, -0.25, 0.25),
+    "contrast": (0.3, 0.75, 1.25),
+    "resolution": (0.15, 0.5, 1.0),
+    "gamma": (0.37, 0.7, 1.5),
+}
+OTHER_SCANNER = {
+    "class_contrast": (0.3, 0.0, 0.6),
+    "remap": (0.25, 0.0, 1.5),
+    "texture": (0.25, 0.0, 1.0),
+    "bias": (0.3, 0.0, 0.4),
+    "noise": (0.25, 0.0, 0.35),
+    "blur": (0.1, 0.5, 1.0),
+    "resolution": (0.2, 0.5, 1.0),
+}
+PRESETS: dict[Augmentation, Mapping[str, tuple[float, float, float]]] = {
+    "none": {},
+    "light": LIGHT,
+    "strong": STRONG,
+    "robust": LIGHT | OTHER_SCANNER,
+}
+# A CT's and a PET's values mean the same on every scanner, so these leave them alone.
+MR_ONLY = ("class_contrast", "remap", "texture", "bias")
+
+BLUR_RADIUS = 2
+VOXEL_AXES = (2, 3, 4)
+BIAS_POINTS = 4  # along each axis of a patch
+CONTRAST_CODES = 64  # Label codes that lie this far apart get the same contrast.
+WAVES = 2
+TEXTURE_WIDTHS = (1, 2, 2, 2, 1)  # the features before and after each random convolution
+TEXTURE_LEAK = 0.01
+# A function of some samples' images and of its tables, and the tables.
+Transform = tuple[Callable[..., Tensor], list[Array]]
+
+
+def changes_of(recipe: Recipe) -> dict[str, tuple[float, float, float]]:
+    """The preset's changes with the recipe's own, in the order in which they are applied."""
+    own = {name: (c.probability, c.low, c.high) for name, c in recipe.changes.items()}
+    changes = {**PRESETS[recipe.augment], **own}
+    if "rotation" in changes or "scale" in changes:  # They are one warp.
+        changes = {"rotation": (0, 0, 0), "scale": (0, 1, 1), **changes}
+    return {name: changes[name] for name in LIMITS if name in changes}
+
+
+@dataclass(frozen=True)
+class AugmentParams:
+    """A batch's augmentation. Each array has a row for each sample."""
+
+    drawn: dict[str, Array]  # by change: whether the sample gets it
+    # By change: a parameter for each channel. For `warp`, which is rotation and scale together,
+    # the 3x3 matrix from voxel offsets in the patch to those in the scan.
+    values: dict[str, Array]
+    seeds: Array  # of the noise, and of the changes that have random tables
+    inverts_gamma: Array
+    in_plane: bool
+
+    def __getitem__(self, rows: slice | Array) -> "AugmentParams":
+        return AugmentParams(
+            {name: drawn[rows] for name, drawn in self.drawn.items()},
+            {name: values[rows] for name, values in self.values.items()},
+            self.seeds[rows],
+            self.inverts_gamma[rows],
+            self.in_plane,
+        )
+
+    def crop_shape(self, patch: Sequence[int]) -> tuple[int, ...]:
+        """The smallest crop round the patch's centre in which every warped patch lies."""
+        if "warp" not in self.values:
+            return tuple(patch)
+        span = np.array(patch) - 1
+        margin = np.ceil(((np.abs(self.values["warp"]) @ span).max(0) - span) / 2 - 1e-9)
+        return tuple((patch + 2 * np.maximum(margin, 0).astype(int)).tolist())
+
+
+def keeps_to_planes(plan: Plan, spacings_mm: Array) -> bool:
+    """Whether slices must stay apart: in 2.5D, for a flat patch, or if any case's are thick."""
+    extents_mm = spacings_mm * plan.patch
+    is_thick = spacings_mm[:, 0] > IN_PLANE_ABOVE_RATIO * spacings_mm[:, 1:].min(1)
+    is_flat = 3 * extents_mm[:, 0] < extents_mm[:, 1:].max(1)
+    return bool(plan.network.slices or is_thick.any() or is_flat.any())
+
+
+def draw_augmentation(
+    random: np.random.Generator, plan: Plan, spacings_mm: Array, in_plane: bool
+) -> AugmentParams:
+    """For samples whose cases have these spacings, (sample, axis)."""
+    size, drawn, values = len(spacings_mm), {}, {}
+    is_mr = np.array([channel.modality == "mr" for channel in plan.preprocessing.channels])
+    for name, (chance, low, high) in changes_of(plan.recipe).items():
+        count = {"rotation": 3, "scale": 1}.get(name, plan.network.in_channels)
+        drawn[name] = random.random(size) < chance
+        values[name] = random.uniform(low, high, (size, count))
+        if name in MR_ONLY:
+            drawn[name] &= is_mr.any()
+            values[name] *= is_mr
+    if "rotation" in drawn:
+        is_rotated, is_scaled = drawn.pop("rotation"), drawn.pop("scale")
+        degrees = np.where(is_rotated[:, None], values.pop("rotation"), 0)
+        scales = np.where(is_scaled[:, None], values.pop("scale"), np.ones(3))
+        if in_plane:
+            degrees[:, 1:], scales[:, 0] = 0, 1
+        in_mm = _rotations(np.radians(degrees)) * scales[:, None]
+        drawn["warp"] = is_rotated | is_scaled
+        values["warp"] = in_mm * spacings_mm[:, None] / spacings_mm[:, :, None]
+    inverts_gamma = random.random(size) < INVERTED_GAMMA_SHARE
+    return AugmentParams(drawn, values, random.integers(2**31, size=size), inverts_gamma, in_plane)
+
+
+def _rotations(angles: Array) -> Array:
+    """Matrices that turn about each axis in turn. SciPy's would double the sampler's time."""
+    matrices = np.tile(np.eye(3), (3, len(angles), 1, 1))
+    for matrix, angle, (i, j) in zip(matrices, angles.T, [(1, 2), (2, 0), (0, 1)], strict=True):
+        matrix[:, i, i] = matrix[:, j, j] = np.cos(angle)
+        matrix[:, i, j], matrix[:, j, i] = -np.sin(angle), np.sin(angle)
+    return np.asarray(matrices[2] @ matrices[1] @ matrices[0])
+
+
+class Augmenter:
+    """Turns crops, (sample, channel, slice, row, column), into patches."""
+
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self._device = device
+        self._patch, self._output = plan.patch, plan.network.output_shape(plan.patch)
+        self._values = plan.network.in_channels * math.prod(plan.patch)
+        if "noise" in changes_of(plan.recipe):
+            # Read from a drawn offset, so that no device's generator has to be reproducible.
+            noise = np.random.default_rng(plan.seed).standard_normal(2 * self._values, np.float32)
+            self._noise = device.upload(torch.from_numpy(noise))
+
+    def __call__(
+        self, image_crops: Tensor, code_crops: Tensor, params: AugmentParams
+    ) -> tuple[Tensor, Tensor]:
+        """The fp32 images, and the int32 label codes."""
+        transforms, tables = {}, {}
+        for name, drawn in params.drawn.items():
+            if len(rows := np.flatnonzero(drawn)):
+                transforms[name], own = self._transform(name, params[rows], image_crops.shape[2:])
+                tables[name] = [rows, *(_single_precision(table) for table in own)]
+        uploaded = iter(self._device.upload_together([*itertools.chain(*tables.values())]))
+        there = {name: [next(uploaded) for _ in own] for name, own in tables.items()}
+
+        images = _centre(image_crops, self._patch).to(torch.float32, copy=True)
+        codes = _centre(code_crops, self._output).to(torch.int32, copy=True)
+        if "warp" in there:
+            index, *offsets = there.pop("warp")
+            grid = transforms["warp"](*offsets)
+            _warp_into(images, image_crops, index, grid, "bilinear")
+            _warp_into(codes, code_crops, index, grid, "nearest")
+        for name, (index, *arguments) in there.items():
+            if name == "class_contrast":
+                arguments.append(codes[index])
+            images.index_copy_(0, index, transforms[name](images[index], *arguments))
+        return images, codes
+
+    def _transform(self, name: str, params: AugmentParams, crop: Sequence[int]) -> Transform:
+        values = params.values[name]
+        by_channel = values[..., None, None, None]
+        axes = VOXEL_AXES[1:] if params.in_plane else VOXEL_AXES
+        sizes = self._patch[-len(axes) :]
+        match name:
+            case "warp":
+                return _grid, _offsets(values, sizes, crop[-len(axes) :])
+            case "class_contrast":
+                draws = _draws(name, params, 2, CONTRAST_CODES)
+                return _class_contrast, [draws * values[..., None, None]]
+            case "remap":
+                return _remap, _waves(_draws(name, params, 3, WAVES), values)
+            case "texture":
+                return _texture, [by_channel, *_filters(params)]
+            case "bias":
+                return _bias, [by_channel * _draws(name, params, *[BIAS_POINTS] * 3)]
+            case "noise":
+                return self._add_noise, [by_channel, params.seeds % self._values]
+            case "blur":
+                return partial(_blur, axes), [_gaussians(by_channel)]
+            case "brightness":
+                return torch.add, [by_channel]
+            case "contrast":
+                return torch.mul, [by_channel]
+            case "resolution":
+                neighbours = (_coarse_neighbours(values[:, 0], size) for size in sizes)
+                return partial(_lower_resolution, axes), [*itertools.chain(*neighbours)]
+            case "gamma":
+                signs = np.where(params.inverts_gamma, -1.0, 1.0)
+                return _gamma, [by_channel, signs.reshape(-1, 1, 1, 1, 1)]
+        raise ValueError(f"no transform is called {name}")
+
+    def _add_noise(self, images: Tensor, deviations: Tensor, offsets: Tensor) -> Tensor:
+        noise = self._noise.unfold(0, self._values, 1)[offsets]
+        return images.addcmul_(deviations, noise.view(images.shape))
+
+
+def _single_precision(table: Array) -> Array:
+    return table.astype(np.float32) if table.dtype == np.float64 else table
+
+
+def _centre(crops: Tensor, shape: Sequence[int]) -> Tensor:
+    for axis, size in zip(VOXEL_AXES, shape, strict=True):
+        crops = crops.narrow(axis, (crops.shape[axis] - size) // 2, size)
+    return crops
+
+
+def _offsets(warps: Array, sizes: Sequence[int], crop: Sequence[int]) -> list[Array]:
+    """What each axis of the patch adds to a sampling position, in `grid_sample`'s units."""
+    dims = len(sizes)
+    steps = (warps[:, -dims:, -dims:] * (2 / np.array(crop))[:, None])[:, ::-1]
+    offsets = []
+    for axis, size in enumerate(sizes):
+        along = (np.arange(size) - (size - 1) / 2)[:, None] * steps[:, None, :, axis]
+        offsets.append(np.expand_dims(along, [n + 1 for n in range(dims) if n != axis]))
+    return offsets
+
+
+def _grid(first: Tensor, *others: Tensor) -> Tensor:
+    """Sampling positions, as a sum: `affine_grid` would multiply in TF32."""
+    return sum(others, first)
+
+
+def _warp_into(patches: Tensor, crops: Tensor, index: Tensor, grid: Tensor, mode: str) -> None:
+    if grid.shape[-1] == 2:  # In plane, slices are warped as if they were channels.
+        source = _centre(crops, [patches.shape[2], *crops.shape[3:]])[index].flatten(1, 2)
+    else:
+        source = crops[index]
+    warped = functional.grid_sample(source.float(), grid, mode, align_corners=False)
+    patches.index_copy_(0, index, warped.view(-1, *patches.shape[1:]).to(patches.dtype))
+
+
+def _gaussians(sigmas: Array) -> Array:
+    weights = np.exp(-0.5 * (np.arange(-BLUR_RADIUS, BLUR_RADIUS + 1) / sigmas[..., None]) ** 2)
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+def _blur(axes: Sequence[int], images: Tensor, weights: Tensor) -> Tensor:
+    padding = [BLUR_RADIUS if axis in axes else 0 for axis in (4, 4, 3, 3, 2, 2)]
+    images = functional.pad(images, padding, "replicate")
+    for axis in axes:
+        images = (images.unfold(axis, weights.shape[-1], 1) * weights).sum(-1)
+    return images
+
+
+def _coarse_neighbours(shares: Array, size: int) -> list[Array]:
+    """With only a share of an axis's voxels kept: each voxel's two neighbours, and its place."""
+    counts = np.maximum(1, np.round(size * shares)).astype(int)[:, None]
+    places = np.clip([centres(size, count) for count in counts[:, 0]], 0, counts - 1)
+    sides = (np.floor(places), np.ceil(places))
+    return [*(((side + 0.5) * size / counts).astype(np.int64) for side in sides), places % 1]
+
+
+def _lower_resolution(axes: Sequence[int], images: Tensor, *neighbours: Tensor) -> Tensor:
+    for number, axis in enumerate(axes):
+        shape = [size if n in (0, axis) else 1 for n, size in enumerate(images.shape)]
+        lower, upper, place = (t.view(shape) for t in neighbours[3 * number : 3 * number + 3])
+        below, above = (images.gather(axis, side.expand_as(images)) for side in (lower, upper))
+        images = below.lerp_(above, place)
+    return images
+
+
+def _gamma(images: Tensor, powers: Tensor, signs: Tensor) -> Tensor:
+    """Bend the intensities, from the top if the sign is -1. Their mean and deviation stay."""
+    deviation, mean = torch.std_mean(images, VOXEL_AXES, keepdim=True)
+    bent = images.mul_(signs)
+    bent -= bent.amin(VOXEL_AXES, keepdim=True)
+    bent.div_(bent.amax(VOXEL_AXES, keepdim=True) + 1e-7).pow_(powers)
+    bent_deviation, bent_mean = torch.std_mean(bent, VOXEL_AXES, keepdim=True)
+    return mean.addcmul(bent.sub_(bent_mean), signs * deviation / (bent_deviation + 1e-7))
+
+
+def _draws(name: str, params: AugmentParams, *shape: int) -> Array:
+    """Standard normal numbers, as (sample, channel, *shape), that each sample's seed decides."""
+    channels = params.values[name].shape[1]
+    randoms = (np.random.default_rng([seed, *name.encode()]) for seed in params.seeds)
+    return np.array([random.standard_normal((channels, *shape)) for random in randoms])
+
+
+def _spread_like(changed: Tensor, images: Tensor) -> Tensor:
+    """`changed`, with the mean and the standard deviation of `images`."""
+    deviation, mean = torch.std_mean(images, VOXEL_AXES, keepdim=True)
+    own_deviation, own_mean = torch.std_mean(changed, VOXEL_AXES, keepdim=True)
+    return mean.addcmul(changed - own_mean, deviation / (own_deviation + 1e-7))
+
+
+def _class_contrast(images: Tensor, table: Tensor, codes: Tensor) -> Tensor:
+    """Scale and shift the intensities of each class, and of the background, on their own."""
+    index = (codes % CONTRAST_CODES).long().flatten(2).expand(-1, images.shape[1], -1)
+    shape = (*images.shape[:2], *codes.shape[2:])  # In 2.5D, all slices follow the middle one.
+    gains, shifts = (own.gather(2, index).view(shape) for own in table.unbind(2))
+    return shifts.addcmul(images, gains.mul(0.5).exp())
+
+
+def _waves(draws: Array, strengths: Array) -> list[Array]:
+    """Their heights, frequencies and phases. A wave's steepest slope is about the strength."""
+    heights, frequencies, phases = np.moveaxis(draws, 2, 0)
+    frequencies = np.exp(0.4 * frequencies)
+    heights = strengths[..., None] * heights / frequencies / math.sqrt(WAVES)
+    return [own[..., None, None, None] for own in (heights, frequencies, 10 * phases)]
+
+
+def _remap(images: Tensor, heights: Tensor, frequencies: Tensor, phases: Tensor) -> Tensor:
+    """Send the intensities through a smooth curve: a straight line with waves on it."""
+    waves = phases.addcmul(frequencies, images[:, :, None]).sin_()
+    return images + (heights * waves).sum(2)
+
+
+def _filters(params: AugmentParams) -> list[Array]:
+    """Each layer's weights and biases. Half of the layers look at one pixel only."""
+    most = max(TEXTURE_WIDTHS)
+    draws = _draws("texture", params, len(TEXTURE_WIDTHS) - 1, most, most * 9 + 2)
+    by_layer = np.moveaxis(draws.reshape(-1, *draws.shape[2:]), 1, 0)
+    tables = []
+    for own, (before, after) in zip(by_layer, itertools.pairwise(TEXTURE_WIDTHS), strict=True):
+        weights = own[:, :after, : before * 9].reshape(-1, after, before, 9).copy()
+        weights[own[:, 0, -1] > 0] *= np.arange(9) == 4
+        tables += [weights.reshape(-1, before, 3, 3), own[:, :after, -2].ravel()]
+    return tables
+
+
+def _texture(images: Tensor, shares: Tensor, *filters: Tensor) -> Tensor:
+    """Blend with the output of a small random network, which keeps shapes but not their look."""
+    groups = images.shape[0] * images.shape[1]
+    planes = images.flatten(0, 1).transpose(0, 1)  # Each slice goes through on its own.
+    for layer, (weights, biases) in enumerate(zip(filters[::2], filters[1::2], strict=True)):
+        planes = functional.leaky_relu(planes, TEXTURE_LEAK) if layer else planes
+        padded = functional.pad(planes, (1, 1, 1, 1), "replicate")
+        planes = functional.conv2d(padded, weights, biases, groups=groups)
+    textured = _spread_like(planes.transpose(0, 1).reshape(images.shape), images)
+    return images.lerp(_spread_like(images.lerp(textured, shares), images), shares.sign())
+
+
+def _bias(images: Tensor, log_points: Tensor) -> Tensor:
+    """Multiply the signal, which starts at the darkest voxel, by a smooth field."""
+    field = functional.interpolate(log_points, images.shape[2:], mode="trilinear")
+    return images.addcmul(images - images.amin(VOXEL_AXES, keepdim=True), field.expm1_())

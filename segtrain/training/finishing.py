@@ -1,0 +1,227 @@
+"""The end of training: a run's own validation and its model file, and the pooling of folds.
+
+The results are written before the model file. They name the weights that they were made from, so
+they count only once that file is there, and the file is final when it appears.
+"""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from segtrain.data.discovery.finder import find_labelled_cases
+from segtrain.errors import InputError
+from segtrain.evaluation.held_out import held_out_evaluation
+from segtrain.evaluation.results import REPORT, Destination, Result, publish, with_patients
+from segtrain.evaluation.scoring import Evaluation, MakeSegmenter, ScoredCase
+from segtrain.events import Note, Progress, WarningEvent, WarningLog
+from segtrain.inference.postprocessing import classes_in_one_piece, classes_that_gain
+from segtrain.labels import LabelMap
+from segtrain.model.model_file import ModelFile, read_model_file, write_model
+from segtrain.outputs import is_own, staged, staging_folder, write_text
+from segtrain.plan import Frozen
+from segtrain.runs.folder import Run
+from segtrain.runs.provenance import HeldOutScores, MadeFrom, current_metrics
+from segtrain.runs.resuming import stored_config
+from segtrain.threads import map_ahead
+
+
+class FoldScores(Frozen):
+    """A fold's scores.json, which says that the fold is finished and holds what pooling needs."""
+
+    made_from: MadeFrom
+    largest_only: tuple[int, ...]
+    cases: list[ScoredCase]
+
+
+def finish_run(
+    run: Run, model: ModelFile, make_segmenter: MakeSegmenter, log: WarningLog, is_fold: bool
+) -> Result:
+    """Validate the trained weights and write the model file, unless both are up to date.
+
+    A new model's scores choose its component filter. Folds choose theirs together, when pooled.
+    """
+    stored = _stored_model(run, model)
+    model = stored or model
+    evaluation = replace(held_out_evaluation([run], [model], log), shares=model.plan.folds or 1)
+    result = _current_result(run, evaluation)
+    if stored and result and (not is_fold or _read_scores(run, evaluation)):
+        return result
+
+    largest_only, chooses = model.plan.largest_component_only, not (stored or is_fold)
+    run.validation.mkdir(exist_ok=True)  # The run's lock clears it of what a kill leaves.
+    with staging_folder(run.validation) as stage:
+        scored = evaluation.score(
+            evaluation.predicted(make_segmenter),
+            stage,
+            largest_only,
+            try_filter=chooses or is_fold,
+        )
+        saved = evaluation.saved(stage)
+        if chooses:
+            largest_only = _choose_filter(run, evaluation, scored, [model])
+        if chooses and largest_only:
+            scored = evaluation.score(saved, stage, largest_only, earlier=scored)
+        return _complete(run, model, evaluation, scored, stage, largest_only, is_fold)
+
+
+def pool_folds(
+    run: Run, count: int, make_segmenter: MakeSegmenter, log: WarningLog
+) -> Result | None:
+    """Join the folds' scores, and choose the filter on them all. None while a fold is missing."""
+    folds = [run.fold(number) for number in range(count)]
+    left = [fold for fold in folds if not (fold.model.exists() and fold.scores.exists())]
+    if left:
+        _wait_for(left, log)
+        return None
+    models = [read_model_file(fold.model) for fold in folds]
+    pool = held_out_evaluation([run], models, log)
+    parts = {fold: _part_of(pool, model) for fold, model in zip(folds, models, strict=True)}
+    read = {fold: _read_scores(fold, part) for fold, part in parts.items()}
+    scores = {fold: own for fold, own in read.items() if own}
+    if len(scores) < count:
+        _wait_for([fold for fold in folds if fold not in scores], log)
+        return None
+
+    scored = [each for own in scores.values() for each in own.cases]
+    largest_only = _choose_filter(run, pool, scored, models)
+    for fold, model in zip(folds, models, strict=True):
+        own, part = scores[fold], parts[fold]
+        if {own.largest_only, model.plan.largest_component_only} != {largest_only}:
+            with fold.locked(log, wait=True), staging_folder(fold.validation) as stage:
+                _gather_masks(fold, part, own, largest_only, make_segmenter, stage)
+                filtered = part.score(part.saved(stage), stage, largest_only, earlier=own.cases)
+                _complete(fold, model, part, filtered, stage, largest_only, is_fold=True)
+            scores[fold] = own.replace(cases=filtered)
+    result = _current_result(run, pool)
+    if result:
+        return result
+    with staging_folder(run.validation) as stage:
+        for fold, own in scores.items():
+            _gather_masks(fold, parts[fold], own, largest_only, make_segmenter, stage)
+        scored = [each for own in scores.values() for each in own.cases]
+        return publish(pool, scored, pool.saved(stage), stage, Destination.own(run), largest_only)
+
+
+def _complete(
+    run: Run,
+    model: ModelFile,
+    evaluation: Evaluation,
+    scored: list[ScoredCase],
+    stage: Path,
+    largest_only: tuple[int, ...],
+    is_fold: bool,
+) -> Result:
+    masks = evaluation.saved(stage)
+    result = publish(evaluation, scored, masks, stage, Destination.own(run), largest_only)
+    provenance = model.provenance
+    if result.metrics and not is_fold:
+        provenance = provenance.replace(scores=HeldOutScores.of(result.metrics))
+    plan = model.plan.replace(largest_component_only=largest_only)
+    write_model(run.model, replace(model, plan=plan, provenance=provenance))
+    if is_fold:
+        scores = FoldScores(made_from=evaluation.made_from, largest_only=largest_only, cases=scored)
+        write_text(run.scores, scores.model_dump_json())
+    return result
+
+
+def _stored_model(run: Run, trained: ModelFile) -> ModelFile | None:
+    """The run's model file, if it is whole and holds these weights."""
+    with suppress(InputError):
+        stored = read_model_file(run.model)
+        if stored.provenance.steps == trained.provenance.steps and stored.digest == trained.digest:
+            return stored
+    return None
+
+
+def _current_result(run: Run, evaluation: Evaluation) -> Result | None:
+    metrics = current_metrics(run) if (run.validation / REPORT).exists() else None
+    if metrics and metrics.get("made_from") == evaluation.made_from.model_dump(mode="json"):
+        return Result(run.folder, run.validation, metrics)
+    return None
+
+
+def _read_scores(fold: Run, evaluation: Evaluation) -> FoldScores | None:
+    with suppress(OSError, ValidationError):
+        scores = FoldScores.model_validate_json(fold.scores.read_bytes())
+        if scores.made_from == evaluation.made_from:
+            return scores
+    return None
+
+
+def _wait_for(folds: Sequence[Run], log: WarningLog) -> None:
+    log(Note(f"The pooled result waits for {', '.join(fold.folder.name for fold in folds)}."))
+
+
+def _part_of(pool: Evaluation, model: ModelFile) -> Evaluation:
+    cases = [case for case in pool.cases if pool.models[case.id][0] is model]
+    by_case = {case.id: [model] for case in cases}
+    return replace(
+        pool, cases=cases, models=by_case, log=WarningLog(pool.log), shares=model.plan.folds or 1
+    )
+
+
+def _gather_masks(
+    fold: Run,
+    part: Evaluation,
+    scores: FoldScores,
+    largest_only: Sequence[int],
+    make_segmenter: MakeSegmenter,
+    stage: Path,
+) -> None:
+    """Copy a fold's masks. One that was changed, lost or filtered otherwise is predicted again."""
+    metrics = current_metrics(fold)
+    names = [part.reader.labelling.names[number] for number in largest_only]
+    are_fit = metrics and metrics.get("largest_component_only") in ([], names)
+    lost = []
+    for case in part.cases:
+        files = part.mask_names(case)
+        if are_fit and all(is_own(fold.validation / name, "validate") for name in files):
+            for name in files:
+                with staged(stage / name) as copy:
+                    shutil.copyfile(fold.validation / name, copy)
+        else:
+            lost.append(case)
+    predict = part.predicted(make_segmenter)
+    replace(part, cases=lost).score(predict, stage, largest_only, earlier=scores.cases)
+
+
+def _choose_filter(
+    run: Run, evaluation: Evaluation, scored: Sequence[ScoredCase], models: Sequence[ModelFile]
+) -> tuple[int, ...]:
+    """The classes that keep only their largest component. docs/metrics.md states the rule."""
+    log, names = evaluation.log, evaluation.reader.labelling.names
+    scored = with_patients(evaluation, scored)
+    unfiltered = [replace(each.score, classes=each.unfiltered) for each in scored]
+    gaining = classes_that_gain(unfiltered, [each.filtered_dice for each in scored])
+    if not gaining or all(model.plan.largest_component_only == gaining for model in models):
+        return gaining
+    try:
+        whole = classes_in_one_piece(gaining, _references(run, evaluation))
+    except InputError as error:
+        log(WarningEvent(f"Every component is kept, as a case cannot be read: {error}"))
+        return ()
+    others = ", ".join(names[number] for number in gaining if number not in whole)
+    if others:
+        log(Note(f"These come in several pieces, so all are kept: {others}."))
+    if whole:
+        chosen = ", ".join(names[number] for number in whole)
+        log(Note(f"Keeping only the largest component helps, and is now done, for: {chosen}."))
+    return whole
+
+
+def _references(run: Run, evaluation: Evaluation) -> Iterator[LabelMap]:
+    """The training masks count too: held-out patients may have one lesion, and others several."""
+    split = (run.folds() or [run])[0].read_plan().split
+    assert split is not None
+    found = find_labelled_cases(stored_config(run).data).cases
+    cases = [case for case in found if case.id in split.train or case.id in split.val]
+    try:
+        for done, (_, _, truth) in enumerate(map_ahead(evaluation.reader.load, cases, 1)):
+            evaluation.log(Progress("Reading masks", done, len(cases)))
+            yield truth
+    finally:  # The caller may have seen enough.
+        evaluation.log(Progress("Reading masks", len(cases), len(cases)))

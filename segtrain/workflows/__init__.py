@@ -1,1 +1,0 @@
-"""One plain function a command, joining the parts below it."""
