@@ -63,7 +63,7 @@ def plan_for_a_gpu(name, folder, memory):
     report = plan(load_config(CONFIGS / f"{name}.yaml", settings), ignore_event)
     print(
         f"{name} in {memory}: {report.fit.execution}; estimated peak "
-        f"{report.fit.footprint.peak / GIB:.2f} GiB of {report.device.room_bytes / GIB:.2f}"
+        f"{report.fit.footprint.peak / GIB:.2f} GiB of {report.device.available_bytes / GIB:.2f}"
     )
     return report.plan
 

@@ -14,10 +14,10 @@ import numpy as np
 from benchmarks.corruption import redrawn, resized, swapped
 from segtrain.config import load_config
 from segtrain.data.case_stats import CaseStats, labelled_boxes, measure_case, measure_regions
-from segtrain.data.classes import declared_classes, find_labelling
+from segtrain.data.classes import declared_classes, find_label_schema
 from segtrain.data.dataset_stats import mask_reading
 from segtrain.data.discovery.finder import find_cases
-from segtrain.data.outliers import check_odd_masks
+from segtrain.data.outliers import check_outlier_masks
 from segtrain.geometry import AXES, Array, Volume
 
 TURNS = 10
@@ -51,16 +51,16 @@ def main() -> None:
         for way, codes in spoiled(Volume(regions.codes, regions.grid).oriented(AXES).array, random):
             own = tuple(measure_regions(image, codes, regions, labelled_boxes(codes, regions)))
             by_way.setdefault(way, {})[case.id] = clean[case.id].replace(regions=own)
-    labelling, _ = find_labelling(declared_classes(config.data, dataset), None, clean.values())
+    labelling, _ = find_label_schema(declared_classes(config.data, dataset), None, clean.values())
 
-    findings = list(check_odd_masks(clean, labelling))
+    findings = list(check_outlier_masks(clean, labelling))
     print(*findings, f"unspoiled: {len(findings)} of {len(clean)} named", sep="\n")
     before = {finding.case for finding in findings}
     for way, cases in by_way.items():
         found, false = 0, set()
         for turn in range(TURNS):
             chosen = dict(list(cases.items())[turn::TURNS])
-            named = {finding.case for finding in check_odd_masks(clean | chosen, labelling)}
+            named = {finding.case for finding in check_outlier_masks(clean | chosen, labelling)}
             found += len(named & chosen.keys() - before)
             false |= named - chosen.keys() - before
         print(f"{way}: {found} of {len(cases.keys() - before)} named, and {len(false)} others")

@@ -128,7 +128,7 @@ def make_plan(kind: str, classes: int, patch: int) -> plans.Plan:
             slice_axis="SI",
             spacing_mm=(TARGET_MM,) * 3,
         ),
-        labelling=plans.Labelling(
+        labelling=plans.LabelSchema(
             classes=[plans.Target(name=f"c{n}", sources=[n], value=n) for n in range(1, classes)]
         ),
         network=plans.Network(

@@ -73,7 +73,7 @@ def join_truncated(names: Iterable[object], limit: int = 10) -> str:
     return ", ".join(texts[:limit]) + rest
 
 
-def said_once(findings: Iterable[Finding]) -> list[Finding]:
+def deduplicated(findings: Iterable[Finding]) -> list[Finding]:
     """The findings, with those that differ only by their case made into one."""
     cases: defaultdict[Finding, list[str]] = defaultdict(list)
     for finding in findings:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from segtrain.errors import Finding, refuse_errors, said_once
+from segtrain.errors import Finding, deduplicated, refuse_errors
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class WarningLog:
 
 def announce(findings: Iterable[Finding], on_event: OnEvent) -> None:
     """Refuse the errors, all at once. Say each of the other findings once."""
-    findings = said_once(findings)
+    findings = deduplicated(findings)
     refuse_errors(findings)
     for finding in findings:
         on_event((WarningEvent if finding.severity == "warning" else Note)(str(finding)))

@@ -165,7 +165,7 @@ class Target(Frozen):
     inside: tuple[int, ...] = ()  # the classes that contain it
 
 
-class Labelling(Frozen):
+class LabelSchema(Frozen):
     """The classes, and how they lie to one another."""
 
     classes: tuple[Target, ...]
@@ -228,7 +228,7 @@ class Network(Frozen):
         return self.external.factory.name if self.external else "unet"
 
     @property
-    def own_factory(self) -> Factory | None:
+    def custom_factory(self) -> Factory | None:
         """The user's code that builds it. With none, all the code is segtrain's and MONAI's."""
         if self.external and self.external.factory.reference not in get_args(MonaiNetwork):
             return self.external.factory
@@ -263,10 +263,10 @@ class Network(Frozen):
         return tuple(math.prod(stage.stride[axis] for stage in self.stages) for axis in range(3))
 
     @property
-    def trial_patch(self) -> tuple[int, ...]:
+    def dry_run_patch(self) -> tuple[int, ...]:
         """A small patch that it takes."""
         sides = [2 * divisor for divisor in self.divisors]
-        if self.external and self.own_factory:
+        if self.external and self.custom_factory:
             sides = list(self.external.least_patch)
         return (self.slices or sides[0], *sides[1:])
 
@@ -345,7 +345,7 @@ class Decision(Frozen):
     reason: str
 
 
-class Cohort(Frozen):
+class SplitManifest(Frozen):
     """The split: each case's id, and the digest of its content."""
 
     train: dict[str, str]
@@ -357,7 +357,7 @@ class Plan(Frozen):
     format_version: int = FORMAT_VERSION
     seed: int
     preprocessing: Preprocessing
-    labelling: Labelling
+    labelling: LabelSchema
     network: Network
     patch: ByAxis[int]  # in 2.5D, as deep as the network's slices
     loss: Objective
@@ -368,13 +368,13 @@ class Plan(Frozen):
     largest_component_only: tuple[int, ...] = ()  # classes; chosen after training
     layout: tuple[str, ...] = ()  # by channel, the pattern of its files below the data's folder
     decisions: tuple[Decision, ...] = ()
-    split: Cohort | None = None  # left out of model files
+    split: SplitManifest | None = None  # left out of model files
     folds: int = 0  # of a cross-validation, so that one that has gone is missed
 
     @property
-    def has_own_code(self) -> bool:
+    def has_custom_code(self) -> bool:
         """Whether a step runs code of the user's."""
-        return self.network.own_factory is not None or self.loss.own is not None
+        return self.network.custom_factory is not None or self.loss.own is not None
 
     @property
     def is_random(self) -> bool:

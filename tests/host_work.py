@@ -20,7 +20,7 @@ def most_in_a_step(sampler, steps):
     engine = engine_for(sampler.plan, "bf16", device, path=StepPath(fused=True, captured=True))
     try:
         with closing(Batches(sampler, device)) as batches:
-            batches.move_to_device(device.room_bytes, ignore_event)
+            batches.move_to_device(device.available_bytes, ignore_event)
             recovery = Recovery(engine, batches, [], ignore_event)
             for step in [0, *steps]:
                 recovery.step(step, 0.01)

@@ -11,7 +11,7 @@ import pytest
 import segtrain
 from segtrain.device import process_bytes
 from segtrain.errors import InputError
-from segtrain.step.distributed import is_leader, join_ranks
+from segtrain.step.distributed import is_rank_zero, join_ranks
 from tests.data.discovery.trees import write_series
 
 SCRIPT = "import pathlib, segtrain.io; segtrain.io.read_scan(pathlib.Path('dl/ct')); import dl"
@@ -41,10 +41,10 @@ def test_a_cluster_s_variables_without_a_launcher(monkeypatch, variables, refusa
     monkeypatch.setattr("os.environ", variables)
     if refusal:
         with pytest.raises(InputError, match=refusal):
-            is_leader()
+            is_rank_zero()
     else:
         with join_ranks(None) as ranks:
-            assert (ranks.count, is_leader()) == (1, True)
+            assert (ranks.count, is_rank_zero()) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ from segtrain.data.dataset_stats import (
     with_measured_pool,
 )
 from segtrain.data.discovery.finder import find_cases
-from segtrain.data.masks import folded, undrawn_classes
-from segtrain.data.outliers import check_odd_masks
+from segtrain.data.masks import folded, unannotated_classes
+from segtrain.data.outliers import check_outlier_masks
 from segtrain.data.splits import Split
 from segtrain.errors import Finding, InputError
 from segtrain.events import Event, OnEvent, WarningEvent
@@ -34,7 +34,7 @@ from segtrain.labels import LabelMap
 from segtrain.outputs import ResultFolder, Tag, origin_of_folders, staging_folder
 from segtrain.plan import LabelSource
 from segtrain.report.previews import SHEET_NAME, ContactSheets
-from segtrain.report.views import cut_views
+from segtrain.report.views import slice_views
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def check(config: Config, on_event: OnEvent, trust_code: bool = False) -> CheckR
             found = list(dict.fromkeys(source for own in regions.sources for source in own))
             members = _members(regions.sources, [[source] for source in found])
             labels = LabelMap(regions.codes, regions.grid, members, regions.ignored)
-            views = cut_views(scan.volume, labels, None, dataset.channels)
+            views = slice_views(scan.volume, labels, None, dataset.channels)
             pickle.dump((views, regions.sources), waiting)
             del scan, regions, labels  # Or they would wait in memory beside the next case.
         checked = check_dataset(config, dataset, case_stats, unreadable)
@@ -95,7 +95,7 @@ def check(config: Config, on_event: OnEvent, trust_code: bool = False) -> CheckR
     tried = [*_check_network(config, checked, trust_code), *_check_loss(config, checked)]
     findings = [
         *checked.findings,
-        *check_odd_masks(case_stats, checked.labelling),
+        *check_outlier_masks(case_stats, checked.labelling),
         *dict.fromkeys(tried),
     ]
     return CheckResult(findings, _summary(checked), paths)
@@ -113,11 +113,11 @@ def _check_network(config: Config, stats: DatasetStats, trust_code: bool) -> lis
     if config.model.network == "unet" and not config.train.init_from:
         return []
     # These import torch, which takes seconds.
-    from segtrain.custom.training import import_own_code, with_trusted_network
+    from segtrain.custom.training import import_custom_code, with_trusted_network
     from segtrain.planning.planner import try_network
 
     try:
-        import_own_code(with_trusted_network(config, trust_code))
+        import_custom_code(with_trusted_network(config, trust_code))
         if not (config.train.init_from or any(f.severity == "error" for f in stats.findings)):
             try_network(config, stats)
     except InputError as error:
@@ -130,7 +130,7 @@ def _check_loss(config: Config, stats: DatasetStats) -> list[Finding]:
     loss, labelling, events = config.loss, stats.labelling, list[Event]()
     if not labelling.classes or not (loss.class_weights or is_reference(loss.type)):
         return []
-    from segtrain.custom.loss import own_objective
+    from segtrain.custom.loss import custom_objective
     from segtrain.planning.reasons import Reasons
     from segtrain.planning.recipe import plan_activation, plan_class_weights
     from segtrain.planning.sizing import implied_type
@@ -140,7 +140,7 @@ def _check_loss(config: Config, stats: DatasetStats) -> list[Finding]:
         if is_reference(loss.type):
             activation = plan_activation(config, labelling, Reasons())
             is_planar = implied_type(config) == "unet2.5d"
-            own_objective(loss, activation, labelling, is_planar, events.append)
+            custom_objective(loss, activation, labelling, is_planar, events.append)
     except InputError as error:
         return [Finding("error", str(error))]
     return [Finding("warning", each.message) for each in events if isinstance(each, WarningEvent)]
@@ -170,7 +170,7 @@ def _summary(dataset_stats: DatasetStats) -> dict[str, Any]:
         return dict(zip(("least", "median", "most"), rows, strict=True))
 
     classes = {}
-    undrawn = [undrawn_classes(stats.drawn, dataset_stats.labelling) for stats in case_stats]
+    undrawn = [unannotated_classes(stats.drawn, dataset_stats.labelling) for stats in case_stats]
     for number, target in enumerate(dataset_stats.labelling.classes):
         voxels = [
             sum(region.voxels for region in regions_of(s, target.sources)) for s in case_stats

@@ -85,11 +85,11 @@ def train(
     """Check the data, plan, train and validate. Run again, it resumes."""
     loaded = load_config(config, overrides or ())
     from segtrain.commands.train import train
-    from segtrain.step.distributed import is_leader
+    from segtrain.step.distributed import is_rank_zero
 
     with displaying() as display:
         result = train(loaded, restart=restart, cv=cv, trust_code=trust_code, on_event=display)
-    if is_leader():
+    if is_rank_zero():
         printing.print_result(result)
 
 

@@ -42,7 +42,7 @@ def info(run: Path | None, on_event: OnEvent) -> dict[str, Any]:
 
 
 def _network(spec: Network, file: ModelFile) -> dict[str, Any]:
-    own = spec.own_factory
+    own = spec.custom_factory
     return {
         "name": spec.name,
         "description": str(spec),

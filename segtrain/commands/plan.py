@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from segtrain.config import Config
-from segtrain.custom.training import import_own_code, with_trusted_network
+from segtrain.custom.training import import_custom_code, with_trusted_network
 from segtrain.data.dataset_stats import measure_dataset
 from segtrain.data.discovery.finder import find_cases
 from segtrain.device import Device, find_device
@@ -49,13 +49,13 @@ class PlanReport:
             },
             "execution": self.fit.execution.model_dump(),
             "estimated_bytes": asdict(self.fit.footprint)
-            | {"room": device.room_bytes, "validation_window": self.validation_window_bytes},
+            | {"room": device.available_bytes, "validation_window": self.validation_window_bytes},
         }
 
 
 def plan(config: Config, on_event: OnEvent, trust_code: bool = False) -> PlanReport:
     config = with_trusted_network(config, trust_code)
-    import_own_code(config)
+    import_custom_code(config)
     device = find_device(config.engine.device, config.engine.memory, on_event, may_be_absent=True)
     source, dataset = read_source(config, on_event), find_cases(config.data)
     dataset_stats = measure_dataset(

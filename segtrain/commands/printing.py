@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from segtrain.commands.display import out, plain, say
-from segtrain.errors import said_once, without_most_missing
+from segtrain.errors import deduplicated, without_most_missing
 from segtrain.plan import format_axes
 from segtrain.units import format_bytes, format_duration
 
@@ -166,7 +166,7 @@ def print_check(result: "CheckResult") -> None:
             for name, own in summary["classes"].items()
         )
         print_table(("class", "value", "drawn in", "present in", "median ml"), rows, numeric=True)
-    for finding in said_once(f for f in result.findings if f.severity != "error"):
+    for finding in deduplicated(f for f in result.findings if f.severity != "error"):
         say(f"{finding.severity}: ", SEVERITY_STYLES[finding.severity], finding, out)
     for error in without_most_missing([str(f) for f in result.findings if f.severity == "error"]):
         say("error: ", SEVERITY_STYLES["error"], error, out)
@@ -195,7 +195,7 @@ def print_plan_report(report: "PlanReport") -> None:
     )
     out.print(
         f"It fits {device.name}, whose {format_bytes(device.memory_bytes)} leave "
-        f"{format_bytes(device.room_bytes)} for tensors: {report.fit.execution}."
+        f"{format_bytes(device.available_bytes)} for tensors: {report.fit.execution}."
     )
     if report.assumption:
         out.print(report.assumption)

@@ -248,7 +248,7 @@ def fast_paths_agree(bench: Bench) -> Outcome:
 
 def resident_cache_agrees(bench: Bench) -> Outcome:
     with bench.batches() as batches:
-        batches.move_to_device(bench.device.room_bytes, ignore_event)
+        batches.move_to_device(bench.device.available_bytes, ignore_event)
         same = 0
         for step in range(RESIDENT_STEPS):
             found, expected = batches.at(step, len(bench.sampler.cases)), bench.batch(step)

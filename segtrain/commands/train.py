@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from segtrain.config import Config, load_config
-from segtrain.custom.training import import_own_code, with_trusted_network
+from segtrain.custom.training import import_custom_code, with_trusted_network
 from segtrain.data.discovery.finder import find_cases
 from segtrain.device import find_device
 from segtrain.errors import InputError
 from segtrain.evaluation.results import Result
 from segtrain.events import OnEvent, WarningLog, ignore_event, log_event
 from segtrain.runs.folder import Run
-from segtrain.step.distributed import is_leader, join_ranks
+from segtrain.step.distributed import is_rank_zero, join_ranks
 from segtrain.training.cross_validation import cross_validate
 from segtrain.training.preparation import config_to_train
 from segtrain.training.run import Trainer
@@ -34,12 +34,12 @@ def train(
     `trust_code` lets the network that `train.init_from` names be imported.
     """
     config = config if isinstance(config, Config) else load_config(config)
-    log = WarningLog(on_event if is_leader() else ignore_event)
+    log = WarningLog(on_event if is_rank_zero() else ignore_event)
     if config.engine.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise InputError("engine.tensorboard is on, but it is missing: pip install tensorboard")
     run = Run(config.output / config.name)
     config = with_trusted_network(config, trust_code, [] if restart else [run, *run.folds()])
-    import_own_code(config)
+    import_custom_code(config)
     device = find_device(config.engine.device, config.engine.memory, log)
     config = config_to_train(run, config, cv, restart)
     dataset = find_cases(config.data)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor, nn
 
-from segtrain.custom.loading import blaming
+from segtrain.custom.loading import reporting_custom_errors
 from segtrain.custom.network import ExternalNetwork
 from segtrain.device.randomness import RandomState, seeded
 from segtrain.errors import InputError, join_truncated
@@ -28,7 +28,7 @@ class _WrongOutputError(InputError):
     """No other patch would mend it."""
 
 
-class NetworkTrial:
+class DryRun:
     def __init__(self, spec: Network) -> None:
         assert spec.external is not None
         network = seeded_network(spec, seed=0)
@@ -57,7 +57,7 @@ class NetworkTrial:
 
     def with_behaviour(self, on_event: OnEvent) -> Network:
         """The network with all that the engine must know of it."""
-        network, patch = self._network, self._spec.trial_patch
+        network, patch = self._network, self._spec.dry_run_patch
         with seeded(CPU, 0):
             floats = count_peak(lambda: self._forward(patch)) / 4
             images = self._noise(patch, samples=2)
@@ -143,7 +143,7 @@ class NetworkTrial:
     def _blamed(self, patch: Sequence[int]) -> AbstractContextManager[None]:
         size = format_axes(patch[self._spec.spatial_axes])
         remedy = "Mend it, or if it takes one size only, give that as train.patch."
-        return blaming(f"{self._name} fails on a patch of {size}", remedy)
+        return reporting_custom_errors(f"{self._name} fails on a patch of {size}", remedy)
 
     def _noise(self, patch: Sequence[int], samples: int) -> Tensor:
         spec = self._spec

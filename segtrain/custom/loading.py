@@ -42,12 +42,14 @@ def load_factory(factory: Factory) -> Callable[..., Any]:
     if (folder := str(factory.file.parent if factory.file else Path.cwd())) not in sys.path:
         sys.path.append(folder)
     remedy = "Mend it." if factory.file else "Install or mend it, or name its file: net.py:build."
-    with blaming(f"{factory.reference} cannot be imported", remedy):
+    with reporting_custom_errors(f"{factory.reference} cannot be imported", remedy):
         if factory.file:
             module = _import_file(factory.file, file_checksum(factory))
         else:
             module = importlib.import_module(home)
-    with blaming(f"{factory.reference} cannot be imported", "Name a function or a class in it."):
+    with reporting_custom_errors(
+        f"{factory.reference} cannot be imported", "Name a function or a class in it."
+    ):
         found: Callable[..., Any] = attrgetter(name)(module)
     if isinstance(found, torch.nn.Module) or not callable(found):
         raise InputError(
@@ -116,7 +118,7 @@ def _import_file(path: Path, version: str) -> ModuleType:
 
 
 @contextmanager
-def blaming(what: str, remedy: str) -> Iterator[None]:
+def reporting_custom_errors(what: str, remedy: str) -> Iterator[None]:
     """Inside, any failure is the user's code's, and is refused with its line."""
     try:
         yield

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from segtrain.config import LossConfig
-from segtrain.custom.loading import blaming, file_checksum, load_factory
+from segtrain.custom.loading import file_checksum, load_factory, reporting_custom_errors
 from segtrain.device.randomness import RandomState, seeded
 from segtrain.errors import InputError, join_truncated
 from segtrain.events import OnEvent, WarningEvent
 from segtrain.model.losses import IGNORED, Loss, SummedLoss, merged_background
-from segtrain.plan import Activation, Factory, Labelling, LossCode, Objective, Plan
+from segtrain.plan import Activation, Factory, LabelSchema, LossCode, Objective, Plan
 
 CERTAIN = 30.0  # a logit whose probability is 1, as far as fp32 can tell
 
@@ -29,10 +29,10 @@ CPU = torch.device("cpu")
 
 def build_loss(spec: Objective, classes: int) -> SummedLoss:
     """With a loss of the user's own, this runs their code."""
-    return OwnLoss(spec, classes) if spec.own else Loss(spec, classes)
+    return CustomLoss(spec, classes) if spec.own else Loss(spec, classes)
 
 
-class OwnLoss(SummedLoss):
+class CustomLoss(SummedLoss):
     """The mean of the function's values on a batch's parts, each weighed by its samples."""
 
     def __init__(self, spec: Objective, classes: int) -> None:
@@ -53,7 +53,7 @@ class OwnLoss(SummedLoss):
 
     def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
         what = f"the loss {self._own.factory.name} has other weights than it was saved with"
-        with blaming(what, "Restore it, or start again with --restart."):
+        with reporting_custom_errors(what, "Restore it, or start again with --restart."):
             return super().load_state_dict(*arguments, **options)
 
     def arguments(
@@ -84,7 +84,7 @@ class OwnLoss(SummedLoss):
         remedy = f"It is called with logits and a one-hot target, both {list(logits.shape)}."
         if self._own.factory.options.get("to_onehot_y"):
             remedy += " So leave to_onehot_y out."
-        with blaming(f"the loss {name} failed", remedy):
+        with reporting_custom_errors(f"the loss {name} failed", remedy):
             value: Any = self.function(logits, target)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"an object of the type {type(value).__name__}"
@@ -100,15 +100,19 @@ class OwnLoss(SummedLoss):
 def _made_by(factory: Factory) -> Callable[[Tensor, Tensor], Any]:
     make = load_factory(factory)
     remedy = "It is called with loss.options, and must return a function of (logits, target)."
-    with blaming(f"{factory.name} could not make the loss", remedy):
+    with reporting_custom_errors(f"{factory.name} could not make the loss", remedy):
         function: Callable[[Tensor, Tensor], Any] = make(**factory.model_copy(deep=True).options)
     if not callable(function) or isinstance(function, type):
         raise InputError(f"{factory.name} returned {function!r:.60}. {remedy}")
     return function
 
 
-def own_objective(
-    config: LossConfig, activation: Activation, labelling: Labelling, is_planar: bool, log: OnEvent
+def custom_objective(
+    config: LossConfig,
+    activation: Activation,
+    labelling: LabelSchema,
+    is_planar: bool,
+    log: OnEvent,
 ) -> Objective:
     """The loss that the config names, with what a trial showed of it."""
     own = LossCode(factory=_named_by(config), is_planar=is_planar)
@@ -135,7 +139,7 @@ def with_configs_loss(plan: Plan, config: LossConfig, on_event: OnEvent) -> Plan
         return plan.replace(loss=plan.loss.replace(own=own.replace(factory=factory)))
     found = f"{factory.file} has changed since this run began"
     on_event(WarningEvent(f"{found}. Training goes on with the loss as it is now."))
-    tried = own_objective(config, plan.loss.activation, plan.labelling, own.is_planar, on_event)
+    tried = custom_objective(config, plan.loss.activation, plan.labelling, own.is_planar, on_event)
     return plan.replace(loss=tried)
 
 
@@ -147,7 +151,7 @@ def _named_by(config: LossConfig) -> Factory:
 class _Trial:
     """Samples that differ in how much of them is foreground, as a real batch's do."""
 
-    def __init__(self, spec: Objective, labelling: Labelling) -> None:
+    def __init__(self, spec: Objective, labelling: LabelSchema) -> None:
         assert spec.own is not None
         classes, self.name = len(labelling.classes), spec.own.factory.name
         self.options = spec.own.factory.options
@@ -160,7 +164,7 @@ class _Trial:
         self.labels = numbers * (torch.rand(numbers.shape) < share)
         if not self.is_softmax:
             self.labels = torch.cat([self.labels == n + 1 for n in range(classes)], 1).long()
-        self.loss = OwnLoss(spec, classes)
+        self.loss = CustomLoss(spec, classes)
         self._refuse_not_finite(labelling)
 
     def gradient(
@@ -175,7 +179,9 @@ class _Trial:
         value = self.loss(torch.stack([self.loss.sums(*part, known) for part in parts]).sum(0))
         gradient = None
         if value.requires_grad:
-            with blaming(f"the loss {self.name} failed in its backward pass", "Mend it."):
+            with reporting_custom_errors(
+                f"the loss {self.name} failed in its backward pass", "Mend it."
+            ):
                 (gradient,) = torch.autograd.grad(value, logits, allow_unused=True)
         if gradient is None or (labels is self.labels and not gradient.any()):
             raise InputError(
@@ -225,7 +231,7 @@ class _Trial:
     def _refusal(self, found: str) -> InputError:
         return InputError(f"the loss {self.name} {found}")
 
-    def _refuse_not_finite(self, labelling: Labelling) -> None:
+    def _refuse_not_finite(self, labelling: LabelSchema) -> None:
         """On each kind of batch that training will bring."""
         blank = torch.zeros_like(self.labels)
         batches: dict[str, tuple[Tensor, Tensor | None]] = {"ordinary patches": (self.labels, None)}
@@ -243,7 +249,7 @@ class _Trial:
                 )
 
 
-def _what_is_hidden(labelling: Labelling) -> Iterator[str]:
+def _what_is_hidden(labelling: LabelSchema) -> Iterator[str]:
     if labelling.ignore is not None:
         yield (
             "cannot honour an ignore label exactly. It is shown those voxels as background that is "

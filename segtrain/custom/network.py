@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from segtrain.custom.loading import blaming, load_factory
+from segtrain.custom.loading import load_factory, reporting_custom_errors
 from segtrain.device import Device
 from segtrain.device.randomness import RandomState
 from segtrain.errors import InputError
@@ -43,7 +43,7 @@ class ExternalNetwork(SegmentationNetwork):
 
     def first_output(self, images: Tensor) -> Tensor:
         images = images.flatten(1, 2) if self.spec.slices else images
-        if self.spec.own_factory:
+        if self.spec.custom_factory:
             # A copy, since the module may change its input, and a batch may be needed again.
             images = images.clone(memory_format=torch.contiguous_format)
         output = self.net(images)
@@ -74,7 +74,7 @@ class ExternalNetwork(SegmentationNetwork):
 
     def place(self, device: Device, channels_last: bool = False) -> None:
         """A user's module keeps its layout: `view`, for one, fails in any other."""
-        if not self.spec.own_factory:
+        if not self.spec.custom_factory:
             super().place(device, channels_last)
         elif next(self.parameters()).device != device.handle:
             self.to(device.handle)
@@ -100,20 +100,24 @@ class _Checkpointed:
 def _build(spec: Network) -> nn.Module:
     assert spec.external is not None
     factory = spec.external.factory
-    make = load_factory(factory) if spec.own_factory else resolve_name(BUILT_IN[factory.reference])
+    make = (
+        load_factory(factory) if spec.custom_factory else resolve_name(BUILT_IN[factory.reference])
+    )
     ends = {
         "spatial_dims": 2 if spec.slices else 3,
         "in_channels": spec.in_channels * (spec.slices or 1),
         "out_channels": spec.out_channels,
     }
     given = ", ".join(f"{name}={value}" for name, value in ends.items())
-    with blaming(f"{factory.name} failed", f"It is called with {given} and model.options."):
+    with reporting_custom_errors(
+        f"{factory.name} failed", f"It is called with {given} and model.options."
+    ):
         module = make(**ends, **copy.deepcopy(factory.options))
     if not isinstance(module, nn.Module):
         raise InputError(
             f"{factory.name} returns {type(module).__name__}. It must return a torch.nn.Module."
         )
-    if not spec.own_factory:
+    if not spec.custom_factory:
         _use_our_norms(module)
         subsample_first(module)
     elif any(w.dtype != torch.float32 or not w.is_cpu for w in module.parameters()):

@@ -28,7 +28,7 @@ def with_trusted_network(config: Config, trust_code: bool, started: Sequence[Run
     source = read_model_file(checkpoints[0]) if checkpoints else None
     with suppress(InputError):  # Planning refuses it, and another machine's rank may lack it.
         source = source or read_source(config, ignore_event)
-    factory = source.plan.network.own_factory if source else None
+    factory = source.plan.network.custom_factory if source else None
     if source is None or factory is None:
         return config
     source.refuse_untrusted(trust_code)
@@ -37,7 +37,7 @@ def with_trusted_network(config: Config, trust_code: bool, started: Sequence[Run
     return config.model_copy(update={"model": model})
 
 
-def import_own_code(config: Config) -> None:
+def import_custom_code(config: Config) -> None:
     """A mistyped name is refused before any scan is read."""
     for reference in filter(is_reference, (config.model.network, config.loss.type)):
         load_factory(Factory(reference=reference))
@@ -48,7 +48,7 @@ def with_configs_code(spec: Network, config: Config, origin: Path, on_event: OnE
 
     A file that has changed is tried again: it may have gained dropout, say.
     """
-    if spec.external is None or (stored := spec.own_factory) is None:
+    if spec.external is None or (stored := spec.custom_factory) is None:
         return spec
     factory = stored.replace(reference=config.model.network)
     if factory.name != stored.name:

@@ -281,7 +281,7 @@ def _require_room(
 
 
 def _spacing_that_fits(
-    case_stats: Sequence[CaseStats], spec: Preprocessing, room_bytes: float
+    case_stats: Sequence[CaseStats], spec: Preprocessing, available_bytes: float
 ) -> tuple[float, ...] | None:
     own_mm = np.median([working_geometry(s, spec)[1] for s in case_stats], axis=0)
     start_mm = [step or float(own) for step, own in zip(spec.spacing_mm, own_mm, strict=True)]
@@ -289,7 +289,7 @@ def _spacing_that_fits(
         spacing_mm = tuple(float(f"{step * factor:.3g}") for step in start_mm)
         if (
             sum(cached_bytes(s, spec.replace(spacing_mm=spacing_mm)) for s in case_stats)
-            <= room_bytes
+            <= available_bytes
         ):
             return spacing_mm
     return None

@@ -18,14 +18,14 @@ from segtrain.data.case_stats import (
     Intensities,
     intensities,
 )
-from segtrain.data.classes import has_nothing_drawn, never_drawn, present_classes
+from segtrain.data.classes import has_no_annotation, never_drawn, present_classes
 from segtrain.data.discovery.cases import Case
 from segtrain.data.images import scale_of
 from segtrain.data.masks import PLACEHOLDER, folded
 from segtrain.data.splits import Split
 from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.geometry import Array
-from segtrain.plan import Labelling, LabelSource, Plan
+from segtrain.plan import LabelSchema, LabelSource, Plan
 
 StatsByCase = Mapping[str, CaseStats]
 
@@ -69,7 +69,7 @@ def check_shared_masks(cases: Sequence[Case], data: DataConfig) -> Iterator[Find
 
 
 def check_unwanted(
-    cases: Sequence[Case], case_stats: StatsByCase, labelling: Labelling, chosen_by_user: bool
+    cases: Sequence[Case], case_stats: StatsByCase, labelling: LabelSchema, chosen_by_user: bool
 ) -> Iterator[Finding]:
     """Values and ROIs that are in no class: background by choice, or an error in the data."""
     sources = [source for target in labelling.classes for source in target.sources]
@@ -80,7 +80,7 @@ def check_unwanted(
             yield Finding("note", f"Not in data.classes, and so background: {listed}.")
         for name, stats in case_stats.items():
             rois = [source for source, _ in stats.unwanted if isinstance(source, str)]
-            if rois and not stats.regions and not has_nothing_drawn(stats, labelling):
+            if rois and not stats.regions and not has_no_annotation(stats, labelling):
                 message = (
                     f"No ROI is {join_truncated(sources)}, so the mask is empty. "
                     f"It has {join_truncated(rois)}."
@@ -98,7 +98,9 @@ def check_unwanted(
             )
 
 
-def check_classes(case_stats: StatsByCase, labelling: Labelling, split: Split) -> Iterator[Finding]:
+def check_classes(
+    case_stats: StatsByCase, labelling: LabelSchema, split: Split
+) -> Iterator[Finding]:
     present = {n for case in split.train for n in present_classes(case_stats[case], labelling)}
     if not present:
         found = {source for stats in case_stats.values() for source, _ in stats.unwanted}
@@ -119,7 +121,7 @@ def check_classes(case_stats: StatsByCase, labelling: Labelling, split: Split) -
 def check_labels(
     cases: Sequence[Case],
     case_stats: Mapping[str, CaseStats],
-    labelling: Labelling,
+    labelling: LabelSchema,
     declared: bool,
     data: DataConfig,
 ) -> Iterator[Finding]:
@@ -142,7 +144,7 @@ def _unclassed(stats: CaseStats) -> frozenset[LabelSource]:
 def _check_quotes(
     cases: Sequence[Case],
     case_stats: Mapping[str, CaseStats],
-    labelling: Labelling,
+    labelling: LabelSchema,
     data: DataConfig,
 ) -> Iterator[Finding]:
     """A number is a mask's value, and text is a name, even if it spells a number."""
@@ -166,7 +168,7 @@ def _check_quotes(
 
 
 def _check_segment_names(
-    case_stats: Mapping[str, CaseStats], labelling: Labelling, data: DataConfig
+    case_stats: Mapping[str, CaseStats], labelling: LabelSchema, data: DataConfig
 ) -> Iterator[Finding]:
     """Slicer numbers segments as they are made, so by value one may pass for another."""
     targets = {

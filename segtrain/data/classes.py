@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from segtrain.config import DataConfig
 from segtrain.data.case_stats import CaseStats, RegionStats
 from segtrain.data.discovery.cases import Dataset
-from segtrain.data.masks import folded, undrawn_classes, unknown_classes
+from segtrain.data.masks import folded, unannotated_classes, unknown_classes
 from segtrain.errors import Finding, join_truncated
 from segtrain.hashing import json_digest
-from segtrain.plan import Arrangement, Labelling, LabelSource, MissingLabels, Target
+from segtrain.plan import Arrangement, LabelSchema, LabelSource, MissingLabels, Target
 
 Classes = Mapping[str, Sequence[LabelSource]]
 # Drawn one by one, neighbours overlap a little, and an inner class pokes out a little.
@@ -38,29 +38,29 @@ def regions_of(stats: CaseStats, sources: Collection[LabelSource]) -> list[Regio
     return [region for region in stats.regions if wanted & folded(region.sources)]
 
 
-def present_classes(stats: CaseStats, labelling: Labelling) -> frozenset[int]:
+def present_classes(stats: CaseStats, labelling: LabelSchema) -> frozenset[int]:
     """The numbers of the classes that a case holds."""
     found = folded([source for region in stats.regions for source in region.sources])
     held = frozenset(n for n, c in enumerate(labelling.classes) if found & folded(c.sources))
     return held - unknown_classes(stats.drawn, labelling)
 
 
-def has_nothing_drawn(stats: CaseStats, labelling: Labelling) -> bool:
+def has_no_annotation(stats: CaseStats, labelling: LabelSchema) -> bool:
     return 0 < len(labelling.classes) == len(unknown_classes(stats.drawn, labelling))
 
 
-def labelled_digest(stats: CaseStats, labelling: Labelling) -> str:
+def labelled_digest(stats: CaseStats, labelling: LabelSchema) -> str:
     """Of all that a case teaches. An empty file changes no voxel, but makes a class known."""
     unknown = unknown_classes(stats.drawn, labelling)
     return json_digest([stats.digest, sorted(unknown)]) if unknown else stats.digest
 
 
-def find_labelling(
+def find_label_schema(
     declared: Classes | None,
     ignore: int | None,
     case_stats: Collection[CaseStats],
     missing: MissingLabels | None = None,
-) -> tuple[Labelling, list[Finding]]:
+) -> tuple[LabelSchema, list[Finding]]:
     """The classes, declared or else found, and whether they exclude, nest or overlap."""
     voxels: Counter[tuple[LabelSource, ...]] = Counter()
     for region in (region for stats in case_stats for region in stats.regions):
@@ -104,7 +104,7 @@ def find_labelling(
         Target(name=name, sources=own, value=value, inside=tuple(outer))
         for name, own, value, outer in zip(names, sources, values, inside, strict=True)
     )
-    labelling = Labelling(
+    labelling = LabelSchema(
         classes=tuple(targets), arrangement=arrangement, ignore=ignore, missing=missing or "absent"
     )
     return labelling, findings
@@ -150,7 +150,7 @@ def _named_values(
 
 
 def never_drawn(
-    case_stats: Mapping[str, CaseStats], labelling: Labelling, cases: Collection[str]
+    case_stats: Mapping[str, CaseStats], labelling: LabelSchema, cases: Collection[str]
 ) -> frozenset[int]:
     """The classes that are unknown in all of these cases."""
     unknown = (unknown_classes(case_stats[case].drawn, labelling) for case in cases)
@@ -160,7 +160,7 @@ def never_drawn(
 
 def check_drawn(
     case_stats: Mapping[str, CaseStats],
-    labelling: Labelling,
+    labelling: LabelSchema,
     train: Collection[str],
     place: str = "",
 ) -> Iterator[Finding]:
@@ -179,14 +179,14 @@ def check_drawn(
 
 
 def check_missing(
-    case_stats: Mapping[str, CaseStats], labelling: Labelling, data: DataConfig
+    case_stats: Mapping[str, CaseStats], labelling: LabelSchema, data: DataConfig
 ) -> Iterator[Finding]:
     """Ask for `data.missing_labels` where it matters, and say what `unknown` leaves out."""
     if data.missing_labels is None:
         yield from _ask(case_stats, labelling)
     if data.missing_labels != "unknown":
         return
-    blank = [case for case, own in case_stats.items() if has_nothing_drawn(own, labelling)]
+    blank = [case for case, own in case_stats.items() if has_no_annotation(own, labelling)]
     if blank:
         yield Finding(
             "warning" if len(blank) < len(case_stats) else "error",
@@ -212,8 +212,10 @@ def check_missing(
             )
 
 
-def _ask(case_stats: Mapping[str, CaseStats], labelling: Labelling) -> Iterator[Finding]:
-    undrawn = {case: undrawn_classes(stats.drawn, labelling) for case, stats in case_stats.items()}
+def _ask(case_stats: Mapping[str, CaseStats], labelling: LabelSchema) -> Iterator[Finding]:
+    undrawn = {
+        case: unannotated_classes(stats.drawn, labelling) for case, stats in case_stats.items()
+    }
     listed = []
     for number, name in enumerate(labelling.names):
         without = [case for case, classes in undrawn.items() if number in classes]
@@ -234,7 +236,7 @@ def _ask(case_stats: Mapping[str, CaseStats], labelling: Labelling) -> Iterator[
         )
 
 
-def _check_empty(case_stats: Mapping[str, CaseStats], labelling: Labelling) -> Iterator[Finding]:
+def _check_empty(case_stats: Mapping[str, CaseStats], labelling: LabelSchema) -> Iterator[Finding]:
     """A planning system's template leaves an empty ROI for each organ that nobody drew."""
     empty = defaultdict(list)
     for case, stats in case_stats.items():
@@ -252,7 +254,7 @@ def _check_empty(case_stats: Mapping[str, CaseStats], labelling: Labelling) -> I
 
 
 def _lacking_parts(
-    case_stats: Mapping[str, CaseStats], labelling: Labelling, number: int
+    case_stats: Mapping[str, CaseStats], labelling: LabelSchema, number: int
 ) -> list[str]:
     """Names that some case has together are a class's parts, and not spellings of one thing."""
     sources = folded(labelling.classes[number].sources)
@@ -263,7 +265,7 @@ def _lacking_parts(
         for case, stats in case_stats.items()
         if len(sources) > 1
         and stats.drawn is not None
-        and number not in undrawn_classes(stats.drawn, labelling)
+        and number not in unannotated_classes(stats.drawn, labelling)
     }
     kinds = set(parts.values())
     return [case for case, own in parts.items() if any(own < other for other in kinds)]

@@ -19,8 +19,8 @@ from segtrain.data.classes import (
     check_drawn,
     check_missing,
     declared_classes,
-    find_labelling,
-    has_nothing_drawn,
+    find_label_schema,
+    has_no_annotation,
     labelled_digest,
     present_classes,
     regions_of,
@@ -38,7 +38,7 @@ from segtrain.data.outliers import check_outliers, misfits, stated_modalities
 from segtrain.data.splits import Split, fold_config, fold_count, parted_patients, split_cases
 from segtrain.errors import Finding, InputError, join_truncated, refuse_errors
 from segtrain.events import OnEvent, Progress
-from segtrain.plan import TRUE_READING, Cohort, FileReading, Labelling, Plan
+from segtrain.plan import TRUE_READING, FileReading, LabelSchema, Plan, SplitManifest
 from segtrain.threads import READERS, submit_ahead
 
 REMEDY = "Mend it, or leave it out with data.exclude."
@@ -135,7 +135,7 @@ def _other_units(pool: Mapping[str, CaseStats], labelled: Sequence[CaseStats]) -
 class DatasetStats:
     dataset: Dataset
     case_stats: Mapping[str, CaseStats]  # of the cases that could be read
-    labelling: Labelling
+    labelling: LabelSchema
     split: Split
     findings: Sequence[Finding]
     fold_count: int = 1  # how many different splits there are
@@ -146,12 +146,12 @@ class DatasetStats:
         return [by_id[case] for case in ids]
 
     @property
-    def cohort(self) -> Cohort:
+    def cohort(self) -> SplitManifest:
         train, val = (
             {case: labelled_digest(self.case_stats[case], self.labelling) for case in ids}
             for ids in (self.split.train, self.split.val)
         )
-        return Cohort(train=train, val=val, unlabelled=self.pool.digests)
+        return SplitManifest(train=train, val=val, unlabelled=self.pool.digests)
 
     @property
     def class_shares(self) -> list[float]:
@@ -164,11 +164,11 @@ class DatasetStats:
         ]
 
     @property
-    def all_cases(self) -> Cohort:
+    def all_cases(self) -> SplitManifest:
         """What every fold is drawn from, with none held out."""
         cases = {case: own for case, own in self.case_stats.items() if case not in self.split.test}
         digests = {case: labelled_digest(own, self.labelling) for case, own in cases.items()}
-        return Cohort(train=digests, val={})
+        return SplitManifest(train=digests, val={})
 
 
 def cache_folder(config: Config) -> Path:
@@ -259,7 +259,7 @@ def check_dataset(
     """Split the measured cases, and gather all that is wrong without stopping at the first."""
     findings, reading = [*dataset.findings, *unreadable], mask_reading(config, dataset)
     declared = declared_classes(config.data, dataset)
-    labelling, overlaps = find_labelling(
+    labelling, overlaps = find_label_schema(
         declared, reading.ignore, case_stats.values(), config.data.missing_labels
     )
     digests = {case: stats.image_digest for case, stats in case_stats.items()}
@@ -302,13 +302,13 @@ def refuse_bad_folds(config: Config, stats: DatasetStats) -> None:
 
 
 def _split(
-    config: Config, dataset: Dataset, case_stats: Mapping[str, CaseStats], labelling: Labelling
+    config: Config, dataset: Dataset, case_stats: Mapping[str, CaseStats], labelling: LabelSchema
 ) -> Split:
     present = {case: present_classes(stats, labelling) for case, stats in case_stats.items()}
     data = config.data
     split = split_cases(_as_dealt(dataset, data), present, data.folds, data.fold, data.split_seed)
     sides = (split.train, split.val, split.test)
-    usable = {case for case, stats in case_stats.items() if not has_nothing_drawn(stats, labelling)}
+    usable = {case for case, stats in case_stats.items() if not has_no_annotation(stats, labelling)}
     return Split(*(tuple(case for case in side if case in usable) for side in sides))
 
 

@@ -17,7 +17,7 @@ from segtrain.io import Mask, Scan, lists_segments, read_mask
 from segtrain.io.mask_files import as_label
 from segtrain.io.names import volume_suffix
 from segtrain.labels import LabelMap, Painter, count_codes, look_up
-from segtrain.plan import Align, Labelling, LabelSource
+from segtrain.plan import Align, LabelSchema, LabelSource
 
 BY_NUMBER = "No ROI or segment has the name of a class, so they are matched by their numbers."
 PLACEHOLDER = re.compile(r"(segment|class|label|roi)[ _]?\d+", re.IGNORECASE)
@@ -39,7 +39,9 @@ def sources_by_class(classes: Mapping[str, Collection[LabelSource]]) -> dict[str
     return found
 
 
-def undrawn_classes(drawn: Collection[LabelSource] | None, labelling: Labelling) -> frozenset[int]:
+def unannotated_classes(
+    drawn: Collection[LabelSource] | None, labelling: LabelSchema
+) -> frozenset[int]:
     """The classes that have none of these files, ROIs or segments. None stands for a label map.
 
     A class is not drawn by the parts that it shares with inner classes, unless it has no other.
@@ -56,9 +58,11 @@ def undrawn_classes(drawn: Collection[LabelSource] | None, labelling: Labelling)
     return frozenset(number for number in range(len(sources)) if not is_drawn(number))
 
 
-def unknown_classes(drawn: Collection[LabelSource] | None, labelling: Labelling) -> frozenset[int]:
+def unknown_classes(
+    drawn: Collection[LabelSource] | None, labelling: LabelSchema
+) -> frozenset[int]:
     """The classes of which a case gives no evidence, for or against."""
-    return undrawn_classes(drawn, labelling) if labelling.missing == "unknown" else frozenset()
+    return unannotated_classes(drawn, labelling) if labelling.missing == "unknown" else frozenset()
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class MaskReading:
         return cls(wanted or None, ignore, align, is_named)
 
     @classmethod
-    def for_classes(cls, labelling: Labelling, align: Align) -> "MaskReading":
+    def for_classes(cls, labelling: LabelSchema, align: Align) -> "MaskReading":
         classes = {target.name: target.sources for target in labelling.classes}
         reading = cls.of(classes.values(), labelling.ignore, align)
         return replace(reading, by_class=sources_by_class(classes))
@@ -132,7 +136,7 @@ class Regions:
     # The wanted files, ROIs or segments that it has, empty or not. A label map lists none.
     drawn: tuple[LabelSource, ...] | None = None
 
-    def as_classes(self, labelling: Labelling) -> LabelMap:
+    def as_classes(self, labelling: LabelSchema) -> LabelMap:
         members = np.zeros((len(self.sources), len(labelling.classes)), bool)
         for code, sources in enumerate(self.sources):
             claims = [

@@ -21,7 +21,7 @@ from segtrain.data.classes import present_classes, regions_of
 from segtrain.data.discovery.cases import Dataset
 from segtrain.errors import Finding
 from segtrain.geometry import Array
-from segtrain.plan import Labelling, Modality, format_axes
+from segtrain.plan import LabelSchema, Modality, format_axes
 
 # Fat alone takes a CT below the first. An MR, or a scan that was normalised, is above the second.
 SIGNED_BELOW, UNSIGNED_ABOVE = -50, -10
@@ -183,7 +183,9 @@ class _Masks:
     centres_mm: Array  # with a last axis of LR, AP and SI
 
 
-def check_odd_masks(case_stats: Mapping[str, CaseStats], labelling: Labelling) -> Iterator[Finding]:
+def check_outlier_masks(
+    case_stats: Mapping[str, CaseStats], labelling: LabelSchema
+) -> Iterator[Finding]:
     cases, masks = list(case_stats), _measure(case_stats, labelling)
     middles_mm = np.array([stats.centre_mm for stats in case_stats.values()])
     found = defaultdict(list)
@@ -195,7 +197,7 @@ def check_odd_masks(case_stats: Mapping[str, CaseStats], labelling: Labelling) -
         yield Finding("warning", message, "See that it is drawn right.", cases[row])
 
 
-def _measure(case_stats: Mapping[str, CaseStats], labelling: Labelling) -> _Masks:
+def _measure(case_stats: Mapping[str, CaseStats], labelling: LabelSchema) -> _Masks:
     shape = (len(case_stats), len(labelling.classes))
     masks = _Masks(np.full(shape, np.nan), np.full((*shape, 3), np.nan))
     for row, stats in enumerate(case_stats.values()):

@@ -22,10 +22,10 @@ from segtrain.nnunet import resampling
 from segtrain.nnunet.resampling import Splines
 from segtrain.plan import Channel, NnunetPreprocessing, Preprocessing, Scaling
 
-HALF_MAX = float(np.finfo(np.float16).max)
+FP16_MAX = float(np.finfo(np.float16).max)
 FLOAT_MAX = float(np.finfo(np.float32).max)
 # A channel's values as they are: within fp16's range, which the cache has, or in full.
-UNSCALED = Scaling(low=-HALF_MAX, high=HALF_MAX, mean=0, deviation=1)
+UNSCALED = Scaling(low=-FP16_MAX, high=FP16_MAX, mean=0, deviation=1)
 UNCLIPPED = UNSCALED.replace(low=-FLOAT_MAX, high=FLOAT_MAX)
 BODY_ABOVE_HU, BODY_MARGIN_VOXELS = -500, 2
 # These go to the device as they are stored. The host turns any other type into fp32.
@@ -177,7 +177,7 @@ def working_slices(
         )
         needs_fp32 = any(channel.scaling == UNCLIPPED for channel in channels)
         for blend in slabs:
-            yield from blend if needs_fp32 else blend.clamp_(-HALF_MAX, HALF_MAX).half()
+            yield from blend if needs_fp32 else blend.clamp_(-FP16_MAX, FP16_MAX).half()
         return
     scalings = [c.scaling or _own_scaling(source[n], c) for n, c in enumerate(channels)]
     count, source_count = frame.shape[0], source.shape[1]
@@ -198,7 +198,7 @@ def working_slices(
             blend += stacked(neighbours[tap * length :][:length]) * weights_there[slab, tap]
         if blend.shape[2:] != frame.shape[1:]:
             blend = functional.interpolate(blend, frame.shape[1:], mode="bilinear", antialias=True)
-        return blend.clamp_(-HALF_MAX, HALF_MAX).half()
+        return blend.clamp_(-FP16_MAX, FP16_MAX).half()
 
     for slab in slabs_of(count, thickness, source_count):
         yield from resampled(slab)

@@ -113,7 +113,7 @@ class Device:
         return self.kind == "cpu"
 
     @property
-    def room_bytes(self) -> int:
+    def available_bytes(self) -> int:
         return tensor_room(self.kind, self.memory_bytes)
 
     @property

@@ -18,7 +18,7 @@ from segtrain.io.mask_files import class_name
 from segtrain.io.names import unique_names
 from segtrain.io.origins import place_and_content
 from segtrain.outputs import Tag, is_own, read_tag
-from segtrain.plan import Labelling
+from segtrain.plan import LabelSchema
 
 
 @dataclass(frozen=True, order=True)
@@ -37,7 +37,7 @@ class _Option:
 def find_predictions(
     folder: Path,
     cases: Sequence[Case],
-    labelling: Labelling,
+    labelling: LabelSchema,
     on_event: OnEvent,
     needs_mask: Callable[[Case], bool] = lambda _: True,
 ) -> dict[str, LabelFiles]:

@@ -7,7 +7,7 @@ from segtrain.errors import InputError
 from segtrain.evaluation.scoring import Evaluation
 from segtrain.metrics.summary import RESAMPLES, Summary
 from segtrain.model.model_file import ModelFile
-from segtrain.plan import Channel, Cohort, format_axes
+from segtrain.plan import Channel, SplitManifest, format_axes
 from segtrain.runs.folder import Run
 from segtrain.runs.resuming import read_config
 from segtrain.step.augmentation import changes_of
@@ -141,7 +141,7 @@ def _score_sentences(evaluation: Evaluation, summary: Summary) -> Iterator[str]:
         yield f"The 95% intervals of the means are from {RESAMPLES:,} bootstrap samples of {unit}."
 
 
-def _split_of(model: ModelFile) -> Cohort | None:
+def _split_of(model: ModelFile) -> SplitManifest | None:
     run = Run(model.path.parent)
     with suppress(InputError):
         return run.read_plan().split if model.path in (run.model, run.checkpoint) else None

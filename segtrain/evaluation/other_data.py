@@ -15,8 +15,8 @@ from segtrain.data.classes import (
     Classes,
     check_missing,
     declared_classes,
-    find_labelling,
-    has_nothing_drawn,
+    find_label_schema,
+    has_no_annotation,
     present_classes,
 )
 from segtrain.data.dataset_stats import mask_reading, read_cases
@@ -29,7 +29,7 @@ from segtrain.data.masks import (
     Regions,
     folded,
     read_regions,
-    undrawn_classes,
+    unannotated_classes,
 )
 from segtrain.errors import Finding, InputError, join_truncated
 from segtrain.evaluation.scoring import CaseReader, Evaluation, LoadedCase, in_no_class
@@ -38,14 +38,14 @@ from segtrain.inference.training_range import check_new_scan
 from segtrain.io import Scan
 from segtrain.io.names import volume_suffix
 from segtrain.model.model_file import ModelFile
-from segtrain.plan import Labelling, LabelSource, Plan
+from segtrain.plan import LabelSchema, LabelSource, Plan
 
 SPELLINGS = {"l": "left", "lt": "left", "r": "right", "rt": "right", "tumor": "tumour"}
 
 
 def match_classes(
-    labelling: Labelling, declared: Classes, cases: Sequence[Case], on_event: OnEvent
-) -> tuple[Labelling, frozenset[int]]:
+    labelling: LabelSchema, declared: Classes, cases: Sequence[Case], on_event: OnEvent
+) -> tuple[LabelSchema, frozenset[int]]:
     """The model's classes, each with what stands for it in the data; and those that it lacks.
 
     Where both sides name their classes, only the names count. Otherwise a class goes by the
@@ -103,7 +103,7 @@ def _is_name(name: str) -> bool:
 
 
 def _unmatched(
-    labelling: Labelling, declared: Classes, namesakes: Sequence[str | None], disputed: list[str]
+    labelling: LabelSchema, declared: Classes, namesakes: Sequence[str | None], disputed: list[str]
 ) -> InputError:
     pairs = (
         f"{name}: {list(declared[namesake] if namesake else labelling.values_of(number))}"
@@ -157,7 +157,7 @@ def other_data_evaluation(
     else:  # With no model, only a first pass over all the masks can say what the classes are.
         first_pass = read_cases(cases, lambda case: measure_case(case, reading)[0], [], log)
         case_stats = [stats for _, stats in first_pass]
-        labelling = find_labelling(declared, reading.ignore, case_stats, data.missing_labels)[0]
+        labelling = find_label_schema(declared, reading.ignore, case_stats, data.missing_labels)[0]
         reader = CaseReader(labelling, data.align)
     plans = [model.plan for model in models] if model_runs else []
     if plans:
@@ -179,7 +179,7 @@ def _with_models_missing_labels(
     return data.model_copy(update={"missing_labels": "unknown"})
 
 
-def _inherited_ignore(labelling: Labelling, data: DataConfig, dataset: Dataset) -> int | None:
+def _inherited_ignore(labelling: LabelSchema, data: DataConfig, dataset: Dataset) -> int | None:
     """The model's value for unlabelled voxels, unless this data has a class of that value."""
     classes = (*(data.classes or {}).values(), *(dataset.classes or {}).values())
     return None if any(labelling.ignore in sources for sources in classes) else labelling.ignore
@@ -214,11 +214,11 @@ def _checked(
             unfit += check_channels({case.id: stats}, channels)
         if regions.unwanted or regions.ignored is not None:
             has_others = True
-        if data.missing_labels is None and undrawn_classes(stats.drawn, labelling):
+        if data.missing_labels is None and unannotated_classes(stats.drawn, labelling):
             is_undecided = True
         if unfit or is_undecided or any(finding.severity == "error" for finding in findings):
             continue
-        if not has_nothing_drawn(stats, labelling):
+        if not has_no_annotation(stats, labelling):
             yield case, scan, reader.reference(regions)
     findings += check_missing(case_stats, labelling, data)
     if has_others and not any(present_classes(stats, labelling) for stats in case_stats.values()):

@@ -43,7 +43,7 @@ from segtrain.plan import (
     TRUE_READING,
     Align,
     FileReading,
-    Labelling,
+    LabelSchema,
     LabelSource,
     Modality,
     Preprocessing,
@@ -51,7 +51,7 @@ from segtrain.plan import (
 from segtrain.report.pictures import Gallery
 from segtrain.report.plots import figure_paths
 from segtrain.report.previews import write_preview
-from segtrain.report.views import cut_views
+from segtrain.report.views import slice_views
 from segtrain.runs.provenance import MadeFrom
 from segtrain.threads import map_ahead
 
@@ -103,7 +103,7 @@ class CaseReader:
         unscored: The classes that the references do not have.
     """
 
-    labelling: Labelling
+    labelling: LabelSchema
     align: Align
     file_reading: FileReading = TRUE_READING
     preprocessings: Sequence[Preprocessing] = ()
@@ -135,7 +135,7 @@ class CaseReader:
 
 
 def read_prediction(
-    files: LabelFiles, scan: Scan, labelling: Labelling, align: Align
+    files: LabelFiles, scan: Scan, labelling: LabelSchema, align: Align
 ) -> tuple[LabelMap, Regions]:
     """A prediction that any tool wrote, by value, by segment name or by file; and all it holds."""
     # Where the reference masks number the classes in another way, a prediction's own values hold.
@@ -158,7 +158,7 @@ class GivenMask:
     warnings: tuple[str, ...]
 
 
-def check_given_masks(masks: Mapping[str, GivenMask], labelling: Labelling) -> Iterator[Finding]:
+def check_given_masks(masks: Mapping[str, GivenMask], labelling: LabelSchema) -> Iterator[Finding]:
     """Masks that only ever hold other values are numbered in another way, and would score 0."""
     unwanted = sorted({source for mask in masks.values() for source in mask.unwanted}, key=str)
     if unwanted and not any(mask.has_class for mask in masks.values()):
@@ -269,7 +269,7 @@ class Evaluation:
             if self.models:
                 save_labels(stage / _mask_name(case), labels, labelling, scan.source, "nifti")
             if self.options.preview:
-                views = cut_views(scan.volume, truth, labels, self.channels)
+                views = slice_views(scan.volume, truth, labels, self.channels)
                 write_preview(stage / _preview_name(case), views, case.id, labelling.names)
             self.log(Progress("Validating", len(scored), len(self.cases)))
         announce(check_given_masks(self.given_masks, labelling), self.log)

@@ -26,7 +26,7 @@ Download = Callable[[], dict[str, Array]]
 
 
 @dataclass(frozen=True)
-class Listeners:
+class Callbacks:
     """Who hears of each slab, with its place in the scan. Voxels in no slab are background.
 
     `place.view(array)` gives the same voxels of any array on the scan's grid. After a retry in less
@@ -39,7 +39,7 @@ class Listeners:
     on_uncertainty: Callable[[ScanBox, NDArray[np.uint16], Array], None] | None = None
 
 
-NOBODY = Listeners()
+NOBODY = Callbacks()
 
 
 class NotFiniteError(Exception):
@@ -52,7 +52,7 @@ def decode(
     plan: Plan,
     device: Device,
     thickness: int,
-    listeners: Listeners,
+    listeners: Callbacks,
 ) -> LabelMap:
     """`sources` gives the number of models behind each working grid's scores, the widest first."""
     decoder = _Decoder(sources, box, plan, device, listeners)
@@ -77,7 +77,7 @@ class _Decoder:
         box: ScanBox,
         plan: Plan,
         device: Device,
-        listeners: Listeners,
+        listeners: Callbacks,
     ) -> None:
         self._sources, self._box, self._plan, self._listeners = sources, box, plan, listeners
         self._labelling, self._is_softmax = plan.labelling, plan.loss.activation == "softmax"

@@ -38,7 +38,7 @@ from segtrain.outputs import (
     write_text,
 )
 from segtrain.outputs.staging import FORMULA_STARTS
-from segtrain.plan import Labelling
+from segtrain.plan import LabelSchema
 
 VOLUMES, LABELS = "volumes.csv", "labels.txt"
 COLUMNS = ("scan", "class", "volume_ml", "mask", "checksum")
@@ -72,7 +72,7 @@ class FolderFiles:
     """
 
     folder: Path
-    labelling: Labelling
+    labelling: LabelSchema
     endings: Sequence[str]
     model: str
 

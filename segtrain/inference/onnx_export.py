@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from segtrain.custom.loading import blaming
+from segtrain.custom.loading import reporting_custom_errors
 from segtrain.errors import InputError, SegtrainError
 from segtrain.inference.ensemble import group_models
 from segtrain.model.model_file import Model, without_folders
@@ -94,10 +94,10 @@ def export_onnx(models: Sequence[Model], path: Path) -> float:
 
 
 def _blaming_own(plan: Plan) -> AbstractContextManager[None]:
-    if (factory := plan.network.own_factory) is None:
+    if (factory := plan.network.custom_factory) is None:
         return nullcontext()
     remedy = "ONNX holds a fixed graph, so the network must not branch on values or the batch size."
-    return blaming(f"{factory.name} cannot be exported", remedy)
+    return reporting_custom_errors(f"{factory.name} cannot be exported", remedy)
 
 
 def _convert(network: nn.Module, example: Tensor) -> torch.onnx.ONNXProgram:

@@ -15,7 +15,7 @@ from segtrain.data.discovery.prediction_inputs import PredictionInput, ReservedP
 from segtrain.errors import InputError
 from segtrain.events import Event, WarningEvent
 from segtrain.geometry import Array
-from segtrain.inference.decoding import Listeners
+from segtrain.inference.decoding import Callbacks
 from segtrain.inference.folder_files import UNCERTAINTY, describe
 from segtrain.inference.probabilities import LEVELS, Measure, StoredSlabs, Tallies
 from segtrain.inference.resampling import ScanBox
@@ -43,7 +43,7 @@ from segtrain.outputs import (
     write_tag,
 )
 from segtrain.outputs.user_state import record_input, recorded_input
-from segtrain.plan import Labelling
+from segtrain.plan import LabelSchema
 
 PROBABILITIES, PREVIEW, VOLUMES = ".probabilities.nii.gz", ".png", ".volumes.csv"
 EXTRAS = (PROBABILITIES, UNCERTAINTY, PREVIEW, VOLUMES)
@@ -171,7 +171,7 @@ class Outputs:
                 "Use the format nifti or nrrd."
             )
 
-    def endings(self, labelling: Labelling) -> dict[str, Kind]:
+    def endings(self, labelling: LabelSchema) -> dict[str, Kind]:
         """What follows a scan's name in each of its files, and that file's kind. Masks first."""
         suffix = SUFFIXES[self.format]
         endings: dict[str, Kind] = {suffix: "mask"}
@@ -201,7 +201,7 @@ class SoftOutputs:
         self._maps: list[StoredSlabs] = []
         self._tallies: list[Tallies] = []
 
-    def next_frame(self) -> Listeners:
+    def next_frame(self) -> Callbacks:
         self._probabilities.append(probabilities := StoredSlabs(self._file))
         self._maps.append(voxels := StoredSlabs(self._file))
         self._tallies.append(tallies := Tallies())
@@ -210,7 +210,7 @@ class SoftOutputs:
             voxels.add(place, levels)
             tallies.add(place, own_tallies)
 
-        return Listeners(
+        return Callbacks(
             probabilities.add if self._outputs.probabilities else None,
             on_uncertainty if self._outputs.uncertainty else None,
         )

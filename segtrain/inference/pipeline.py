@@ -15,7 +15,7 @@ from segtrain.data.images import read_for_models
 from segtrain.errors import SegtrainError
 from segtrain.events import Progress, WarningEvent
 from segtrain.geometry import Volume
-from segtrain.inference.decoding import Listeners
+from segtrain.inference.decoding import Callbacks
 from segtrain.inference.ensemble import WorkingGrid
 from segtrain.inference.folder_files import UNCERTAINTY
 from segtrain.inference.outputs import PREVIEW, PROBABILITIES, VOLUMES, Outputs, SoftOutputs
@@ -35,7 +35,7 @@ from segtrain.io.descriptions import Algorithm
 from segtrain.labels import LabelMap, stacked_frames
 from segtrain.outputs import write_table_to_tag
 from segtrain.report.previews import write_preview
-from segtrain.report.views import cut_views
+from segtrain.report.views import slice_views
 from segtrain.threads import submit_ahead
 
 OnFailure = Callable[[str, SegtrainError], None]  # with the scan's name
@@ -122,15 +122,15 @@ class Pipeline:
                     path = self._beside(scan, UNCERTAINTY)
                     uncertainty = soft.write_uncertainty(path, segmenter.measure)
         else:
-            frames = self._labels(loaded, Listeners)
+            frames = self._labels(loaded, Callbacks)
         if outputs.preview:
             channels = [channel.name for channel in segmenter.plan.preprocessing.channels]
-            views = cut_views(loaded.frames[0][0], None, frames[0], channels)
+            views = slice_views(loaded.frames[0][0], None, frames[0], channels)
             title = f"{scan.name}, frame 0" if outputs.frames else scan.name
             write_preview(self._beside(scan, PREVIEW), views, title, names)
         return partial(self._write, scan, frames, loaded.image.source, uncertainty)
 
-    def _labels(self, loaded: _Loaded, next_listeners: Callable[[], Listeners]) -> list[LabelMap]:
+    def _labels(self, loaded: _Loaded, next_listeners: Callable[[], Callbacks]) -> list[LabelMap]:
         segmenter, frames = self.segmenter, []
         for volume, grids in loaded.frames:
             labels = segmenter.segment(volume, next_listeners(), grids)

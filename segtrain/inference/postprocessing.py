@@ -119,7 +119,7 @@ def _is_evidence(changes_by_patient: Sequence[Sequence[float]]) -> bool:
     return bool(binomtest(gains, gains + losses, alternative="greater").pvalue <= SIGNIFICANCE)
 
 
-def classes_in_one_piece(
+def single_component_classes(
     classes: Collection[int], references: Iterable[LabelMap]
 ) -> tuple[int, ...]:
     """Those of `classes` that come in one piece, and whose perfect mask the filter would not harm.

@@ -14,7 +14,7 @@ from segtrain.device import Device, find_device
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningEvent, log_event
 from segtrain.geometry import Array, Grid, Volume
-from segtrain.inference.decoding import NOBODY, Listeners
+from segtrain.inference.decoding import NOBODY, Callbacks
 from segtrain.inference.ensemble import WorkingGrid
 from segtrain.inference.postprocessing import keep_largest
 from segtrain.inference.probabilities import LEVELS, Tallies
@@ -26,7 +26,7 @@ from segtrain.labels import look_up
 from segtrain.model.model_file import Model, ModelFile, read_model_file
 from segtrain.plan import Modality, Overlap, Postprocess
 from segtrain.runs.folder import Run, find_run, model_files
-from segtrain.runs.provenance import has_outgrown_model
+from segtrain.runs.provenance import has_newer_checkpoint
 from segtrain.units import parse_bytes
 
 Runs = str | Path | Sequence[str | Path] | None
@@ -45,7 +45,9 @@ def read_model_files(runs: Runs, on_event: OnEvent) -> list[ModelFile]:
             found = f"{file.path.parent} is not finished, so its last checkpoint is used"
             done = f"step {state.step:,}, after {state.spent / state.budget.amount:.0%}"
             on_event(WarningEvent(f"{found}: {done} of its budget of {state.budget}."))
-        elif file.path == Run(file.path.parent).model and has_outgrown_model(Run(file.path.parent)):
+        elif file.path == Run(file.path.parent).model and has_newer_checkpoint(
+            Run(file.path.parent)
+        ):
             found = f"{file.path} is from step {file.provenance.steps:,}, and its run has gone on"
             on_event(WarningEvent(f"{found}. For the new model, let `segtrain train` finish."))
     return files
@@ -184,7 +186,7 @@ class Predictor:
             place.view(uncertainty_map)[...] = levels[0] / np.float32(LEVELS)
             tallies.add(place, own_tallies)
 
-        listeners = Listeners(on_probabilities if probabilities else None, on_uncertainty)
+        listeners = Callbacks(on_probabilities if probabilities else None, on_uncertainty)
         mask, uncertainty = self._mask(volume, listeners), tallies.uncertainty()
         return DetailedPrediction(
             mask,
@@ -202,7 +204,7 @@ class Predictor:
             self._segmenter.on_event(WarningEvent(warning))
         return volume
 
-    def _mask(self, volume: Volume, listeners: Listeners) -> NDArray[Any]:
+    def _mask(self, volume: Volume, listeners: Callbacks) -> NDArray[Any]:
         segmenter = self._segmenter
         grids = segmenter.grids(volume)
         for warning in range_warnings(volume, grids, ()):

@@ -21,7 +21,7 @@ from segtrain.device import Device, is_out_of_memory, safer_precision
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, Progress, WarningEvent
 from segtrain.geometry import Volume
-from segtrain.inference.decoding import NOBODY, Listeners, NotFiniteError, decode
+from segtrain.inference.decoding import NOBODY, Callbacks, NotFiniteError, decode
 from segtrain.inference.ensemble import (
     EnsembleGroup,
     WorkingGrid,
@@ -137,7 +137,7 @@ class Segmenter:
         return grids
 
     def segment(
-        self, image: Volume, listeners: Listeners = NOBODY, grids: Sequence[WorkingGrid] = ()
+        self, image: Volume, listeners: Callbacks = NOBODY, grids: Sequence[WorkingGrid] = ()
     ) -> LabelMap:
         """The labels on the image's grid, before stray components are removed."""
         grids = grids or self.grids(image)

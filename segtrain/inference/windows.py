@@ -363,26 +363,26 @@ def placements(
     score_bytes = slab_bytes + slice_bytes
 
     places: list[Literal["device", "host", "disk"]] = ["disk"]
-    room_bytes = device.room_bytes
+    available_bytes = device.available_bytes
     if device.is_cpu:
-        if score_bytes + one_bytes <= room_bytes and score_bytes <= free_host_bytes() / 2:
-            places, room_bytes = ["host", "disk"], room_bytes - score_bytes
+        if score_bytes + one_bytes <= available_bytes and score_bytes <= free_host_bytes() / 2:
+            places, available_bytes = ["host", "disk"], available_bytes - score_bytes
     else:
         places = ["host", "disk"] if score_bytes <= free_host_bytes() / 2 else places
-        if score_bytes + one_bytes <= room_bytes / 2:
-            places, room_bytes = ["device", *places], room_bytes - score_bytes
+        if score_bytes + one_bytes <= available_bytes / 2:
+            places, available_bytes = ["device", *places], available_bytes - score_bytes
 
     thickness = 1
     if places[0] == "device":
-        spare_bytes = min((room_bytes - one_bytes) // 2, MOST_THICKNESS_BYTES)
+        spare_bytes = min((available_bytes - one_bytes) // 2, MOST_THICKNESS_BYTES)
         thickness = max(1, min(spare_bytes // slice_bytes, MOST_THICKNESS))
-        room_bytes -= (thickness - 1) * slice_bytes
+        available_bytes -= (thickness - 1) * slice_bytes
     most = (CPU_BATCH_VOXELS if device.is_cpu else GPU_BATCH_VOXELS) // voxels
     if voxels <= CPU_PAIRED_VOXELS:
         most = max(most, 2)
     widest = max(max(p.network.out_channels, 2 * p.network.width) for p in plans)
     most = min(most, MOST_ELEMENTS // (voxels * widest))
-    size = max(1, min(most, room_bytes // one_bytes, MOST_WINDOWS))
+    size = max(1, min(most, available_bytes // one_bytes, MOST_WINDOWS))
     if not device.is_cpu:
         size = _power_of_two_below(size)  # so that scans of all sizes share a few shapes
 

@@ -27,7 +27,7 @@ from segtrain.io.names import (
 from segtrain.io.nrrd_segments import write_segmentation
 from segtrain.io.scan import Scan, ScanSource, reading
 from segtrain.labels import LabelMap, class_colour
-from segtrain.plan import TRUE_READING, FileReading, Labelling
+from segtrain.plan import TRUE_READING, FileReading, LabelSchema
 
 DicomFormat = Literal["seg", "rtstruct"]
 MaskFormat = Literal["nifti", "nrrd", "seg.nrrd", DicomFormat]
@@ -184,7 +184,7 @@ def write_named_mask(
         writer.write(path, labels, descriptions, source)
 
 
-def label_descriptions(labelling: Labelling) -> str:
+def label_descriptions(labelling: LabelSchema) -> str:
     """ITK-SNAP's label description file, whose names end at a double quote or a line's end."""
     lines = [
         "# ITK-SnAP Label Description File",
@@ -211,7 +211,7 @@ def label_warnings(names: Sequence[str], format: MaskFormat) -> list[str]:
 def save_labels(
     path: Path,
     labels: LabelMap,
-    labelling: Labelling,
+    labelling: LabelSchema,
     source: ScanSource,
     format: MaskFormat,
     algorithm: Algorithm = UNNAMED,

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from segtrain.custom.loading import blaming
+from segtrain.custom.loading import reporting_custom_errors
 from segtrain.custom.network import ExternalNetwork
 from segtrain.device.randomness import seeded
 from segtrain.model.network import SegmentationNetwork
@@ -40,10 +40,12 @@ def _flops_a_voxel(spec: Network) -> float:
     from torch.utils.flop_counter import FlopCounterMode  # slow to import, and only for planning
 
     # A user's code may look at values, which the meta device lacks.
-    with torch.device("cpu" if spec.own_factory else "meta"), torch.no_grad():
-        network, patch = seeded_network(spec, 0).eval(), spec.trial_patch
+    with torch.device("cpu" if spec.custom_factory else "meta"), torch.no_grad():
+        network, patch = seeded_network(spec, 0).eval(), spec.dry_run_patch
         blame = (
-            blaming(f"{spec.name} fails", "Mend model.options.") if spec.external else nullcontext()
+            reporting_custom_errors(f"{spec.name} fails", "Mend model.options.")
+            if spec.external
+            else nullcontext()
         )
         with blame, FlopCounterMode(display=False) as counter:
             network(torch.zeros(1, spec.in_channels, *patch))

@@ -72,9 +72,9 @@ def reading_checkpoint(path: Path) -> Iterator[dict[str, Any]]:
 @torch.no_grad()
 def probe(network: torch.nn.Module, spec: Network) -> tuple[float, ...]:
     """Of a network on the CPU, for a fixed pattern. Only a user's own has any."""
-    if spec.own_factory is None:
+    if spec.custom_factory is None:
         return ()
-    shape = (1, spec.in_channels, *spec.trial_patch)
+    shape = (1, spec.in_channels, *spec.dry_run_patch)
     pattern = torch.from_numpy(np.sin(np.arange(np.prod(shape)) ** 1.5)).float().view(shape)
     with seeded(torch.device("cpu"), 0):
         logits = network.eval()(pattern).flatten().nan_to_num()
@@ -125,13 +125,13 @@ class ModelFile:
         return weights_checksum(self.weights)
 
     def refuse_untrusted(self, trust_code: bool) -> None:
-        if (factory := self.plan.network.own_factory) and not trust_code:
+        if (factory := self.plan.network.custom_factory) and not trust_code:
             raise untrusted(to_be_imported(factory, self.path), self.path)
 
     def load(self, trust_code: bool = False, on_event: OnEvent = ignore_event) -> Model:
         self.refuse_untrusted(trust_code)
         spec = self.plan.network
-        if factory := spec.own_factory:
+        if factory := spec.custom_factory:
             spec = spec.with_factory(trusted_code(factory, self.path, on_event))
         if spec.external:  # It may hold tensors that are not among its weights.
             network = seeded_network(spec, self.plan.seed)
@@ -182,8 +182,8 @@ def without_folders(plan: Plan) -> Plan:
     def named(factory: Factory) -> Factory:
         return factory.replace(reference=factory.name, options=_file_names(factory.options))
 
-    if plan.network.own_factory:
-        plan = plan.replace(network=plan.network.with_factory(named(plan.network.own_factory)))
+    if plan.network.custom_factory:
+        plan = plan.replace(network=plan.network.with_factory(named(plan.network.custom_factory)))
     if plan.loss.own:
         own = plan.loss.own.replace(factory=named(plan.loss.own.factory))
         plan = plan.replace(loss=plan.loss.replace(own=own))
@@ -204,13 +204,13 @@ def _file_names(value: JsonValue) -> JsonValue:
 
 def _located(plan: Plan, path: Path) -> Plan:
     """The plan with its network's code where the file's run knows it to be, or else beside it."""
-    factory, run = plan.network.own_factory, Run(path.parent)
+    factory, run = plan.network.custom_factory, Run(path.parent)
     if factory is None:
         return plan
     if factory.file and factory.reference == factory.name:
         factory = factory.replace(reference=f"{path.resolve().parent}{os.sep}{factory.name}")
     with suppress(InputError):
-        planned = run.read_plan().network.own_factory if path == run.model else None
+        planned = run.read_plan().network.custom_factory if path == run.model else None
         if planned and planned.name == factory.name:
             factory = planned.replace(checksum=factory.checksum)
     return plan.replace(network=plan.network.with_factory(factory))

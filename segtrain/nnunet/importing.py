@@ -25,7 +25,7 @@ from segtrain.plan import (
     Activation,
     ArrayAxis,
     Decision,
-    Labelling,
+    LabelSchema,
     Objective,
     Plan,
     Recipe,
@@ -131,7 +131,7 @@ def _origin(plans: Plans, checkpoint: Checkpoint) -> tuple[Decision, ...]:
     )
 
 
-def read_labelling(path: Path, on_event: OnEvent) -> tuple[Labelling, Activation]:
+def read_labelling(path: Path, on_event: OnEvent) -> tuple[LabelSchema, Activation]:
     declared = read(Labels, path)
     given = {name: own if isinstance(own, list) else [own] for name, own in declared.labels.items()}
     ignore = next(iter(given.pop("ignore", ())), None)
@@ -147,12 +147,12 @@ def read_labelling(path: Path, on_event: OnEvent) -> tuple[Labelling, Activation
         Target(name=names[value], sources=(value,), value=output)
         for output, value in enumerate(sorted(names), start=1)
     )
-    return Labelling(classes=tuple(targets), ignore=ignore), "softmax"
+    return LabelSchema(classes=tuple(targets), ignore=ignore), "softmax"
 
 
 def _regions(
     classes: dict[str, list[int]], written: list[int], path: Path, on_event: OnEvent
-) -> Labelling:
+) -> LabelSchema:
     """nnU-Net paints the regions in turn, each with its entry in `written`."""
     if len(written) != len(classes):
         raise InputError(
@@ -176,7 +176,7 @@ def _regions(
         )
         for (name, own), value in zip(regions.items(), written, strict=True)
     )
-    return Labelling(
+    return LabelSchema(
         classes=targets,
         arrangement="nested" if any(target.inside for target in targets) else "exclusive",
         precedence=tuple(range(len(targets))),

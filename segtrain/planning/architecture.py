@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from segtrain.config import Config
-from segtrain.custom.dry_run import NetworkTrial
+from segtrain.custom.dry_run import DryRun
 from segtrain.custom.loading import file_checksum
 from segtrain.custom.references import is_reference
 from segtrain.events import Event, OnEvent
@@ -95,7 +95,7 @@ def rounded_patch(network: Network, patch: Sequence[float], up: bool) -> tuple[i
         divisor * max(1, math.ceil(size / divisor - 1e-6) if up else round(size / divisor))
         for size, divisor in zip(patch, network.divisors, strict=True)
     ]
-    if network.external and network.own_factory:
+    if network.external and network.custom_factory:
         sizes = list(map(max, sizes, network.external.least_patch))
     elif math.prod(network.output_shape(sizes)) == math.prod(network.divisors):
         sizes[2] *= 2  # A norm needs more than one voxel at the bottom.
@@ -183,7 +183,7 @@ def external_family(
 
 @cache
 def _with_patches(spec: Network, asked: tuple[int, ...] | None) -> Network:
-    return NetworkTrial(spec).with_patches(asked)
+    return DryRun(spec).with_patches(asked)
 
 
 def with_options(spec: Network, options: Mapping[str, Any]) -> Network:
@@ -207,4 +207,4 @@ def examined(spec: Network, on_event: OnEvent) -> Network:
 @cache
 def _examined(spec: Network) -> tuple[Network, list[Event]]:
     events: list[Event] = []
-    return NetworkTrial(spec).with_behaviour(events.append), events
+    return DryRun(spec).with_behaviour(events.append), events

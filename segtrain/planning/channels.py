@@ -9,7 +9,7 @@ import numpy as np
 from segtrain.config import DataConfig, IntensityWindow
 from segtrain.data.case_stats import Intensities
 from segtrain.data.discovery.cases import Dataset
-from segtrain.data.preprocessing import HALF_MAX, UNSCALED
+from segtrain.data.preprocessing import FP16_MAX, UNSCALED
 from segtrain.errors import InputError
 from segtrain.geometry import Array
 from segtrain.plan import Channel, Modality, Scaling
@@ -50,8 +50,8 @@ def plan_channels(
         peak = max(stats.channels[number].peak for stats in fingerprint.usual)
         if window:
             channel, reason = channel.replace(scaling=_windowed(window)), BY_HAND
-        elif named == "nonorm" and peak > HALF_MAX:
-            scaling = Scaling(low=-HALF_MAX * peak, high=HALF_MAX * peak, mean=0, deviation=peak)
+        elif named == "nonorm" and peak > FP16_MAX:
+            scaling = Scaling(low=-FP16_MAX * peak, high=FP16_MAX * peak, mean=0, deviation=peak)
             channel = channel.replace(scaling=scaling)
             reason = "one scale for all scans, as its name asks; the values are too large for fp16"
         elif named in FIXED_SCALINGS:

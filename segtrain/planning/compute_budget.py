@@ -10,7 +10,7 @@ import torch
 from segtrain.device import Device, is_out_of_memory
 from segtrain.events import OnEvent, ignore_event
 from segtrain.model.building import seeded_network, training_flops
-from segtrain.plan import Labelling, Objective, Plan, Preprocessing, Recipe, Target, TrainingRange
+from segtrain.plan import LabelSchema, Objective, Plan, Preprocessing, Recipe, Target, TrainingRange
 from segtrain.planning.architecture import Family
 from segtrain.planning.memory import blank_batch
 from segtrain.runs.budget import Budget
@@ -43,7 +43,7 @@ class Job:
         return Plan(
             seed=0,
             preprocessing=Preprocessing(channels=(), slice_axis="SI", spacing_mm=(1, 1, 1)),
-            labelling=Labelling(classes=classes),
+            labelling=LabelSchema(classes=classes),
             network=family.network(self.patch, (1, 1, 1)),
             patch=self.patch,
             loss=Objective(type="dice_ce", activation="softmax", batch_dice=True, weights=(1, 1)),
@@ -178,7 +178,7 @@ ASSUMED_GPU_SPEED = Speed(flops_a_second=2e13, fixed_seconds=0.002)
 
 
 @dataclass(frozen=True)
-class Effort:
+class ComputeBudget:
     step_flops: float
     budget: Budget
     speed: Speed | None
@@ -189,7 +189,7 @@ class Effort:
             return int(self.budget.amount)
         return max(1, int(self.budget.amount / self.speed.step_seconds(step_flops)))
 
-    def slowed(self, factor: float) -> "Effort":
+    def slowed(self, factor: float) -> "ComputeBudget":
         """As many steps, for a network whose operations each take `factor` times as long."""
         assert self.speed is not None
         return replace(
@@ -200,12 +200,14 @@ class Effort:
         )
 
 
-def plan_effort(
+def plan_compute_budget(
     budget: Budget, device: Device, precision: str, slices: int | None, ranks: int
-) -> Effort:
+) -> ComputeBudget:
     if budget.seconds is None:
         flops, kind = (CPU_STEP_FLOPS, "CPU") if device.is_cpu else (GPU_STEP_FLOPS, "GPU")
-        return Effort(flops, budget, None, f"a {kind}'s usual step of {flops / 1e9:,.0f} GFLOP")
+        return ComputeBudget(
+            flops, budget, None, f"a {kind}'s usual step of {flops / 1e9:,.0f} GFLOP"
+        )
     speed, how = ASSUMED_GPU_SPEED, "assumed, as this GPU is not here"
     if device.present:
         speed, how = measure_speed(device, precision, slices, budget.seconds, ranks), "measured"
@@ -216,4 +218,4 @@ def plan_effort(
     # Below this, a smaller step would hardly be a quicker one.
     worth_launching = speed.flops_a_second * speed.fixed_seconds
     flops = min(max(total / steps, worth_launching, SMALLEST_STEP_FLOPS), LARGEST_STEP_FLOPS)
-    return Effort(flops, budget, speed, reason)
+    return ComputeBudget(flops, budget, speed, reason)

@@ -76,7 +76,7 @@ def with_data_channels(
 def _can_change_inputs(spec: Network) -> bool:
     """Whether inputs meet nothing but weights. Custom code and an identity shortcut may not."""
     is_added = spec.residual and spec.in_channels * (spec.slices or 1) == spec.width
-    return spec.own_factory is None and (spec.nnunet_blocks or not is_added)
+    return spec.custom_factory is None and (spec.nnunet_blocks or not is_added)
 
 
 def kept_preprocessing(

@@ -14,7 +14,7 @@ from segtrain.data.case_stats import CaseStats, RegionStats
 from segtrain.data.classes import regions_of
 from segtrain.data.outliers import Stated, usual_cases
 from segtrain.geometry import AXES, Array, Axis, rounded_mm
-from segtrain.plan import Labelling, Preprocessing, TrainingRange
+from segtrain.plan import LabelSchema, Preprocessing, TrainingRange
 
 # Two classes differ only by side if they are about as large, and lie apart along one axis, the
 # same way round, in most scans.
@@ -27,7 +27,7 @@ AIR_SHARE = 0.2
 @dataclass(frozen=True)
 class Fingerprint:
     case_stats: Sequence[CaseStats]
-    labelling: Labelling
+    labelling: LabelSchema
     stated: Stated = ()
     kept: Preprocessing | None = None  # a source model's, in fine-tuning
     normalisations: Sequence[str | None] = ()  # that channels' names ask for, in place of a CT's

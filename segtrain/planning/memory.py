@@ -167,14 +167,14 @@ def estimate_footprint(
                 network.imitate_accelerator()
             return _count(plan, network, stand_in, execution, path, tally)
     except Exception:
-        if not plan.has_own_code:
+        if not plan.has_custom_code:
             raise
     return _scaled_up(plan, execution, path)
 
 
 def _scaled_up(plan: Plan, execution: Execution, path: StepPath) -> Footprint:
     """For code that looks at values: from a real step on a small patch, in fp32."""
-    small = plan.replace(patch=plan.network.trial_patch)
+    small = plan.replace(patch=plan.network.dry_run_patch)
     execution = execution.replace(precision="fp32", offload_activations=False)
     with Tally() as tally:
         network, cpu = seeded_network(plan.network, 0), Device(torch.device("cpu"), 0)
@@ -251,7 +251,7 @@ def memory_setting(config: EngineConfig, device: Device, ranks: int) -> str:
 def first_fitting(plan: Plan, executions: list[Execution], device: Device) -> MemoryFit:
     for number, execution in enumerate(executions):
         footprint = estimate_footprint(plan, execution, device)
-        if footprint.peak <= device.room_bytes:
+        if footprint.peak <= device.available_bytes:
             return MemoryFit(execution, executions[number + 1 :], footprint)
     raise InputError(does_not_fit(plan, executions[-1], device))
 
@@ -273,13 +273,13 @@ def does_not_fit(plan: Plan, execution: Execution, device: Device) -> str:
 def fitting_patch(plan: Plan, execution: Execution, device: Device) -> tuple[int, ...] | None:
     """A smaller patch, as like the plan's as can be, that is estimated to fit."""
     divisors = np.array(plan.network.divisors)
-    smallest, patch = np.array(plan.network.trial_patch), np.array(plan.patch)
+    smallest, patch = np.array(plan.network.dry_run_patch), np.array(plan.patch)
     while (patch > smallest).any():
         target_voxels = 0.8 * patch.prod()
         while patch.prod() > target_voxels and (patch > smallest).any():
             axis = int(np.argmax(np.where(patch > smallest, patch / plan.patch, 0)))
             patch[axis] -= divisors[axis]
         smaller = plan.replace(patch=tuple(patch.tolist()))
-        if estimate_footprint(smaller, execution, device).peak <= device.room_bytes:
+        if estimate_footprint(smaller, execution, device).peak <= device.available_bytes:
             return smaller.patch
     return None

@@ -15,10 +15,15 @@ from segtrain.data.outliers import stated_modalities
 from segtrain.device import Device
 from segtrain.events import Event, Note, OnEvent, WarningEvent, ignore_event
 from segtrain.model.model_file import ModelFile
-from segtrain.plan import Labelling, Plan, Preprocessing, format_axes
+from segtrain.plan import LabelSchema, Plan, Preprocessing, format_axes
 from segtrain.planning.architecture import examined, in_array_order, rounded_patch, with_options
 from segtrain.planning.channels import plan_channels
-from segtrain.planning.compute_budget import SMALLEST_STEP_FLOPS, Effort, plan_effort, slowdown
+from segtrain.planning.compute_budget import (
+    SMALLEST_STEP_FLOPS,
+    ComputeBudget,
+    plan_compute_budget,
+    slowdown,
+)
 from segtrain.planning.fine_tuning import as_trainable, kept_preprocessing, with_data_channels
 from segtrain.planning.fingerprint import Fingerprint
 from segtrain.planning.memory import estimate_footprint, fit_to_memory
@@ -67,11 +72,11 @@ def make_plan(
         source = as_trainable(source, dataset_stats, on_event)
         fingerprint = replace(fingerprint, kept=source.preprocessing)
 
-    def start(is_thin: bool, reason: str) -> tuple[_Planner, Effort]:
+    def start(is_thin: bool, reason: str) -> tuple[_Planner, ComputeBudget]:
         typed = with_type(config, is_thin)
         slices = source.network.slices if source else typed.model.slices if is_thin else None
         device.tune(device.precision(precision), slices is None, on_event)
-        effort = plan_effort(Budget.of(config.train), device, precision, slices, ranks)
+        effort = plan_compute_budget(Budget.of(config.train), device, precision, slices, ranks)
         return _Planner(typed, dataset_stats, fingerprint, source, ranks, reason), effort
 
     if source:
@@ -109,7 +114,7 @@ def try_network(config: Config, dataset_stats: DatasetStats) -> None:
     examined(size.network, ignore_event)
 
 
-def _outputs(labelling: Labelling, activation: str) -> int:
+def _outputs(labelling: LabelSchema, activation: str) -> int:
     return len(labelling.classes) + (1 if activation == "softmax" else 0)  # the background
 
 
@@ -122,7 +127,7 @@ class _Planner:
     ranks: int
     type_reason: str  # empty if the scans' spacing leads to 3D
 
-    def plan_within_memory(self, effort: Effort, device: Device) -> tuple[Plan, list[Event]]:
+    def plan_within_memory(self, effort: ComputeBudget, device: Device) -> tuple[Plan, list[Event]]:
         config, precision = self.config, device.precision(self.config.engine.precision)
         can_shrink = self.source is None and config.train.patch == config.model.features == "auto"
         while True:
@@ -131,14 +136,16 @@ class _Planner:
             if not can_shrink or effort.step_flops <= SMALLEST_STEP_FLOPS:
                 return plan, events
             whole_batch = allowed_executions(plan, config.engine, precision, False, self.ranks)[0]
-            excess = estimate_footprint(plan, whole_batch, device).peak / max(1, device.room_bytes)
+            excess = estimate_footprint(plan, whole_batch, device).peak / max(
+                1, device.available_bytes
+            )
             if excess <= 1:
                 return plan, events
             flops = min(size.step_flops, effort.step_flops) / max(excess, 1.2)
             reason = f"{format_bytes(device.memory_bytes)} of memory"
             effort = replace(effort, step_flops=max(SMALLEST_STEP_FLOPS, flops), reason=reason)
 
-    def plan(self, effort: Effort, on_event: OnEvent) -> tuple[Plan, Size]:
+    def plan(self, effort: ComputeBudget, on_event: OnEvent) -> tuple[Plan, Size]:
         config, labelling, reasons = self.config, self.dataset_stats.labelling, Reasons()
         classes = [f"{target.name}={target.value}" for target in labelling.classes]
         reason = (
@@ -231,7 +238,7 @@ class _Planner:
         self,
         size: Size,
         preprocessing: Preprocessing,
-        effort: Effort,
+        effort: ComputeBudget,
         reasons: Reasons,
         on_event: OnEvent,
     ) -> None:

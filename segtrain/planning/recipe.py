@@ -10,7 +10,7 @@ import numpy as np
 
 from segtrain.config import Config, LossConfig
 from segtrain.config.augment import AugmentConfig
-from segtrain.custom.loss import own_objective
+from segtrain.custom.loss import custom_objective
 from segtrain.custom.references import is_reference
 from segtrain.data.cache import cached_bytes
 from segtrain.data.dataset_stats import DatasetStats, Pool
@@ -22,7 +22,7 @@ from segtrain.plan import (
     Activation,
     Augmentation,
     Change,
-    Labelling,
+    LabelSchema,
     LossType,
     Objective,
     Plan,
@@ -45,7 +45,7 @@ OPTIMIZERS = {
 }
 # A model starts to learn its scans by heart after this many looks at each, times the square root
 # of their number. Before that, strong augmentation only slows it down.
-BY_HEART_PASSES = 7
+OVERFITTING_PASSES = 7
 # nnU-Net's whole schedule shows each scan of a small data set about this often.
 AMPLE_PASSES = 10_000
 PARTIAL_COVERAGE = 0.25  # A sample that shows less of a scan often lacks a class.
@@ -62,7 +62,7 @@ MOST_CACHE_BYTES = 20 * 2**30
 
 
 def plan_activation(
-    config: Config, labelling: Labelling, reasons: Reasons, source: Plan | None = None
+    config: Config, labelling: LabelSchema, reasons: Reasons, source: Plan | None = None
 ) -> Activation:
     if labelling.arrangement == "exclusive":
         usual: tuple[Activation, str] = ("softmax", "each voxel gets one class")
@@ -84,7 +84,7 @@ def plan_activation(
 
 def plan_loss(
     config: Config,
-    labelling: Labelling,
+    labelling: LabelSchema,
     activation: Activation,
     size: Size,
     reasons: Reasons,
@@ -92,7 +92,7 @@ def plan_loss(
 ) -> Objective:
     if is_reference(config.loss.type):
         is_planar = size.network.slices is not None
-        spec = own_objective(config.loss, activation, labelling, is_planar, on_event)
+        spec = custom_objective(config.loss, activation, labelling, is_planar, on_event)
         assert spec.own is not None
         how = "is exact" if spec.own.splits else "would change its gradient"
         reasons.record("loss.type", spec.own.factory.name, f"{BY_HAND}; splitting a batch {how}")
@@ -120,7 +120,7 @@ def plan_loss(
 
 
 def plan_class_weights(
-    config: LossConfig, labelling: Labelling, reasons: Reasons
+    config: LossConfig, labelling: LabelSchema, reasons: Reasons
 ) -> tuple[float, ...] | None:
     if not config.class_weights:
         return None
@@ -174,12 +174,12 @@ def plan_recipe(
                 "well. The rest is better spent on --cv, whose folds predict together."
             )
         )
-    is_by_heart = passes >= BY_HEART_PASSES * math.sqrt(scans)
+    will_overfit = passes >= OVERFITTING_PASSES * math.sqrt(scans)
     asked = train.augment
     asked = asked if isinstance(asked, AugmentConfig) else AugmentConfig(preset=asked)
-    strength: Augmentation = "strong" if is_by_heart else "light"
+    strength: Augmentation = "strong" if will_overfit else "light"
     augment: Augmentation = reasons.choose("train.augment", asked.preset, strength, seen)
-    is_strong = augment == "strong" or (augment == "robust" and is_by_heart)
+    is_strong = augment == "strong" or (augment == "robust" and will_overfit)
     usual: tuple[Axis, ...] = AXES if is_strong else ()
     return Recipe.model_validate(
         {
@@ -196,7 +196,7 @@ def plan_recipe(
             "validation_batches": min(50, max(1, round(VALIDATION_SHARE * steps * 3 / 10))),
             "anywhere_one_in": one_in,
             "self_training": plan_self_training(
-                dataset_stats.pool, preprocessing, size, steps, is_by_heart, reasons
+                dataset_stats.pool, preprocessing, size, steps, will_overfit, reasons
             ),
         }
     )
@@ -268,7 +268,7 @@ def _mirror(
 
 
 def plan_self_training(
-    pool: Pool, spec: Preprocessing, size: Size, steps: int, is_by_heart: bool, reasons: Reasons
+    pool: Pool, spec: Preprocessing, size: Size, steps: int, will_overfit: bool, reasons: Reasons
 ) -> SelfTraining | None:
     if not pool.scans:
         return None
@@ -298,5 +298,5 @@ def plan_self_training(
         scans=scans,
         scans_a_round=a_round,
         pool_share=POOL_SHARE,
-        pasted_share=1.0 if is_by_heart else 0.0,
+        pasted_share=1.0 if will_overfit else 0.0,
     )

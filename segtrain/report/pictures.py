@@ -109,15 +109,15 @@ class Gallery:
         """With `shares`, that many galleries will be shown in one report."""
         self.pictures: dict[str, dict[int, str]] = {}  # by case and class
         self._channels = channels
-        self._case_count, self._room_bytes = case_count, GALLERY_BYTES // shares
+        self._case_count, self._available_bytes = case_count, GALLERY_BYTES // shares
 
     def add(self, score: CaseScore, image: Volume, truth: LabelMap, predicted: LabelMap) -> None:
         """Draw the case's worst classes. What it leaves of its share goes to the later cases."""
-        share_bytes = self._room_bytes // (self._case_count - len(self.pictures))
+        share_bytes = self._available_bytes // (self._case_count - len(self.pictures))
         zoom = Zoom(image, truth, predicted, self._channels)
         drawn = _draw_classes(zoom, score.worst_first, share_bytes)
         self.pictures[score.case] = drawn
-        self._room_bytes -= sum(map(len, drawn.values()))
+        self._available_bytes -= sum(map(len, drawn.values()))
 
 
 def draw_class(
@@ -125,22 +125,22 @@ def draw_class(
     truth: LabelMap,
     predicted: LabelMap,
     class_index: int,
-    room_bytes: int = AMPLE_BYTES,
+    available_bytes: int = AMPLE_BYTES,
     channels: Sequence[str] = (),
 ) -> str:
     """Close-ups of the class's chief pieces, as HTML. Empty if neither mask has it."""
     zoom = Zoom(image, truth, predicted, channels)
-    return _draw_classes(zoom, [class_index], room_bytes).get(class_index, "")
+    return _draw_classes(zoom, [class_index], available_bytes).get(class_index, "")
 
 
-def _draw_classes(zoom: Zoom, classes: Sequence[int], room_bytes: int) -> dict[int, str]:
+def _draw_classes(zoom: Zoom, classes: Sequence[int], available_bytes: int) -> dict[int, str]:
     """As many close-ups as there is room for, and always the first."""
-    share_bytes = min(max(room_bytes // max(len(classes), 1), LEGIBLE_BYTES), room_bytes)
+    share_bytes = min(max(available_bytes // max(len(classes), 1), LEGIBLE_BYTES), available_bytes)
     pictures: dict[int, str] = {}
     for index, close_up in _by_turns(zoom, classes):
         html = _draw_within(close_up, share_bytes)
-        room_bytes -= len(html)
-        if pictures and room_bytes < 0:
+        available_bytes -= len(html)
+        if pictures and available_bytes < 0:
             break
         pictures[index] = pictures.get(index, "") + html
     return pictures
@@ -157,13 +157,13 @@ def _by_turns(zoom: Zoom, classes: Sequence[int]) -> Iterator[tuple[int, CloseUp
         yield from filter(None, turn)
 
 
-def _draw_within(close_up: CloseUp, room_bytes: int) -> str:
+def _draw_within(close_up: CloseUp, available_bytes: int) -> str:
     count = len(close_up.channels)
-    if room_bytes < count * len(close_up.slices) * LEGIBLE_SLICE_BYTES:
+    if available_bytes < count * len(close_up.slices) * LEGIBLE_SLICE_BYTES:
         close_up = close_up.with_fewer_slices()
     pixels = _full_pixels(close_up)
-    while len(html := _draw(close_up, pixels)) > room_bytes and pixels > LEAST_PIXELS:
-        shrink = 0.85 * math.sqrt(max(room_bytes, 0) / len(html))
+    while len(html := _draw(close_up, pixels)) > available_bytes and pixels > LEAST_PIXELS:
+        shrink = 0.85 * math.sqrt(max(available_bytes, 0) / len(html))
         pixels = max(LEAST_PIXELS, int(shrink * pixels))
     return html
 

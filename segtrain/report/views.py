@@ -164,7 +164,7 @@ def channel_titles(count: int, names: Sequence[str]) -> Sequence[str]:
     return names if len(names) == count else [f"channel {number}" for number in range(count)]
 
 
-def cut_views(
+def slice_views(
     image: Volume, truth: LabelMap | None, predicted: LabelMap | None, channels: Sequence[str] = ()
 ) -> Views:
     """Cut every channel and the masks through the labelled anatomy and its errors."""

@@ -111,7 +111,7 @@ def current_metrics(run: Run) -> dict[str, Any] | None:
     return None
 
 
-def has_outgrown_model(run: Run) -> bool:
+def has_newer_checkpoint(run: Run) -> bool:
     """Whether the run was trained on, with a larger budget, after its model file was written."""
     with suppress(InputError):
         header = ModelHeader.read(run.model)

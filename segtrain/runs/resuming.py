@@ -8,7 +8,7 @@ from segtrain.config import Config, apply_overrides, dump_config, load_config, w
 from segtrain.custom.references import FACTORY_KEYS
 from segtrain.errors import InputError, join_truncated
 from segtrain.outputs import write_text
-from segtrain.plan import Cohort, Factory
+from segtrain.plan import Factory, SplitManifest
 from segtrain.runs.folder import Run
 from segtrain.runs.migration import migrate_config
 
@@ -78,7 +78,7 @@ def refuse_other_config(run: Run, config: Config) -> None:
         )
 
 
-def refuse_other_data(run: Run, config: Config, now: Cohort) -> None:
+def refuse_other_data(run: Run, config: Config, now: SplitManifest) -> None:
     before = run.read_plan().split
     if before is None or before == now:
         return

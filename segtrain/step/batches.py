@@ -214,7 +214,7 @@ class Batches:
     """Reads crops ahead in threads, until `move_to_device` makes that needless. Close it."""
 
     def __init__(self, sampler: Sampler, device: Device) -> None:
-        self._device, self._room_bytes = device, 0
+        self._device, self._available_bytes = device, 0
         self._augment = Augmenter(sampler.plan, device)
         self._resident: ResidentCache | None = None
         self._ahead: Generator[tuple[Samples, Crops], None, None] | None = None
@@ -229,7 +229,7 @@ class Batches:
         self._labels = self._device.upload(torch.from_numpy(self._codes.labels))
         if was_resident:
             self._device.release_memory()
-            self.move_to_device(self._room_bytes, ignore_event)
+            self.move_to_device(self._available_bytes, ignore_event)
 
     def at(self, step: int, micro_batch: int) -> Batch:
         """The step's batch. It is augmented `micro_batch` samples at a time, to bound memory."""
@@ -254,13 +254,13 @@ class Batches:
         cases = tuple(self.sampler.cases[n].id for n in samples.cases)
         return Batch(_plainly_strided(images), _plainly_strided(labels), cases, known)
 
-    def move_to_device(self, room_bytes: int, on_event: OnEvent) -> None:
+    def move_to_device(self, available_bytes: int, on_event: OnEvent) -> None:
         """Keep the cache on the device, if it fits in that room and gives the host's crops."""
-        self._room_bytes = room_bytes
+        self._available_bytes = available_bytes
         size_bytes = resident_bytes(self.sampler, self._codes)
         cache = f"The cache of {format_bytes(size_bytes)}"
         stays = f"{cache} does not fit beside the step, so patches come from the host."
-        if size_bytes > room_bytes:
+        if size_bytes > available_bytes:
             on_event(Note(stays))
             return
         samples, expected = repairing(lambda: self._read(0))

@@ -70,7 +70,7 @@ class Ranks:
         """Do `work` on every rank. If it meets a `RetryableError` on any, all raise that."""
         return work()
 
-    def from_leader(self, work: Callable[[], T]) -> T:
+    def from_rank_zero(self, work: Callable[[], T]) -> T:
         """Do `work` on the leader alone. All get its result, or its error."""
         return work()
 
@@ -104,7 +104,7 @@ class _Group(Ranks):
             raise RetryableError(*failures[0])
         return result
 
-    def from_leader(self, work: Callable[[], T]) -> T:
+    def from_rank_zero(self, work: Callable[[], T]) -> T:
         outcome: Any = None
         if self.leads:
             try:
@@ -143,7 +143,7 @@ def join_ranks(device: Device) -> Iterator[Ranks]:
         distributed.destroy_process_group()
 
 
-def is_leader() -> bool:
+def is_rank_zero() -> bool:
     """Whether this process will lead, which is known before the ranks have met."""
     return _launched_rank() in (None, 0)
 

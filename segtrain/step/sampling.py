@@ -58,13 +58,13 @@ class Sampler:
         """
         plan, size, mixing = self.plan, self.plan.recipe.batch_size, self.plan.recipe.self_training
         random = np.random.default_rng([plan.seed, step])
-        is_aimed = (step * size + np.arange(size)) % plan.recipe.anywhere_one_in > 0
+        is_foreground = (step * size + np.arange(size)) % plan.recipe.anywhere_one_in > 0
         true_count = len(self.cases) - self.pseudo_labelled
-        cases, starts = self._places(random, is_aimed, range(true_count))
+        cases, starts = self._places(random, is_foreground, range(true_count))
         is_pasted = np.zeros(size, bool)
         if mixing and self.pseudo_labelled:
             others, other_starts = self._places(
-                random, is_aimed, range(true_count, len(self.cases))
+                random, is_foreground, range(true_count, len(self.cases))
             )
             swapped = random.random(size) < mixing.pool_share
             cases[swapped], others[swapped] = others[swapped], cases[swapped]
@@ -91,12 +91,12 @@ class Sampler:
         return replace(samples(cases, starts, own), paste=paste)
 
     def _places(
-        self, random: np.random.Generator, is_aimed: Array, among: range
+        self, random: np.random.Generator, is_foreground: Array, among: range
     ) -> tuple[Array, Array]:
         """A case for each sample, and its patch's first voxel."""
-        cases = among.start + random.integers(len(among), size=len(is_aimed))
+        cases = among.start + random.integers(len(among), size=len(is_foreground))
         by_class = self._cases_by_class[among.start > 0]
-        aimed = np.flatnonzero(is_aimed if by_class else [])
+        aimed = np.flatnonzero(is_foreground if by_class else [])
         voxels = np.zeros((len(aimed), 3), int)
         # The class comes first, so rare ones are seen too.
         for row, (for_class, for_case, for_voxel) in enumerate(

@@ -95,7 +95,7 @@ class Tuner:
         if not wanted:
             return None
         file = folder / f"{self._key(wanted)}.json"
-        if recalled := engine.ranks.from_leader(lambda: _recall(file)):
+        if recalled := engine.ranks.from_rank_zero(lambda: _recall(file)):
             return self._choose(recalled.trials)
         choice = self.tune(wanted)
         # A failure is not remembered, so that every run reports it until it is mended.
@@ -122,7 +122,7 @@ class Tuner:
         # A user's loss may read values or count its calls, and a graph would replay the first.
         never_waits &= engine.plan.loss.own is None
         keeps_layout = (norm == "instance" and has_triton) or (
-            norm == "batch" and not device.is_cpu and not network.own_factory
+            norm == "batch" and not device.is_cpu and not network.custom_factory
         )
         is_possible = {
             "fused": is_repaid["fused"] and keeps_layout,

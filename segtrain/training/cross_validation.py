@@ -62,7 +62,7 @@ def cross_validate(
             plan, measured[config.data.fold] = _new_plan(trainer, run, config, dataset)
             return plan, measured[config.data.fold].fold_count
 
-    plan, count = ranks.from_leader(shared_plan)
+    plan, count = ranks.from_rank_zero(shared_plan)
     restore = run.keeper(log) if ranks.leads else None
     for number in [config.data.fold] if config.is_one_fold else range(count):
         log(Note(f"Fold {number}, of 0 to {count - 1}."))
@@ -73,7 +73,7 @@ def cross_validate(
         )
         if restore:
             restore()
-    return ranks.from_leader(lambda: _pool(trainer, run, config, count)) or result
+    return ranks.from_rank_zero(lambda: _pool(trainer, run, config, count)) or result
 
 
 def _earlier_plan(

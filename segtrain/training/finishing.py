@@ -18,7 +18,7 @@ from segtrain.evaluation.held_out import held_out_evaluation
 from segtrain.evaluation.results import REPORT, Destination, Result, publish, with_patients
 from segtrain.evaluation.scoring import Evaluation, MakeSegmenter, ScoredCase
 from segtrain.events import Note, Progress, WarningEvent, WarningLog
-from segtrain.inference.postprocessing import classes_in_one_piece, classes_that_gain
+from segtrain.inference.postprocessing import classes_that_gain, single_component_classes
 from segtrain.labels import LabelMap
 from segtrain.model.model_file import ModelFile, read_model_file, write_model
 from segtrain.outputs import is_own, staged, staging_folder, write_text
@@ -200,7 +200,7 @@ def _choose_filter(
     if not gaining or all(model.plan.largest_component_only == gaining for model in models):
         return gaining
     try:
-        whole = classes_in_one_piece(gaining, _references(run, evaluation))
+        whole = single_component_classes(gaining, _references(run, evaluation))
     except InputError as error:
         log(WarningEvent(f"Every component is kept, as a case cannot be read: {error}"))
         return ()

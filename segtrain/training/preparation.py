@@ -51,7 +51,7 @@ class Start:
                     "Restore this run's own, or start again with --restart."
                 ) from error
             return network
-        if not self.plan.network.own_factory:  # A user's own may come trained.
+        if not self.plan.network.custom_factory:  # A user's own may come trained.
             network.start_as_background(self.dataset_stats.class_shares)
         if self.source:
             reuse_weights(network, self.plan, self.source, on_event)
@@ -141,13 +141,13 @@ def prepare(
     if restart:
         run.set_aside(on_event)
     write_config(run, config)
-    factory = plan.network.own_factory
+    factory = plan.network.custom_factory
     if not saved:
         run.write_plan(plan)
     if not state.is_finished:
         if factory:
             keep_code(factory, run.folder)
-        if plan.has_own_code:  # Its file may have moved or changed.
+        if plan.has_custom_code:  # Its file may have moved or changed.
             run.write_plan(plan)
         run.scores.unlink(missing_ok=True)  # Pooling must wait for this budget's.
     return start

@@ -57,22 +57,22 @@ class Trainer:
         """Do whatever the run still lacks: its plan, its steps, its model and its validation."""
         ranks, where = self.ranks, (self.device, self.ranks.count, self.log)
         with ExitStack() as stack:
-            ranks.from_leader(lambda: stack.enter_context(run.locked(self.log)))
-            start = ranks.from_leader(
+            ranks.from_rank_zero(lambda: stack.enter_context(run.locked(self.log)))
+            start = ranks.from_rank_zero(
                 lambda: prepare(run, config, dataset, *where, restart, self.shared_plan, stats)
             )
             start = replace(start, config=config)  # Another machine has paths of its own.
             network = start.network(self.log)
             if not start.state.is_finished:
                 self._take_steps(start, network)
-            return ranks.from_leader(lambda: self._finish(start, network.cpu()))
+            return ranks.from_rank_zero(lambda: self._finish(start, network.cpu()))
 
     def _take_steps(self, start: Start, network: SegmentationNetwork) -> None:
         device, settings = self.device, start.config.engine
         restore = start.run.keeper(self.log) if self.ranks.leads else lambda: None
         cached = start.fill_cache(self.log)  # Another machine fills its own.
         training, held_out = self._samplers(start, cached)
-        self.ranks.from_leader(lambda: self._check_validation(start, network, held_out))
+        self.ranks.from_rank_zero(lambda: self._check_validation(start, network, held_out))
         device.tune(start.fit.execution.precision, not start.plan.network.slices, self.log)
         engine = Engine(start.plan, network, device, start.fit.execution, self.ranks)
         if start.saved:
@@ -88,7 +88,7 @@ class Trainer:
         self_training = SelfTraining(engine, training, pool, folder, teacher, self.log)
 
         def save(state: State) -> None:
-            self.ranks.from_leader(
+            self.ranks.from_rank_zero(
                 lambda: self._save(start, state, engine, history, teacher, restore)
             )
 
@@ -98,7 +98,7 @@ class Trainer:
             if teacher.scans:
                 batches.use(self_training.resumed_sampler())
             if not device.is_cpu:
-                batches.move_to_device(device.room_bytes - peak_bytes, self.log)
+                batches.move_to_device(device.available_bytes - peak_bytes, self.log)
             saving = (save, settings.save_every)
             Loop(recovery, self_training, held_out, history, *saving, self.log).run(start.state)
         self_training.remove_files()

@@ -23,7 +23,7 @@ from segtrain.data.preprocessing import UNSCALED
 from segtrain.events import Note, OnEvent, Progress, ignore_event
 from segtrain.geometry import Array, Grid, Volume
 from segtrain.hashing import checksum
-from segtrain.inference.decoding import Listeners
+from segtrain.inference.decoding import Callbacks
 from segtrain.inference.postprocessing import keep_largest
 from segtrain.inference.probabilities import LEVELS
 from segtrain.inference.resampling import ScanBox
@@ -100,7 +100,7 @@ class SelfTraining:
             return
         batches.stop_reading()  # The last round's files are about to go.
         # Batch norm's statistics differ between ranks.
-        teacher.weights = self.engine.ranks.from_leader(lambda: dict(teacher.mean))
+        teacher.weights = self.engine.ranks.from_rank_zero(lambda: dict(teacher.mean))
         seconds = (state.budget.seconds or math.inf) * LABELLING_SHARE / len(ROUNDS)
         cases = self._label(self._next_scans(), time.perf_counter() + seconds)
         usable = [case for case in cases if self._is_usable(case)]
@@ -183,7 +183,7 @@ class SelfTraining:
         def predict() -> LabelMap:
             with scan.opened() as (image, _):
                 volume = Volume(image, _working_grid(image.shape[1:]))
-                return segmenter.segment(volume, Listeners(on_probabilities))
+                return segmenter.segment(volume, Callbacks(on_probabilities))
 
         predicted = repairing(predict)
         labels = keep_largest(predicted, self._single_structures)

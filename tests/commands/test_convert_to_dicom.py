@@ -12,7 +12,7 @@ from segtrain.commands.convert import convert
 from segtrain.commands.main import run
 from segtrain.errors import InputError
 from segtrain.outputs import Tag, write_tag
-from segtrain.plan import Labelling, Plan, Target
+from segtrain.plan import LabelSchema, Plan, Target
 from segtrain.runs.folder import Run
 from tests.commands.sites import Heard
 from tests.io import builders
@@ -54,7 +54,7 @@ def a_run(arrangement="exclusive", modality="ct", **values):
     channels = (plan.preprocessing.channels[0].replace(modality=modality),)
     Run(Path("runs/a")).write_plan(
         plan.replace(
-            labelling=Labelling(classes=classes, arrangement=arrangement),
+            labelling=LabelSchema(classes=classes, arrangement=arrangement),
             preprocessing=plan.preprocessing.replace(channels=channels),
         )
     )

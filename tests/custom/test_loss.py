@@ -9,7 +9,7 @@ from segtrain import validate
 from segtrain.commands.check import check
 from segtrain.commands.plan import plan as plan_command
 from segtrain.config import load_config
-from segtrain.custom.loss import OwnLoss, own_objective
+from segtrain.custom.loss import CustomLoss, custom_objective
 from segtrain.errors import InputError
 from segtrain.model.losses import IGNORED
 from segtrain.runs.folder import Run
@@ -35,7 +35,7 @@ def planned(*overrides, **options):
     """A tiny plan with the loss, its config, and what was said of it."""
     plan, config, heard = tiny_plan(**options), load_config({"data": "."}, overrides), Heard()
     is_planar = plan.network.slices is not None
-    spec = own_objective(config.loss, plan.loss.activation, plan.labelling, is_planar, heard)
+    spec = custom_objective(config.loss, plan.loss.activation, plan.labelling, is_planar, heard)
     return plan.replace(loss=spec), config, heard.warnings()
 
 
@@ -76,11 +76,11 @@ def test_what_is_ignored_or_unknown_teaches_as_in_segtrains_dice_and_that_is_sai
     assert (batch.labels == IGNORED).any()
     logits = torch.randn(1, plan.network.out_channels, *plan.patch, requires_grad=True)
     gradients = []
-    for loss in (OwnLoss(plan.loss, 2), engine_for(tiny_plan(loss="dice", **options)).loss):
+    for loss in (CustomLoss(plan.loss, 2), engine_for(tiny_plan(loss="dice", **options)).loss):
         gradients += torch.autograd.grad(loss(loss.sums(logits, batch.labels, batch.known)), logits)
     assert relative_error(2 * gradients[0], gradients[1]) < 1e-4  # MONAI's mean is of both classes.
 
-    own_objective(
+    custom_objective(
         config.loss, activation, plan.labelling.replace(ignore=9), False, heard := Heard()
     )
     assert len(heard.warnings("ignore label") + heard.warnings("unknown classes")) == 2

@@ -7,7 +7,7 @@ import torch
 from monai.networks.nets import MedNeXt, SegResNet
 
 from segtrain.config import EngineConfig
-from segtrain.custom.dry_run import NetworkTrial
+from segtrain.custom.dry_run import DryRun
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
 from segtrain.model.building import seeded_network
@@ -117,10 +117,10 @@ def test_the_memory_estimate_is_near_a_real_step_s(name):
 def test_the_trial_finds_the_patches_that_a_network_takes():
     strides = [[1, 2, 2], [1, 2, 2], [1, 2, 2], [2, 2, 2]]
     spec = untried("monai.networks.nets:UNet", channels=[1] * 5, strides=strides)
-    assert NetworkTrial(spec).with_patches(None).divisors == (8, 16, 16)
-    assert NetworkTrial(spec).with_patches((6, 32, 32)).divisors == (2, 16, 16)
-    one_size = NetworkTrial(untried("OneSize", width=2)).with_patches((12, 10, 6))
-    assert one_size.trial_patch == one_size.divisors == (12, 10, 6)
+    assert DryRun(spec).with_patches(None).divisors == (8, 16, 16)
+    assert DryRun(spec).with_patches((6, 32, 32)).divisors == (2, 16, 16)
+    one_size = DryRun(untried("OneSize", width=2)).with_patches((12, 10, 6))
+    assert one_size.dry_run_patch == one_size.divisors == (12, 10, 6)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_the_trial_finds_the_patches_that_a_network_takes():
 )
 def test_a_bad_factory_is_refused_with_its_cause(name, message):
     with pytest.raises(InputError, match=message):
-        NetworkTrial(untried(name)).with_patches(None)
+        DryRun(untried(name)).with_patches(None)
 
 
 def test_narrow_2_5d_networks_with_strided_shortcuts_train():
@@ -163,6 +163,6 @@ def test_the_built_in_networks_compute_what_monai_s_do(name, theirs, slices):
     options = spec.external.factory.options
     reference = theirs(spatial_dims=dims, in_channels=2 * (slices or 1), out_channels=3, **options)
     reference.load_state_dict(ours.net.state_dict())
-    images = torch.randn(1, 2, *spec.trial_patch, generator=torch.Generator().manual_seed(0))
+    images = torch.randn(1, 2, *spec.dry_run_patch, generator=torch.Generator().manual_seed(0))
     expected = reference(images.flatten(1, 2) if slices else images)
     assert relative_error(ours(images).detach().flatten(), expected.detach().flatten()) < 1e-4

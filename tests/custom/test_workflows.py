@@ -69,7 +69,7 @@ def test_no_code_runs_without_trust(job, trained, scan, tmp_path):
     code, model = tmp_path / "evil.py", tmp_path / "model.safetensors"
     code.write_text(CODE + WITNESS)
     file = read_model_file(trained.model)
-    factory = file.plan.network.own_factory.replace(reference=f"{code}:Small")
+    factory = file.plan.network.custom_factory.replace(reference=f"{code}:Small")
     plan = file.plan.replace(network=file.plan.network.with_factory(factory))
     write_model(model, replace(file, plan=plan))
     plain = load_config(

@@ -5,8 +5,8 @@ import pytest
 
 from segtrain.commands.check import check
 from segtrain.data.case_stats import CaseStats, RegionStats
-from segtrain.data.classes import find_labelling
-from segtrain.data.outliers import check_odd_masks
+from segtrain.data.classes import find_label_schema
+from segtrain.data.outliers import check_outlier_masks
 from tests.commands import sites
 
 PLACES_MM = {"cord": (0, -30, 0), "jaw": (0, 50, 0), "left": (-50, 0, 20), "right": (50, 0, 20)}
@@ -41,8 +41,8 @@ def change(cases, case, name, **changes):
 
 
 def named(cases):
-    labelling, _ = find_labelling(None, None, cases.values())
-    return {finding.case: finding.message for finding in check_odd_masks(cases, labelling)}
+    labelling, _ = find_label_schema(None, None, cases.values())
+    return {finding.case: finding.message for finding in check_outlier_masks(cases, labelling)}
 
 
 @pytest.mark.parametrize("count", [3, 10, 200])

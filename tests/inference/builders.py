@@ -10,7 +10,7 @@ from segtrain import plan as plans
 from segtrain.device import Device
 from segtrain.events import ignore_event
 from segtrain.geometry import Grid, Volume
-from segtrain.inference.decoding import Listeners
+from segtrain.inference.decoding import Callbacks
 from segtrain.inference.probabilities import LEVELS, Tallies
 from segtrain.inference.segmenter import InferenceOptions, Segmenter
 from segtrain.model.building import seeded_network
@@ -59,7 +59,7 @@ def make_plan(
             slice_axis=slice_axis,
             spacing_mm=spacing_mm,
         ),
-        labelling=plans.Labelling(classes=classes, arrangement=arrangement),
+        labelling=plans.LabelSchema(classes=classes, arrangement=arrangement),
         network=plans.Network(
             in_channels=len(channels),
             out_channels=len(classes) + (activation == "softmax"),
@@ -152,7 +152,7 @@ def heard(predictor, image):
         place.view(uncertainty)[...] = levels[0] / LEVELS
         tallies.add(place, own_tallies)
 
-    labels = predictor.segment(image, Listeners(on_probabilities, on_uncertainty))
+    labels = predictor.segment(image, Callbacks(on_probabilities, on_uncertainty))
     return labels.codes, probabilities, uncertainty, tallies.uncertainty().score
 
 

@@ -5,11 +5,11 @@ from scipy.stats import binomtest
 from segtrain.config import dump_config, load_config
 from segtrain.evaluation import results
 from segtrain.events import WarningLog
-from segtrain.inference.postprocessing import classes_in_one_piece, classes_that_gain
+from segtrain.inference.postprocessing import classes_that_gain, single_component_classes
 from segtrain.metrics.scores import CaseScore, ClassScore
 from segtrain.model.model_file import ModelFile, read_model_file
 from segtrain.outputs import write_text
-from segtrain.plan import Cohort
+from segtrain.plan import SplitManifest
 from segtrain.runs.folder import Run
 from segtrain.training.finishing import finish_run
 from tests.commands import sites
@@ -50,7 +50,7 @@ def pieces(*sizes):
     ids=["a loose voxel", "often in pieces", "one second lesion", "a satellite of 10 mm"],
 )
 def test_a_class_must_come_in_one_piece(odd_one, others, expected):
-    assert classes_in_one_piece([0], [pieces(50)] * others + [pieces(*odd_one)]) == expected
+    assert single_component_classes([0], [pieces(50)] * others + [pieces(*odd_one)]) == expected
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_training_chooses_on_enough_patients_and_on_the_training_masks_too(
         image[*np.argwhere(sites.blocks(seed, 3) == 3)[0] + 2] = 100
         sites.write_case(tmp_path / "site", f"c{seed}", image, mask)
     model, run = thresholding(((0, 0), (1, 0)), values=(1,)), Run(tmp_path / "run")
-    split = Cohort(train={"c0": ""}, val={f"c{n + 1}": "" for n in range(held_out_count)})
+    split = SplitManifest(train={"c0": ""}, val={f"c{n + 1}": "" for n in range(held_out_count)})
     run.write_plan(model.plan.replace(split=split))
     write_text(run.config, dump_config(load_config(tmp_path / "site")))
     monkeypatch.setattr(results, "write_report", lambda path, _: write_text(path, "<p>\n"))

@@ -241,7 +241,7 @@ def test_slabs_and_batches_fit_the_card_and_32_bit_indices(device_gib, classes):
     first, *later = windows.placements([plan], slab_bytes, slice_bytes, device, "fp16")
     batch_bytes = first.window_batch * windows.window_bytes(plan, "fp16")
     assert first.thickness > 1
-    assert slab_bytes + first.thickness * slice_bytes + batch_bytes <= device.room_bytes
+    assert slab_bytes + first.thickness * slice_bytes + batch_bytes <= device.available_bytes
     assert classes * max(first.thickness * 512**2, first.window_batch * 128**3) < 2**31
     assert Placement(1, "device", 1) in later
 

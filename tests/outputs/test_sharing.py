@@ -39,8 +39,8 @@ def test_a_model_file_names_custom_code_and_only_its_run_knows_the_folder(tmp_pa
     run.write_plan(plan)
     write_model(run.model, ModelFile(run.model, plan, {}, frozenset(), Provenance()))
     assert b"jane_doe" not in run.model.read_bytes()
-    assert read_model_file(run.model).plan.network.own_factory == network
-    alone = read_model_file(Path(shutil.copy(run.model, tmp_path))).plan.network.own_factory
+    assert read_model_file(run.model).plan.network.custom_factory == network
+    alone = read_model_file(Path(shutil.copy(run.model, tmp_path))).plan.network.custom_factory
     assert alone.file == tmp_path / "net.py"
     assert alone.options == {"weights": ["start.pt"], "hub": "maker/model", "other": "x"}
 

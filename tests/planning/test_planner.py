@@ -96,7 +96,7 @@ def test_a_steps_fixed_cost_makes_for_fewer_and_larger_steps():
     def planned_for(fixed_seconds):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(compute_budget, "measure_speed", lambda *_: Speed(3e14, fixed_seconds))
-            found = compute_budget.plan_effort(
+            found = compute_budget.plan_compute_budget(
                 Budget(unit="seconds", amount=60), CPU, "fp32", None, 1
             )
         return found.step_flops, found.steps(found.step_flops)

@@ -105,8 +105,8 @@ def test_cases_share_a_fixed_room_and_each_shows_its_worst_class(monkeypatch):
     truth, predicted = label_map(codes, 3), label_map(np.where(codes == 2, 0, codes), 3)
     scan = Volume(rng.random((1, *codes.shape)), truth.grid), truth, predicted
     classes, sizes = score_classes(predicted, truth), []
-    for room_bytes in (10**6, 20_000):
-        monkeypatch.setattr(pictures, "GALLERY_BYTES", room_bytes)
+    for available_bytes in (10**6, 20_000):
+        monkeypatch.setattr(pictures, "GALLERY_BYTES", available_bytes)
         gallery = pictures.Gallery(4)
         for case in "abcd":
             gallery.add(CaseScore(case, case, classes), *scan)

@@ -137,7 +137,7 @@ def test_50_captured_steps_equal_50_plain_ones_to_the_bit(data, tmp_path, fused,
 
     first, events, replays = engine_on(captured=True), Events(), card.replays
     with closing(Troubled(sampler, DEVICE)) as batches:
-        batches.move_to_device(DEVICE.room_bytes, events)
+        batches.move_to_device(DEVICE.available_bytes, events)
         found = take_steps(first, batches, range(12), events, True)
         state, file = State(budget=Budget(unit="steps", amount=50)), tmp_path / "checkpoint.pt"
         write_checkpoint(file, Checkpoint(state, first.execution, "", first.state_dict(), []))

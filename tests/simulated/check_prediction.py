@@ -14,7 +14,7 @@ from segtrain.device import Device, FastPathError
 from segtrain.events import Note, Progress, WarningEvent
 from segtrain.geometry import Volume
 from segtrain.inference import windows
-from segtrain.inference.decoding import NOBODY, Listeners
+from segtrain.inference.decoding import NOBODY, Callbacks
 from segtrain.inference.probabilities import LEVELS
 from segtrain.inference.windows import Placement
 from segtrain.model import norm
@@ -115,7 +115,7 @@ def test_300_slices_take_at_most_2500_operations_and_40_waits(
     options = {"activation": activation, "arrangement": arrangement, "slices": slices}
     model = untrained(patch=patch, spacing_mm=(spacing_mm,) * 3, **options)
     image, seen = volume(blobs((32, 32, 300)), (0.8, 0.8, 1)), batch_shapes(model)
-    operations, waits = count_outside_the_network(model, image, DEVICE, Listeners(lambda *_: None))
+    operations, waits = count_outside_the_network(model, image, DEVICE, Callbacks(lambda *_: None))
     assert len(seen) < operations <= 2500
     assert 0 < waits <= 40
     assert len(set(seen)) == 1
@@ -134,7 +134,7 @@ def test_labels_and_probabilities_are_those_of_resampling_every_score(
     if turn:
         stored = Volume(turn.apply(image.array), turn.apply_to_grid(image.grid))
     logits, slabs = reference_on_source(model, image), {}
-    listeners = Listeners(lambda place, levels: slabs.update({place.box[0].start: levels}))
+    listeners = Callbacks(lambda place, levels: slabs.update({place.box[0].start: levels}))
     labels = segmenter(model, device=DEVICE).segment(stored, listeners)
     assert_winners(turn.undo(labels.codes) if turn else labels.codes, logits)
     levels = np.concatenate(list(slabs.values()), 1)
@@ -229,7 +229,7 @@ def test_memory_is_flat_and_within_the_estimate(monkeypatch, slices, spacing_mm)
         gc.collect()
         DEVICE.reset_peak()
         before = card.used_bytes
-        predictor.segment(image, Listeners(lambda *_: None))
+        predictor.segment(image, Callbacks(lambda *_: None))
         peaks.append(card.peak_bytes - before)
     shape = Frame.of(image, model.plan.preprocessing).shape
     estimate = windows.slab_bytes([model.plan], shape)

@@ -16,7 +16,7 @@ from segtrain.device import GIB, find_device
 from segtrain.device.cuda import PINNED_BUFFER_BYTES, PINNED_BUFFERS
 from segtrain.device.rules import CONTEXT_BYTES
 from segtrain.events import ignore_event
-from segtrain.inference.decoding import Listeners
+from segtrain.inference.decoding import Callbacks
 from segtrain.model.losses import count_true
 from segtrain.planning.compute_budget import GPU_JOBS, Job
 from segtrain.planning.memory import measure_peak
@@ -168,7 +168,7 @@ def test_prediction_pins_only_its_fixed_pool(device, monkeypatch, slices, values
     monkeypatch.setattr("segtrain.inference.decoding._Decoder.paint", lambda _, __, wait: wait())
     model = untrained(patch=(64, 64, 64), slices=slices, values=values)
     predictor = segmenter(model, device=device, precision="bf16")
-    predictor.segment(volume(blobs((256, 256, 100))), Listeners(print, print))
+    predictor.segment(volume(blobs((256, 256, 100))), Callbacks(print, print))
     assert counted("pinned_bytes") - PINNED_BUFFERS * PINNED_BUFFER_BYTES in range(MIB)
 
 

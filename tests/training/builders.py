@@ -15,7 +15,7 @@ from segtrain.model.losses import IGNORED, term_count
 from segtrain.model.model_file import write_model
 from segtrain.plan import (
     Channel,
-    Labelling,
+    LabelSchema,
     Network,
     Objective,
     Plan,
@@ -73,7 +73,7 @@ def tiny_plan(
             slice_axis="SI",
             spacing_mm=(None,) * 3,
         ),
-        labelling=Labelling(
+        labelling=LabelSchema(
             classes=[Target(name=str(n), sources=(n,), value=n) for n in range(1, classes + 1)],
             missing=missing,
         ),

@@ -15,7 +15,7 @@ import numpy as np
 from segtrain.data.discovery.cases import Case
 from segtrain.evaluation.scoring import Evaluation
 from segtrain.geometry import AXES, Array, Orientation, Volume
-from segtrain.inference.decoding import Listeners
+from segtrain.inference.decoding import Callbacks
 from segtrain.inference.probabilities import LEVELS
 from segtrain.inference.resampling import ScanBox
 from segtrain.inference.segmenter import Segmenter
@@ -258,4 +258,4 @@ def _predict(segmenter: Segmenter, image: Volume) -> tuple[LabelMap, Array]:
         nearest = np.minimum(levels, LEVELS - levels).max(axis=0)
         place.view(sureness)[...] = (SURE * (1 - nearest * np.float32(2 / LEVELS))).round()
 
-    return segmenter.segment(image, Listeners(on_probabilities)), sureness
+    return segmenter.segment(image, Callbacks(on_probabilities)), sureness

@@ -27,11 +27,11 @@ def draw_suspects(
 ) -> dict[Verdict, str]:
     """Their cases are predicted again, since nothing is a suspect until all have been seen."""
     suspects, pictures = suspects_by_case(verdicts), {}
-    room_bytes = min(AMPLE_BYTES, GALLERY_BYTES // max(1, sum(map(len, suspects.values()))))
+    available_bytes = min(AMPLE_BYTES, GALLERY_BYTES // max(1, sum(map(len, suspects.values()))))
     for own in examine([case for case in cases if case.id in suspects]):
         for verdict in suspects[own.case.id]:
             masks = own.truth, own.predicted
-            pictures[verdict] = draw_class(own.image, *masks, verdict.class_index, room_bytes)
+            pictures[verdict] = draw_class(own.image, *masks, verdict.class_index, available_bytes)
     return pictures
 
 

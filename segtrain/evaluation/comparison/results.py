@@ -18,7 +18,7 @@ from segtrain.metrics.permutation import ALPHA
 from segtrain.report.html import SCORE_TITLES, has_unit
 from segtrain.runs.folder import Run, Status
 from segtrain.runs.history import Row, read_history
-from segtrain.runs.provenance import current_metrics, has_outgrown_model
+from segtrain.runs.provenance import current_metrics, has_newer_checkpoint
 from segtrain.runs.resuming import read_config
 from segtrain.units import format_duration
 
@@ -134,7 +134,7 @@ def read_results(folder: Path, score: Score, on_event: OnEvent) -> Results:
 def _has_scores(run: Run) -> bool:
     """Whether it has held-out scores of its training as it stands. Damage is reported later."""
     is_stale = run.read_metrics() and not current_metrics(run)
-    has_gone_on = any(map(has_outgrown_model, run.folds() or [run]))
+    has_gone_on = any(map(has_newer_checkpoint, run.folds() or [run]))
     return run.metrics.exists() and not (is_stale or has_gone_on)
 
 

@@ -5,7 +5,7 @@ import pytest
 from segtrain.errors import InputError
 from segtrain.evaluation.mask_folder import find_predictions
 from segtrain.events import ignore_event
-from segtrain.plan import Labelling
+from segtrain.plan import LabelSchema
 from tests.data.discovery.trees import find, ids, said, touch
 
 
@@ -88,7 +88,7 @@ def test_predictions_are_named_by_id_or_by_image_and_never_by_a_mixture(tmp_path
 
     def matched(names):
         touch(tmp_path / names, *(f"{name}.nii" for name in names))
-        labelling = Labelling(classes=(), arrangement="exclusive")
+        labelling = LabelSchema(classes=(), arrangement="exclusive")
         masks = find_predictions(tmp_path / names, cases, labelling, ignore_event)
         return "".join(masks[case.id].stem for case in cases)
 

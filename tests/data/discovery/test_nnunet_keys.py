@@ -5,12 +5,12 @@ import os
 import numpy as np
 import pytest
 
-from segtrain.data.classes import find_labelling
+from segtrain.data.classes import find_label_schema
 from segtrain.data.preprocessing import Frame, working_slices
 from segtrain.data.splits import Split, split_cases
 from segtrain.errors import InputError
 from segtrain.io import read_scan
-from segtrain.plan import Cohort
+from segtrain.plan import SplitManifest
 from segtrain.runs.migration import parse_plan
 from tests.commands import sites
 from tests.data.discovery.trees import find, ids, said, touch, write_json
@@ -43,7 +43,7 @@ def write_folds(root, folds):
 def test_regions_are_written_as_regions_class_order_says(tmp_path, regions, order):
     labels = {"background": 0, **dict(zip("xyz", regions, strict=False)), "ignore": 5}
     dataset = find(nnunet(tmp_path, labels=labels, regions_class_order=order))
-    labelling, _ = find_labelling(dataset.classes, dataset.ignore, [])
+    labelling, _ = find_label_schema(dataset.classes, dataset.ignore, [])
     assert ([target.value for target in labelling.classes], dataset.findings) == (order, ())
 
 
@@ -170,8 +170,8 @@ def test_a_name_that_is_not_utf8_gives_an_id_that_can_be_stored(tmp_path):
     dataset = find(tmp_path, images="{p}/ct.nii", labels="{p}/{class}.nii", group="p")
     [case] = dataset.cases
     assert [case.id, case.group, *case.labels] == [r"M\xfcller"] * 3
-    cohort = Cohort(train=dict.fromkeys(ids(dataset), ""), val={})
-    assert Cohort.model_validate_json(cohort.model_dump_json()) == cohort
+    cohort = SplitManifest(train=dict.fromkeys(ids(dataset), ""), val={})
+    assert SplitManifest.model_validate_json(cohort.model_dump_json()) == cohort
 
 
 @pytest.mark.parametrize(("stored", "typed"), [("Zoe\u0308", "Zo\xeb"), ("Zo\xeb", "Zoe\u0308")])
