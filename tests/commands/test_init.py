@@ -7,7 +7,7 @@ import pytest
 from segtrain.commands.init import init
 from segtrain.config import load_config
 from segtrain.data.discovery.finder import find_cases
-from segtrain.data.guessing.readings import find_readings
+from segtrain.data.guessing.interpretations import find_interpretations
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
 from tests.commands.sites import Heard
@@ -125,7 +125,7 @@ def test_dicom_exports_with_rtstructs(tmp_path, series, structures):
     assert '# classes: ["GTV"]' in (tmp_path / "config.yaml").read_text()
 
 
-def test_a_table_is_picked_up_and_the_unused_files_are_named(tmp_path):
+def test_a_table_is_picked_up_and_the_unused_files_are_listed(tmp_path):
     root = tmp_path / "scans"
     for number in NUMBERS:
         write_image(root / f"P{number}/ct.nii")
@@ -178,19 +178,19 @@ def test_the_run_is_named_after_a_file_that_the_user_named(tmp_path, file, name)
     assert load_config(init(tmp_path / "Task03", tmp_path / file)).name == name
 
 
-def test_the_work_grows_no_faster_than_the_stray_files(tmp_path):
-    def calls(strays):
-        root = tmp_path / str(strays)
+def test_the_work_is_linear_in_the_number_of_unrelated_files(tmp_path):
+    def calls(unrelated):
+        root = tmp_path / str(unrelated)
         for number in NUMBERS:
             write_image(root / f"p{number}/ct.nii")
             write_labels(root / f"p{number}/seg.nii")
         (root / "old").mkdir()
-        for n in range(strays):
+        for n in range(unrelated):
             name = f"old/x{n // 2}_{n}{('', '_seg')[n % 2]}.nii"
             shutil.copy(root / ("p001/ct.nii", "p001/seg.nii")[n % 2], root / name)
         with cProfile.Profile() as profile:
-            [reading] = find_readings(root, ignore_event).left
-        assert reading.labels == "{case}/seg.nii"
+            [interpretation] = find_interpretations(root, ignore_event).plausible
+        assert interpretation.labels == "{case}/seg.nii"
         return sum(entry.callcount for entry in profile.getstats())
 
     calls(10)  # The first call also imports.
@@ -241,7 +241,7 @@ def test_the_cases_of_a_site_are_not_one_patient(tmp_path, name):
     ("text", "groups"),
     [("id,Subject ID\na,1\nb,1\nc,2\n", "112"), ("id,use\na,train\nb,test\n", "ab")],
 )
-def test_a_table_of_patients_or_sides_is_taken_in_any_layout(tmp_path, text, groups):
+def test_a_table_of_patients_or_splits_is_used_in_any_layout(tmp_path, text, groups):
     root = tmp_path / "scans"
     touch(root, *(f"{folder}/{name}.nii" for folder in ("images", "labels") for name in "abc"))
     (root / "cases.csv").write_text(text)
@@ -249,7 +249,7 @@ def test_a_table_of_patients_or_sides_is_taken_in_any_layout(tmp_path, text, gro
     assert (data.table, [case.group for case in dataset.cases]) == (root / "cases.csv", [*groups])
 
 
-def test_a_stray_pair_does_not_loosen_the_patterns_and_is_named(tmp_path):
+def test_an_unrelated_pair_is_reported_and_does_not_loosen_the_patterns(tmp_path):
     root, heard = tmp_path / "scans", Heard()
     for image, mask in [*((f"p{n}/ct", f"p{n}/seg") for n in NUMBERS), ("old/x", "old/x_mask")]:
         write_image(root / f"{image}.nii")
@@ -259,7 +259,7 @@ def test_a_stray_pair_does_not_loosen_the_patterns_and_is_named(tmp_path):
     assert heard.warnings("x_mask.nii")
 
 
-def test_a_table_of_patients_splits_their_visits_and_another_is_passed_over(tmp_path):
+def test_a_table_of_patients_splits_their_visits_and_an_unrelated_table_is_ignored(tmp_path):
     root, heard = tmp_path / "scans", Heard()
     for name in (f"{p}/{p}_{phase}" for p in NUMBERS for phase in ("ED", "ES")):
         write_image(root / f"{name}.nii")

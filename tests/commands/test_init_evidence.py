@@ -26,7 +26,7 @@ def tumour(seed):
     return organ(seed, 2)
 
 
-def redrawn(seed):
+def second_rater(seed):
     return np.roll(organ(seed), 1, 0)
 
 
@@ -54,7 +54,7 @@ def write(tmp_path, files, names=("01", "02", "03")):
     return tmp_path / "d"
 
 
-def taken(config):
+def first_case(config):
     """The first case's images and masks, with `@` for its name."""
     data = load_config(config).data
     case = find_cases(data).cases[0]
@@ -86,7 +86,7 @@ def offered(tmp_path, root):
             id="any name",
         ),
         pytest.param(
-            {"@/seg_input": image, "@/scan": organ}, "@/seg_input", "@/scan", id="names lie"
+            {"@/seg_input": image, "@/scan": organ}, "@/seg_input", "@/scan", id="misleading names"
         ),
         pytest.param({"images/@": organ, "labels/@": image}, "labels/@", "images/@", id="swapped"),
         pytest.param(
@@ -96,7 +96,7 @@ def offered(tmp_path, root):
             id="a mask among numbered channels",
         ),
         pytest.param(
-            {"@/ct": image, "@/soft": lambda n: (organ(n) + redrawn(n)) / 2, "@/seg": organ},
+            {"@/ct": image, "@/soft": lambda n: (organ(n) + second_rater(n)) / 2, "@/seg": organ},
             "@/ct",
             "@/seg",
             id="a soft mask",
@@ -105,7 +105,7 @@ def offered(tmp_path, root):
             {"@/t1": image, "@/t1_brain": stripped, "@/brain": blocks},
             "@/t1",
             "@/brain",
-            id="a scan cut out by its mask",
+            id="a masked copy of the scan",
         ),
         pytest.param(
             {"@/t1": stripped, "@/tissues": blocks}, "@/t1", "@/tissues", id="skull-stripped"
@@ -132,7 +132,7 @@ def offered(tmp_path, root):
             {"ct/@": image, "liver/@": organ, "spleen/@": tumour},
             "ct/@",
             "liver/@ spleen/@",
-            id="a folder a class",
+            id="one folder per class",
         ),
         pytest.param(
             {"@/ct": image, "@/a": organ, "@/b": tumour, "@/pet": fine(image)},
@@ -151,7 +151,9 @@ def offered(tmp_path, root):
                 "case_@/imaging": image,
                 "case_@/segmentation": blocks,
                 "case_@/instances/kidney_instance-1_annotation-1": organ,
-                "case_@/instances/kidney_instance-1_annotation-2": lambda n: organ(n) & redrawn(n),
+                "case_@/instances/kidney_instance-1_annotation-2": lambda n: (
+                    organ(n) & second_rater(n)
+                ),
                 "case_@/instances/tumor_instance-1_annotation-1": tumour,
             },
             "case_@/imaging",
@@ -185,15 +187,15 @@ def offered(tmp_path, root):
         ),
     ],
 )
-def test_one_reading_is_left(tmp_path, files, images, masks):
-    assert taken(init(write(tmp_path, files), tmp_path)) == (images, masks)
+def test_the_voxels_leave_one_interpretation(tmp_path, files, images, masks):
+    assert first_case(init(write(tmp_path, files), tmp_path)) == (images, masks)
 
 
 @pytest.mark.parametrize(
-    ("files", "readings"),
+    ("files", "interpretations"),
     [
         pytest.param(
-            {"@/ct": image, "@/ann": organ, "@/bob": redrawn},
+            {"@/ct": image, "@/ann": organ, "@/bob": second_rater},
             [("@/ct", "@/ann"), ("@/ct", "@/bob")],
             id="raters",
         ),
@@ -206,7 +208,7 @@ def test_one_reading_is_left(tmp_path, files, images, masks):
             {
                 "@/ct": image,
                 "@/liver_a": organ,
-                "@/liver_b": redrawn,
+                "@/liver_b": second_rater,
                 "@/node_a": tumour,
                 "@/node_b": lambda n: np.roll(tumour(n), 1, 0),
             },
@@ -214,7 +216,7 @@ def test_one_reading_is_left(tmp_path, files, images, masks):
             id="raters of classes",
         ),
         pytest.param(
-            {"@/ct": image, "@/ctv": lambda n: organ(n) | redrawn(n), "@/gtv": organ},
+            {"@/ct": image, "@/ctv": lambda n: organ(n) | second_rater(n), "@/gtv": organ},
             [("@/ct", "@/ctv"), ("@/ct", "@/ctv @/gtv"), ("@/ct", "@/gtv")],
             id="a margin, or a generous rater",
         ),
@@ -240,36 +242,36 @@ def test_one_reading_is_left(tmp_path, files, images, masks):
         ),
     ],
 )
-def test_several_readings_are_each_given_as_a_config(tmp_path, files, readings):
+def test_several_interpretations_are_each_offered_as_a_config(tmp_path, files, interpretations):
     root = write(tmp_path, files)
-    configs = [own | {"data": own["data"] | {"root": root}} for own in offered(tmp_path, root)]
-    assert sorted(map(taken, configs)) == readings
+    configs = [c | {"data": c["data"] | {"root": root}} for c in offered(tmp_path, root)]
+    assert sorted(map(first_case, configs)) == interpretations
 
 
 @pytest.mark.parametrize("start", ["", "@_"])
-def test_a_cases_number_is_not_that_of_a_sequence(tmp_path, start):
+def test_the_digit_in_t1_is_not_taken_for_a_case_number(tmp_path, start):
     files = {f"@/{start}T1": image, f"@/{start}T2": image, "@/seg": organ}
     dataset = find_cases(load_config(init(write(tmp_path, files, "123"), tmp_path)).data)
     assert (len(dataset.cases), dataset.channels) == (3, ("t1", "t2"))
 
 
-def test_raters_are_compared_where_they_drew_something(tmp_path):
+def test_raters_are_compared_in_cases_that_they_annotated(tmp_path):
     files = {
         "@/ct": image,
         "@/a": lambda n: organ(n) * (n == 4),
-        "@/b": lambda n: redrawn(n) * (n == 4),
+        "@/b": lambda n: second_rater(n) * (n == 4),
     }
     assert len(offered(tmp_path, write(tmp_path, files, "cdefghijk"))) == 2
 
 
-def test_masks_that_lie_on_no_scan_are_refused(tmp_path):
+def test_masks_that_align_with_no_scan_are_refused(tmp_path):
     far = AFFINE + np.eye(4, k=3) * 900
     root = write(tmp_path, {"@/ct": image, "@/seg": lambda n: (organ(n)[:12], far)})
-    with pytest.raises(InputError, match="do not lie on scans of their names"):
+    with pytest.raises(InputError, match="do not align with any scans of similar names"):
         init(root, tmp_path)
 
 
-def test_one_chance_match_is_no_reading(tmp_path):
+def test_one_chance_match_is_not_enough(tmp_path):
     root = write(tmp_path, {"ct-3mm": image, "rater-3": organ, "liver": tumour}, "x")
     with pytest.raises(InputError, match="List them in a table"):
         init(root, tmp_path)
@@ -283,7 +285,7 @@ def test_a_declared_channel_that_is_the_mask_is_refused(tmp_path):
         init(root, tmp_path)
 
 
-def test_it_says_what_it_took_for_what(tmp_path):
+def test_the_role_of_each_file_is_reported(tmp_path):
     rare = lambda n: tumour(n) if n == 1 else None  # noqa: E731
     files = {"@/t1": image, "@/t2": image, "@/pet": fine(image), "@/m/a": organ, "@/m/b": rare}
     init(write(tmp_path, files), tmp_path, heard := Heard())

@@ -1,4 +1,4 @@
-"""No patient is on two sides of a split, no test case is trained on, and no case vanishes."""
+"""No patient is in two splits, no test case is trained on, and no case is dropped silently."""
 
 import random
 import re
@@ -15,7 +15,7 @@ from tests.data.discovery.trees import find, said, touch, write_json
 from tests.io import builders
 
 
-def found(root, names, columns=None, **settings):
+def plain_dataset(root, names, columns=None, **settings):
     touch(root, *(f"{folder}/{name}.nii" for folder in ("images", "labels") for name in names))
     if columns:
         rows = [["id", *columns], *zip(names, *columns.values(), strict=True)]
@@ -24,14 +24,14 @@ def found(root, names, columns=None, **settings):
     return find(root, **settings)
 
 
-def sides_of(dataset, fold=0, folds=3):
+def splits_of(dataset, fold=0, folds=3):
     refuse_errors(dataset.findings)
     split = split_cases(dataset, {}, folds, fold, 0)
     return {case: side for side, ids in asdict(split).items() for case in ids}
 
 
 def patients(cases):
-    """For each case, the number of its patient's first."""
+    """For each case, return the index of the first case of its patient."""
     groups = [case.group for case in cases]
     return [groups.index(group) for group in groups]
 
@@ -53,20 +53,23 @@ def patients(cases):
 )
 @pytest.mark.parametrize("fold", [0, "all"])
 def test_what_a_column_calls_test_is_never_trained_on(tmp_path, title, cells, fold):
-    dataset = found(tmp_path, "abcd", {title: cells})
-    assert [case for case, side in sides_of(dataset, fold).items() if side == "test"] == ["d"]
+    dataset = plain_dataset(tmp_path, "abcd", {title: cells})
+    assert [case for case, side in splits_of(dataset, fold).items() if side == "test"] == ["d"]
     assert "never trained on: d." in said(dataset, "note")[0]
-    assert sides_of(found(tmp_path, "abcd", {title: cells}, split="none"), "all")["d"] == "train"
+    assert (
+        splits_of(plain_dataset(tmp_path, "abcd", {title: cells}, split="none"), "all")["d"]
+        == "train"
+    )
 
 
 def test_an_unknown_word_beside_train_is_refused(tmp_path):
-    [error] = said(found(tmp_path, "abc", {"set": ["train", "", "tset"]}), "error")
+    [error] = said(plain_dataset(tmp_path, "abc", {"set": ["train", "", "tset"]}), "error")
     assert "`set` has train, and also tset" in error
 
 
 def test_a_column_of_any_title_holds_out_its_val_rows(tmp_path):
-    dataset = found(tmp_path, "abcd", {"usage": ["train", "dev", "train", "test"]})
-    assert sides_of(dataset) == {"a": "train", "b": "val", "c": "train", "d": "test"}
+    dataset = plain_dataset(tmp_path, "abcd", {"usage": ["train", "dev", "train", "test"]})
+    assert splits_of(dataset) == {"a": "train", "b": "val", "c": "train", "d": "test"}
 
 
 @pytest.mark.parametrize(
@@ -80,14 +83,14 @@ def test_a_column_of_any_title_holds_out_its_val_rows(tmp_path):
     ],
 )
 def test_other_columns_hold_nothing_out(tmp_path, columns):
-    dataset = found(tmp_path, "abcd", columns)
+    dataset = plain_dataset(tmp_path, "abcd", columns)
     assert dataset.findings == ()
     assert [c.split for c in dataset.cases] == columns.get("split", columns.get("set", [None] * 4))
 
 
 @pytest.mark.parametrize(("title", "cells"), [("fold", "0011"), ("partition", "AAAB")])
-def test_a_column_that_names_no_side_is_said_to_be_unused(tmp_path, title, cells):
-    [warning] = said(found(tmp_path, "abcd", {title: cells}), "warning")
+def test_a_column_that_names_no_split_is_reported_as_unused(tmp_path, title, cells):
+    [warning] = said(plain_dataset(tmp_path, "abcd", {title: cells}), "warning")
     assert f"`{title}` calls no case" in warning
 
 
@@ -95,11 +98,11 @@ def test_a_column_that_names_no_side_is_said_to_be_unused(tmp_path, title, cells
 def test_columns_that_disagree_are_refused_until_one_is_named(tmp_path, other):
     columns = {other: ["train", "train", "test"], "Set": ["test", "train", "train"]}
     with pytest.raises(InputError, match=f"a is train by `{other}`.*`data.split: {other}`"):
-        sides_of(found(tmp_path, "abc", columns))
-    assert sides_of(found(tmp_path, "abc", columns, split=other), "all")["c"] == "test"
-    assert sides_of(found(tmp_path, "abc", columns, split="Set"), "all")["a"] == "test"
+        splits_of(plain_dataset(tmp_path, "abc", columns))
+    assert splits_of(plain_dataset(tmp_path, "abc", columns, split=other), "all")["c"] == "test"
+    assert splits_of(plain_dataset(tmp_path, "abc", columns, split="Set"), "all")["a"] == "test"
     with pytest.raises(InputError, match=r"data\.split names 'sett'"):
-        found(tmp_path, "abc", columns, split="sett")
+        plain_dataset(tmp_path, "abc", columns, split="sett")
 
 
 @pytest.mark.parametrize("wild", ["*", "**", "{part}"])
@@ -107,13 +110,13 @@ def test_columns_that_disagree_are_refused_until_one_is_named(tmp_path, other):
     ("train", "test"), [("train", "test"), ("dataTr", "dataTs"), ("all", "Test1Set")]
 )
 def test_what_a_folder_calls_test_is_never_trained_on(tmp_path, wild, train, test):
-    root = tmp_path / "test"  # The folders above the data say nothing.
+    root = tmp_path / "test"  # Folders above the data must not assign a split.
     for name in (f"{train}/a", f"{train}/b", f"{train}/c", f"{test}/d"):
         touch(root, f"{name}/ct.nii", f"{name}/seg.nii")
     patterns = {"images": wild + "/{id}/ct.nii", "labels": wild + "/{id}/seg.nii"}
-    sides = sides_of(find(root, **patterns), "all")
+    sides = splits_of(find(root, **patterns), "all")
     assert [case[-1] for case, side in sides.items() if side == "test"] == ["d"]
-    assert set(sides_of(find(root, **patterns, split="none"), "all").values()) == {"train"}
+    assert set(splits_of(find(root, **patterns, split="none"), "all").values()) == {"train"}
 
 
 def test_a_table_may_split_a_train_folder_but_not_train_on_a_test_folder(tmp_path):
@@ -122,17 +125,17 @@ def test_a_table_may_split_a_train_folder_but_not_train_on_a_test_folder(tmp_pat
     table = tmp_path / "cases.csv"
     settings = {"images": "*/{id}/ct.nii", "labels": "*/{id}/seg.nii", "table": table}
     table.write_text("id,split\na,train\nb,val\nc,\n")
-    assert sides_of(find(tmp_path, **settings)) == {"a": "train", "b": "val", "c": "test"}
+    assert splits_of(find(tmp_path, **settings)) == {"a": "train", "b": "val", "c": "test"}
     table.write_text("id,split\na,train\nb,val\nc,train\n")
     with pytest.raises(InputError, match=r"c is train by `split`, and test by the folder"):
-        sides_of(find(tmp_path, **settings))
-    assert sides_of(find(tmp_path, **settings, split="split"))["c"] == "train"
+        splits_of(find(tmp_path, **settings))
+    assert splits_of(find(tmp_path, **settings, split="split"))["c"] == "train"
 
 
-def test_files_named_test_stay_out_of_given_folds_too(tmp_path):
+def test_files_named_test_stay_out_of_nnunet_folds_too(tmp_path):
     names = ["case_a", "case_b", "test_c"]
     write_json(tmp_path / "splits_final.json", [{"train": names[1:], "val": names[:1]}])
-    assert sides_of(found(tmp_path, names)) == {
+    assert splits_of(plain_dataset(tmp_path, names)) == {
         "case_a": "val",
         "case_b": "train",
         "test_c": "test",
@@ -142,12 +145,12 @@ def test_files_named_test_stay_out_of_given_folds_too(tmp_path):
 @pytest.mark.parametrize("title", ["patient", "Patient ID", "Subject", "participant_id", "MRN"])
 def test_a_patient_column_joins_cases_however_it_spells_them(tmp_path, title):
     columns = {title: ["P1", "p01", "1-11", "11-1"]}
-    assert patients(found(tmp_path, "abcd", columns).cases) == [0, 0, 2, 3]
-    assert patients(found(tmp_path, "abcd", columns, group="none").cases) == [0, 1, 2, 3]
+    assert patients(plain_dataset(tmp_path, "abcd", columns).cases) == [0, 0, 2, 3]
+    assert patients(plain_dataset(tmp_path, "abcd", columns, group="none").cases) == [0, 1, 2, 3]
 
 
 def test_a_patients_name_joins_cases_and_is_not_kept(tmp_path):
-    cases = found(tmp_path, "abc", {"Patient name": ["Ann Lee", "Bo Li", "ann lee"]}).cases
+    cases = plain_dataset(tmp_path, "abc", {"Patient name": ["Ann Lee", "Bo Li", "ann lee"]}).cases
     assert [case.patient for case in cases] == ["a", "b", "a"]
 
 
@@ -161,8 +164,8 @@ def test_a_patients_name_joins_cases_and_is_not_kept(tmp_path):
         (None, "none", [0, 1, 2, 3]),
     ],
 )
-def test_the_group_goes_before_a_column_and_that_before_dicom(tmp_path, columns, group, expected):
-    cases = found(tmp_path, "abcd", columns, group=group).cases
+def test_the_group_overrides_a_column_which_overrides_dicom(tmp_path, columns, group, expected):
+    cases = plain_dataset(tmp_path, "abcd", columns, group=group).cases
     dicom_ids = dict(zip("abcd", "xyzx", strict=True))
     joined = join_by_scans(cases, {}, dicom_ids)
     assert patients(joined) == expected
@@ -171,18 +174,18 @@ def test_the_group_goes_before_a_column_and_that_before_dicom(tmp_path, columns,
 
 def test_a_patient_field_that_spans_a_visit_still_joins_the_visits(tmp_path):
     names = ["patient1_ED", "patient1_ES", "patient2_ED"]
-    dataset = found(tmp_path, names, images="images/{patient}", labels="labels/{patient}")
+    dataset = plain_dataset(tmp_path, names, images="images/{patient}", labels="labels/{patient}")
     assert patients(dataset.cases) == [0, 0, 2]
 
 
 @pytest.mark.parametrize("group", [None, "none", "patient"])
 def test_identical_scans_are_always_one_patient(tmp_path, group):
-    cases = found(tmp_path, "abcd", {"patient": "1223"}, group=group).cases
+    cases = plain_dataset(tmp_path, "abcd", {"patient": "1223"}, group=group).cases
     joined = patients(join_by_scans(cases, dict(zip("abcd", "xxyz", strict=True)), {}))
     assert joined == ([0, 0, 2, 3] if group == "none" else [0, 0, 0, 3])
 
 
-def test_dicom_patients_stay_together_and_one_id_for_all_is_asked_about(tmp_path):
+def test_dicom_patients_stay_together_and_one_id_for_all_is_refused(tmp_path):
     def measured(ids, *overrides):
         root = tmp_path / ids
         for seed, patient in enumerate(ids):
@@ -205,24 +208,24 @@ def test_dicom_patients_stay_together_and_one_id_for_all_is_asked_about(tmp_path
 )
 def test_names_join_the_scans_of_a_patient_unless_the_config_says_no(tmp_path, name):
     names = [name.format(p=p, v=v, a="ab"[v]) for p in range(3) for v in range(2)]
-    assert patients(found(tmp_path, names).cases) == [0, 0, 2, 2, 4, 4]
-    assert patients(found(tmp_path, names, group="none").cases) == [0, 1, 2, 3, 4, 5]
+    assert patients(plain_dataset(tmp_path, names).cases) == [0, 0, 2, 2, 4, 4]
+    assert patients(plain_dataset(tmp_path, names, group="none").cases) == [0, 1, 2, 3, 4, 5]
 
 
 def test_a_pattern_for_the_id_must_fit_some_id(tmp_path):
     names = ["a-x", "a-y", "b-x"]
-    assert patients(found(tmp_path, names, group="{patient}-*").cases) == [0, 0, 2]
-    assert "No id fits" in said(found(tmp_path, names, group="{patient}_*"), "error")[0]
+    assert patients(plain_dataset(tmp_path, names, group="{patient}-*").cases) == [0, 0, 2]
+    assert "No id fits" in said(plain_dataset(tmp_path, names, group="{patient}_*"), "error")[0]
 
 
-def test_given_folds_must_keep_patients_whole(tmp_path):
+def test_nnunet_folds_must_keep_patients_whole(tmp_path):
     names = [f"patient{patient}_{phase}" for patient in range(3) for phase in ("ED", "ES")]
     folds = [{"train": names[:n] + names[n + 2 :], "val": names[n : n + 2]} for n in (0, 1)]
     write_json(tmp_path / "splits_final.json", folds)
-    assert sides_of(found(tmp_path, names))["patient0_ES"] == "val"
+    assert splits_of(plain_dataset(tmp_path, names))["patient0_ES"] == "val"
     with pytest.raises(InputError, match=r"By their names.*patient0_ED \(train\) with patient0_ES"):
-        sides_of(found(tmp_path, names), fold=1)
-    assert sides_of(found(tmp_path, names, group="none"), fold=1)["patient0_ED"] == "train"
+        splits_of(plain_dataset(tmp_path, names), fold=1)
+    assert splits_of(plain_dataset(tmp_path, names, group="none"), fold=1)["patient0_ED"] == "train"
 
 
 def test_one_mask_for_several_patients_is_refused(tmp_path):
@@ -270,12 +273,12 @@ def write_random_table(root, rng, listed, patients, wanted):
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_nothing_leaks_and_no_loss_goes_unsaid(tmp_path, seed):
+def test_nothing_leaks_and_every_dropped_case_is_reported(tmp_path, seed):
     rng, settings = random.Random(seed), {}
     fold = rng.randrange(2)
     layout, name = rng.choice(sorted(LAYOUTS)), rng.choice(NAMES)
     source = rng.choice(["table", "table", "folds", "names"])
-    # With neither a table nor a name to tell, each scan is a patient of its own.
+    # If neither a table nor the names identify patients, each scan is a separate patient.
     most = 3 if source == "table" or "{p" in name else 1
     visits = [(p, v) for p in range(1, rng.randint(8, 11)) for v in range(rng.randint(1, most))]
     patients = {name.format(n=n, p=p, v=v): p for n, (p, v) in enumerate(visits, 1)}
@@ -296,17 +299,21 @@ def test_nothing_leaks_and_no_loss_goes_unsaid(tmp_path, seed):
         write_random_table(tmp_path, rng, listed, patients, wanted)
         settings["table"] = tmp_path / "cases.csv"
     elif source == "folds":
-        drawn = [rng.sample(sorted(patients), len(patients) - rng.randint(0, 1)) for _ in range(2)]
-        write_json(tmp_path / "splits_final.json", [{"train": d[3:], "val": d[:3]} for d in drawn])
-        train = drawn[fold][3:]
+        sampled = [
+            rng.sample(sorted(patients), len(patients) - rng.randint(0, 1)) for _ in range(2)
+        ]
+        write_json(
+            tmp_path / "splits_final.json", [{"train": d[3:], "val": d[:3]} for d in sampled]
+        )
+        train = sampled[fold][3:]
         wanted = {case: "train" if case in train else "test" for case in patients}
     else:
         wanted = {}
 
     dataset = find(tmp_path, **settings)
     if source == "folds":
-        held_out = set(drawn[fold][:3])
-        pairs = {(patients[c.id], c.id in held_out) for c in dataset.cases if c.id in drawn[fold]}
+        held_out = set(sampled[fold][:3])
+        pairs = {(patients[c.id], c.id in held_out) for c in dataset.cases if c.id in sampled[fold]}
         if len(pairs) > len(dict(pairs)):
             with pytest.raises(InputError, match="one patient on several sides"):
                 split_cases(dataset, {}, 3, fold, 0)
@@ -336,4 +343,4 @@ def test_a_folder_may_name_the_patient(tmp_path, folder, is_patient):
 
 def test_one_numbered_site_among_many_other_cases_is_no_patient(tmp_path):
     names = [f"Brats18_{site}_{n}_1" for site in ("TCIA01", "CBICA") for n in range(20)]
-    assert patients(found(tmp_path, names).cases) == [*range(40)]
+    assert patients(plain_dataset(tmp_path, names).cases) == [*range(40)]

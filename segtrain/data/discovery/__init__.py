@@ -1,1 +1,1 @@
-"""Finding cases and scans by layout, pattern or table, without reading a voxel."""
+"""Find cases and scans from a folder layout, path patterns or a table, without reading voxels."""

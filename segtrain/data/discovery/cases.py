@@ -1,83 +1,94 @@
-"""What a data set is made of, before any voxel is read."""
+"""The types that describe a dataset before any voxel is read, and look-ups of a case's columns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from segtrain.config import DataConfig
 from segtrain.data.discovery.patterns import FIELD, field_key, fields_in_name
 from segtrain.errors import Finding, InputError
 from segtrain.plan import Modality
 
-Side = Literal["train", "val", "test"]
+SplitName = Literal["train", "val", "test"]
 PatientSource = Literal["group", "column", "dicom", "name", "copy"]
-Normalisation = Literal["nonorm", "zscore", "rescale_to_0_1", "rgb_to_0_1"]  # nnU-Net's words
+Normalisation = Literal["nonorm", "zscore", "rescale_to_0_1", "rgb_to_0_1"]  # nnU-Net's names
 LabelFiles = Path | Mapping[str, Path] | None
 
 
 @dataclass
 class Candidate:
-    """A case as a layout, a pattern or a table proposes it, before exclusion and grouping."""
+    """A possible case, as found by a layout, pattern or table, before it is checked."""
 
     id: str
-    fields: Mapping[str, str] = field(default_factory=dict)  # its table cells and matched fields
+    fields: Mapping[str, str] = field(default_factory=dict)  # table cells and pattern fields
     images: tuple[Path, ...] = ()
     labels: LabelFiles = None
-    place: str = ""  # the table row, if any
+    place: str = ""  # the table's name and line, if it comes from a table
     problems: list[str] = field(default_factory=list)  # errors, unless the case is excluded
-    # It is no case for that, with no error. One that is `unlabelled` joins the pool.
-    lacks: Literal["mask", "correction", "image", "row", "unlabelled"] | None = None
+    # Why it is left out of the labelled cases without an error. "draft" means that its mask is an
+    # uncorrected prediction, and "unlisted" that the table or dataset.json does not list it.
+    skipped: Literal["no mask", "no image", "draft", "unlisted"] | None = None
+    joins_pool: bool = False  # it is skipped, but is used as an unlabelled scan
 
 
 @dataclass(frozen=True)
 class Case:
-    """One labelled scan."""
+    """One scan and its mask."""
 
-    id: str  # as the user knows it; unique, and may hold any text
-    file_stem: str  # the id made safe as one file name; unique, ignoring case
-    images: tuple[Path, ...]  # a path a channel, or one 4D file
-    labels: LabelFiles  # one file, a file a class, or an empty mask
-    group: str  # its patient, as patients.py finds it; the id where nothing tells
-    split: Side | None = None
-    fields: Mapping[str, str] = field(default_factory=dict, compare=False)  # as its candidate's
+    id: str  # as shown to the user; unique, and may contain any character
+    file_stem: str  # the id as a safe file name; unique, ignoring case
+    images: tuple[Path, ...]  # one path per channel, or one 4D file
+    labels: LabelFiles  # one file, one file per class, or None for an empty mask
+    group: str  # the patient, as defined in patients.py; the case id if that is unknown
+    split: SplitName | None = None
+    fields: Mapping[str, str] = field(default_factory=dict, compare=False)  # as in `Candidate`
     group_source: PatientSource | None = None
 
     @property
     def patient(self) -> str | None:
-        """The group, if anything says who the patient is."""
+        """The group, or None if nothing identifies the patient."""
         return self.group if self.group_source else None
 
     @property
     def paths(self) -> tuple[Path, ...]:
+        """The image paths, followed by the mask paths."""
         labels = [self.labels] if isinstance(self.labels, Path) else (self.labels or {}).values()
         return (*self.images, *labels)
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """The cases that a config names, with what their folder declares about them."""
+    """The cases that a config selects, with the metadata found in their folder."""
 
     cases: tuple[Case, ...]  # sorted by id
     channels: tuple[str, ...] = ()  # names, if the config or dataset.json gives any
     modalities: tuple[Modality | None, ...] = ()  # from dataset.json
     normalisations: tuple[Normalisation | None, ...] = ()  # from dataset.json
-    classes: Mapping[str, tuple[int, ...]] | None = None  # from dataset.json; no background
+    classes: Mapping[str, tuple[int, ...]] | None = None  # from dataset.json, without background
     ignore: int | None = None  # from dataset.json
-    folds: tuple[frozenset[str], ...] = ()  # each fold's held-out ids, from splits_final.json
-    unlisted: Mapping[int, frozenset[str]] = field(default_factory=dict)  # on no side, by fold
-    drafts: frozenset[str] = frozenset()  # left out, as their masks are uncorrected predictions
+    folds: tuple[frozenset[str], ...] = ()  # each fold's validation ids, from splits_final.json
+    # For each of those folds, the ids that are in neither its `train` nor its `val` list.
+    unlisted: Mapping[int, frozenset[str]] = field(default_factory=dict)
+    drafts: frozenset[str] = frozenset()  # ids left out because the mask is a raw prediction
     unlabelled: tuple[Case, ...] = ()  # scans with no mask, if data.unlabelled asks for them
-    set_aside: tuple[Case, ...] = ()  # beside a pool: val and test scans that are neither of these
+    # Val and test scans that are in neither `cases` nor `unlabelled`. They are listed only so that
+    # other scans of their patients can be kept out of the unlabelled pool.
+    set_aside: tuple[Case, ...] = ()
     findings: tuple[Finding, ...] = ()
 
 
 def is_id_pattern(column: str) -> bool:
-    """Whether a column is given as a pattern for the id, such as `{patient}_*`."""
+    """Return whether `column` is a pattern to match against case ids, such as `{patient}_*`."""
     return bool(FIELD.search(column)) and not FIELD.fullmatch(column)
 
 
 def column_value(case: Candidate | Case, column: str) -> str | None:
-    """A cell or a field. A pattern gives what its fields span in the id, or else the whole id."""
+    """Return the case's table cell or pattern field named `column`, or None if it has none.
+
+    If `column` is an id pattern, return the part of the id that its fields match, or the whole id
+    if it does not match.
+    """
     if is_id_pattern(column):
         return fields_in_name(column, case.id) or case.id
     key = field_key(column)
@@ -85,9 +96,14 @@ def column_value(case: Candidate | Case, column: str) -> str | None:
 
 
 def require_column(setting: str, column: str, cases: Sequence[Candidate | Case]) -> None:
+    """Raise an error about `setting` unless at least one case has a value for `column`."""
     if cases and all(column_value(case, column) is None for case in cases):
         known = dict.fromkeys(["id", *(key for case in cases for key in case.fields)])
         raise InputError(
-            f"{setting} names {column!r}, which is no column of a table and no field of a "
-            f"pattern. Choose from {', '.join(known)}, or add it as one."
+            f"{setting} names {column!r}, which is neither a table column nor a pattern field. "
+            f"Choose from {', '.join(known)}, or add it as one."
         )
+
+
+def is_excluded(candidate: Candidate, data: DataConfig) -> bool:
+    return any(column_value(candidate, key) in values for key, values in data.exclude.items())

@@ -1,6 +1,7 @@
-"""The dataset.json of the Decathlon and of nnU-Net.
+"""Read the folder layouts that need no patterns.
 
-Folders that describe themselves: Decathlon, nnU-Net, MONAI Label, and images/ beside labels/.
+These are Decathlon and nnU-Net folders, which have a dataset.json, MONAI Label datastores, and a
+folder of images beside a folder of masks.
 """
 
 import json
@@ -16,6 +17,7 @@ from typing import Any, get_args
 from segtrain.data.discovery.cases import Candidate, Normalisation
 from segtrain.data.discovery.channel_names import modality_in
 from segtrain.data.discovery.patterns import (
+    CHANNEL_NUMBER,
     Listings,
     channel_file,
     distinct_names,
@@ -32,23 +34,24 @@ from segtrain.io import is_junk, is_scan
 from segtrain.io.names import mask_stem
 from segtrain.plan import Modality
 
-_NORMALISATIONS: dict[str, Normalisation] = {word: word for word in get_args(Normalisation)}
-# These read the same voxels and positions as segtrain does.
-_PLAIN_READERS = r"(Nibabel|SimpleITK)IO(WithReorient)?"
-DECLARED_SIDE = "datasetjson"  # the field of a case to which the file gives a side
+# The field for a split that dataset.json assigns. Messages show it as the split's source.
+DECLARED_SPLIT = "datasetjson"
 Classes = dict[str, tuple[int, ...]]
 
+_NORMALISATIONS: dict[str, Normalisation] = {word: word for word in get_args(Normalisation)}
+# nnU-Net's readers that give the same voxels and positions as segtrain's.
+_EQUIVALENT_READERS = r"(Nibabel|SimpleITK)IO(WithReorient)?"
 _IMAGE_FOLDER = re.compile(r"(images?|imgs?|scans?|volumes?)(_?tr)?", re.IGNORECASE)
 _LABEL_FOLDER = re.compile(r"(labels?|masks?|segs?|segmentations?|gt)(_?tr)?", re.IGNORECASE)
 # MONAI Label keeps approved masks here, and a model's drafts in folders beside it.
-MONAI_LABEL_MASKS = "labels/final"
-UNREAD_SUFFIXES = (".tif", ".tiff", ".png", ".bmp", ".jpg", ".jpeg", ".npy", ".npz")
-CHANNEL_NUMBER = re.compile(r"(.+)_(\d{4})")
+_MONAI_LABEL_MASKS = "labels/final"
+_UNSUPPORTED_SUFFIXES = (".tif", ".tiff", ".png", ".bmp", ".jpg", ".jpeg", ".npy", ".npz")
+_UNSUPPORTED = "segtrain does not read that format. Convert the scans to NIfTI, NRRD or MHA."
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """What a dataset.json says."""
+    """The contents of a dataset.json."""
 
     channels: tuple[str, ...]
     modalities: tuple[Modality | None, ...]
@@ -56,11 +59,12 @@ class Declaration:
     classes: Classes | None
     ignore: int | None
     file_ending: str
-    cases: list[Candidate] | None  # None where imagesTr and labelsTr say which there are
+    cases: list[Candidate] | None  # None if it lists none, so that imagesTr and labelsTr decide
     findings: tuple[Finding, ...]
 
 
 def read_declaration(path: Path) -> Declaration:
+    """Read a dataset.json in the format of the Decathlon, nnU-Net v1 or nnU-Net v2."""
     content = read_json(path)
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object. Give it `labels` and `modality`.")
@@ -68,10 +72,10 @@ def read_declaration(path: Path) -> Declaration:
     names = _channel_names(content.get("channel_names") or content.get("modality") or {})
     classes = _classes(path, content.get("labels") or {})
     ignored = [classes.pop(name)[0] for name in list(classes) if name.lower() == "ignore"]
-    classes, findings = _in_class_order(path, classes, content.get("regions_class_order"))
+    classes, findings = _apply_regions_order(path, classes, content.get("regions_class_order"))
     cases = _listed_cases(path, content, max(len(names), 1))
-    findings += _unfollowed(path, content, names)
-    findings += _case_findings(path, content, cases)
+    findings += _unsupported_settings(path, content, names)
+    findings += _check_case_count(path, content, cases)
     return Declaration(
         channels=tuple(numbered_if_repeated(names)),
         modalities=tuple(map(modality_in, names)),
@@ -84,7 +88,61 @@ def read_declaration(path: Path) -> Declaration:
     )
 
 
+def declared_candidates(root: Path, declaration: Declaration, has_pool: bool) -> list[Candidate]:
+    """Return the candidates of a folder with a dataset.json.
+
+    With `has_pool`, a scan in imagesTr that has no mask is skipped instead of being an error.
+    """
+    ending = declaration.file_ending
+    masks = _scans_by_stem(root / "labelsTr", ending)
+    candidates = declaration.cases
+    if candidates is None:
+        candidates = _nnunet_candidates(root, masks, max(len(declaration.channels), 1), ending)
+    is_readable = any(split_suffix(case.images[0].name)[1] for case in candidates if case.images)
+    if ending.lower().endswith(_UNSUPPORTED_SUFFIXES) and not is_readable:
+        raise InputError(f"{root / 'dataset.json'}: `file_ending` is {ending}, and {_UNSUPPORTED}")
+    listed = set()
+    for case in candidates:
+        assert isinstance(case.labels, Path)
+        listed.add(mask_stem(case.labels))
+        case.problems += [f"its image {p} is missing" for p in case.images if not exists(p)]
+        if exists(case.labels):
+            continue
+        if has_pool and declaration.cases is None:
+            case.labels, case.skipped = None, "no mask"
+        else:
+            case.problems.append(f"its mask {case.labels} is missing")
+    # Masks may have been added since dataset.json was written.
+    unlisted = [Candidate(stem, skipped="unlisted") for stem in masks if stem not in listed]
+    return candidates + unlisted
+
+
+def plain_layout_patterns(root: Path) -> tuple[list[str], str] | None:
+    """Return the image and mask patterns of a folder that pairs them by name, or else None."""
+    listings = Listings()
+    if listings.names(root / _MONAI_LABEL_MASKS):
+        images = "images/{id}" if (root / "images").is_dir() else "{id}"
+        return [images], f"{_MONAI_LABEL_MASKS}/{{id}}"
+    image_folders = [name for name in listings.names(root) if _IMAGE_FOLDER.fullmatch(name)]
+    label_folders = [name for name in listings.names(root) if _LABEL_FOLDER.fullmatch(name)]
+    if len(image_folders) != 1 or len(label_folders) != 1:
+        return None
+    images, labels = image_folders[0], label_folders[0]
+    _refuse_unsupported_format(root / images, listings.names(root / images))
+    image_stems = {mask_stem(Path(name)) for name in listings.names(root / images)}
+    label_stems = {mask_stem(Path(name)) for name in listings.names(root / labels)}
+    endings = [""]
+    if not image_stems & label_stems:
+        numbered = filter(None, map(CHANNEL_NUMBER.fullmatch, image_stems))
+        endings = sorted({f"_{match[2]}" for match in numbered if match[1] in label_stems})
+    if not endings:
+        return None
+    return [f"{images}/{{id}}{ending}" for ending in endings], f"{labels}/{{id}}"
+
+
 def read_json(path: Path) -> Any:
+    """Read a JSON file. Invalid syntax, or one key with two values, is an `InputError`."""
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         content: dict[str, Any] = {}
         for key, value in pairs:
@@ -104,16 +162,21 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is not a JSON file that can be read. Write it again.") from error
 
 
-def _whole(value: Any) -> int | None:
+def _as_int(value: Any) -> int | None:
+    """Parse 3, "3" or 3.0 as a non-negative integer. Return None for anything else."""
     match = re.fullmatch(r"\s*([0-9]{1,9})(\.0*)?\s*", str(value))
     return int(match[1]) if match else None
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _channel_names(declared: Any) -> list[str]:
-    """Keys that count from 0 are the files' numbers. Any others are ignored, as in nnU-Net."""
+    """Order the names by their keys if those count from 0, and else as written, like nnU-Net."""
     if not isinstance(declared, dict):
-        declared = dict(enumerate(declared if isinstance(declared, list) else [declared]))
-    by_number = {_whole(key): name for key, name in declared.items()}
+        declared = dict(enumerate(_as_list(declared)))
+    by_number = {_as_int(key): name for key, name in declared.items()}
     names = list(declared.values())
     if set(by_number) == set(range(len(names))):
         names = [by_number[number] for number in range(len(names))]
@@ -121,66 +184,69 @@ def _channel_names(declared: Any) -> list[str]:
 
 
 def _classes(path: Path, labels: Any) -> Classes:
-    """The Decathlon maps a value to a name; nnU-Net v2 maps a name to a value or a region."""
+    """Parse `labels`: value to name in the Decathlon, name to value or region in nnU-Net v2."""
     remedy = 'Write them as {"1": "liver"} or as {"liver": 1}.'
     if not isinstance(labels, dict):
         raise InputError(f"{path}: `labels` is not a mapping. {remedy}")
-    by_value = all(_whole(key) is not None and isinstance(v, str) for key, v in labels.items())
+    by_value = all(_as_int(key) is not None and isinstance(v, str) for key, v in labels.items())
     classes: Classes = {}
     for key, item in labels.items():
-        name, given = (item, key) if by_value else (key, item)
-        values = [_whole(value) for value in (given if isinstance(given, list) else [given])]
+        name, declared = (item, key) if by_value else (key, item)
+        values = [_as_int(value) for value in _as_list(declared)]
         if not values or None in values:
-            raise InputError(f"{path}: the label {name!r} has the value {given!r}. {remedy}")
-        if foreground := tuple(value for value in values if value):
+            raise InputError(f"{path}: the label {name!r} has the value {declared!r}. {remedy}")
+        foreground = tuple(value for value in values if value)
+        if foreground:
             name = name.strip() or str(foreground[0])
             classes[f"{name}_{foreground[0]}" if name in classes else name] = foreground
     return dict(sorted(classes.items(), key=lambda item: item[1])) if by_value else classes
 
 
-def _in_class_order(path: Path, classes: Classes, order: Any) -> tuple[Classes, list[Finding]]:
-    """nnU-Net paints each region, in turn, with its entry in `order`.
+def _apply_regions_order(path: Path, classes: Classes, order: Any) -> tuple[Classes, list[Finding]]:
+    """Reorder each region's values so that predicted masks follow `regions_class_order`.
 
-    Here a region is written as its first value that no inner one has, so that entry goes first.
+    nnU-Net paints the regions in turn, each with its entry in `order`. segtrain paints a region
+    with the first of its values that no inner region has, so that entry is moved to the front.
     """
     if order is None or all(len(values) == 1 for values in classes.values()):
         return classes, []
-    written = [_whole(value) or 0 for value in order] if isinstance(order, list) else []
-    regions = list(zip(written, map(set, classes.values()), strict=False))
-    if (
-        len(written) == len(classes)
+    painted = [_as_int(value) or 0 for value in order] if isinstance(order, list) else []
+    regions = list(zip(painted, map(set, classes.values()), strict=False))
+    can_follow = (
+        len(painted) == len(classes)
         and all(value in region for value, region in regions)
         and all(
             later.isdisjoint(region) or later <= region - {value}
             for (value, region), (_, later) in combinations(regions, 2)
         )
-    ):
-        pairs = zip(classes.items(), written, strict=True)
-        return {name: tuple(dict.fromkeys([first, *own])) for (name, own), first in pairs}, []
+    )
+    if can_follow:
+        pairs = zip(classes, painted, strict=True)
+        return {name: tuple(dict.fromkeys([first, *classes[name]])) for name, first in pairs}, []
     message = f"{path}: `regions_class_order` is not followed, so masks will differ from nnU-Net's."
-    remedy = "List outer regions first, and give each one of its own values that no inner one has."
+    remedy = "List outer regions first, and give each a value of its own that no inner region has."
     return classes, [Finding("warning", message, remedy)]
 
 
-def _unfollowed(path: Path, content: dict[str, Any], channels: list[str]) -> Iterator[Finding]:
-    """What nnU-Net would take in another way."""
+def _unsupported_settings(
+    path: Path, content: dict[str, Any], channels: list[str]
+) -> Iterator[Finding]:
+    """Warn of settings that segtrain treats differently from nnU-Net."""
     reader = content.get("overwrite_image_reader_writer")
-    if reader and not re.fullmatch(_PLAIN_READERS, str(reader)):
+    if reader and not re.fullmatch(_EQUIVALENT_READERS, str(reader)):
         message = f"{path}: `overwrite_image_reader_writer` is {reader}, which is not used."
-        yield Finding("warning", message, "Save the scans as that reader gives them.")
+        yield Finding("warning", message, "Save the scans as that reader returns them.")
     if any(name.casefold() == "rescale_to_0_1" for name in channels):
         message = f"{path}: a `rescale_to_0_1` channel is z-scored by scan, not scaled from 0 to 1."
         yield Finding("warning", message, "Name it `zscore`, or scale it and name it `noNorm`.")
-    for name, given in (content.get("labels") or {}).items():
-        values = set(map(_whole, given if isinstance(given, list) else [given]))
+    for name, value in (content.get("labels") or {}).items():
+        values = set(map(_as_int, _as_list(value)))
         if 0 in values and len(values) > 1:
-            message = (
-                f"{path}: the label {name!r} is {given}, but only 0, alone, is the background."
-            )
+            message = f"{path}: the label {name!r} is {value}, but 0 is always the background."
             yield Finding("warning", message, "Its other values are trained as a class.")
 
 
-def _case_findings(
+def _check_case_count(
     path: Path, content: dict[str, Any], cases: list[Candidate] | None
 ) -> Iterator[Finding]:
     if cases is None:
@@ -188,152 +254,106 @@ def _case_findings(
         count = len({stem for stem, suffix in masks if suffix})
     else:
         count = sum(case.fields.get("split") != "val" for case in cases)
-    if (declared := _whole(content.get("numtraining"))) and count and declared != count:
-        message = f"{path}: `numTraining` is {declared}, and there are {count} such cases."
-        yield Finding("warning", message, "Check that the copy is whole, or correct the number.")
+    declared = _as_int(content.get("numtraining"))
+    if declared and count and declared != count:
+        message = f"{path}: `numTraining` is {declared}, and there are {count} training cases."
+        yield Finding("warning", message, "Check that the copy is complete, or correct the number.")
+
+
+def _listed_cases(path: Path, content: dict[str, Any], channels: int) -> list[Candidate] | None:
+    """Return the cases under `dataset`, or under `training` and `validation`, or else None."""
+    by_id, training, validation = map(content.get, ("dataset", "training", "validation"))
+    entries: list[tuple[str, dict[str, str], list[Path]]]  # id, fields, files
+    if isinstance(by_id, dict):
+        entries = [(key, {}, _files(path, entry, expand_vars=True)) for key, entry in by_id.items()]
+    elif isinstance(training, list) and training:
+        entries = [("", _extra_fields(entry), _files(path, entry)) for entry in training]
+        for entry in validation if isinstance(validation, list) else ():
+            if isinstance(entry, dict) and "label" in entry:
+                entries.append(("", _extra_fields(entry) | {"split": "val"}, _files(path, entry)))
+        entries = [entry for entry in entries if not is_junk(entry[2][-1].name)]
+    else:
+        return None
+    names = distinct_names([files[0] for _, _, files in entries])
+    test_images = _test_images(path, content)
+    candidates = []
+    for (case_id, fields, files), name in zip(entries, names, strict=True):
+        *images, label = files
+        if test_images.intersection(images):
+            fields[DECLARED_SPLIT] = "test"
+        # nnU-Net v1 lists `case.nii.gz` and stores `case_0000.nii.gz`.
+        if len(images) == 1 and not exists(images[0]) and exists(channel_file(images[0], 0)):
+            images = [channel_file(images[0], number) for number in range(channels)]
+        candidates.append(Candidate(case_id or name, fields, tuple(images), label))
+    return candidates
 
 
 def _test_images(path: Path, content: dict[str, Any]) -> set[Path]:
     test = content.get("test")
     entries = test if isinstance(test, list) else []
     images = (entry.get("image") if isinstance(entry, dict) else entry for entry in entries)
-    return {_located(path, image) for image in images if isinstance(image, str)}
+    return {_resolve(path, image) for image in images if isinstance(image, str)}
 
 
-def _listed_cases(path: Path, content: dict[str, Any], channels: int) -> list[Candidate] | None:
-    training, validation = content.get("training"), content.get("validation")
-    entries: list[tuple[str, dict[str, str], list[Path]]]  # id, fields, files
-    if isinstance(by_id := content.get("dataset"), dict):
-        entries = [(name, {}, _files(path, entry, expand=True)) for name, entry in by_id.items()]
-    elif isinstance(training, list) and training:
-        entries = [("", _remarks(entry), _files(path, entry)) for entry in training]
-        for entry in validation if isinstance(validation, list) else ():
-            if isinstance(entry, dict) and "label" in entry:
-                entries.append(("", _remarks(entry) | {"split": "val"}, _files(path, entry)))
-        entries = [entry for entry in entries if not is_junk(entry[2][-1].name)]
-    else:
-        return None
-    names = distinct_names([files[0] for _, _, files in entries])
-    candidates, tested = [], _test_images(path, content)
-    for (given, fields, (*images, label)), name in zip(entries, names, strict=True):
-        if tested.intersection(images):
-            fields = fields | {DECLARED_SIDE: "test"}
-        # nnU-Net v1 lists `case.nii.gz` and stores `case_0000.nii.gz`.
-        if len(images) == 1 and not exists(images[0]) and exists(channel_file(images[0], 0)):
-            images = [channel_file(images[0], number) for number in range(channels)]
-        candidates.append(Candidate(given or name, fields, tuple(images), label))
-    return candidates
-
-
-def _remarks(entry: Any) -> dict[str, str]:
-    """An entry's further keys, such as MONAI's `fold`, as fields."""
+def _extra_fields(entry: Any) -> dict[str, str]:
+    """Return an entry's other keys, such as MONAI's `fold`, as fields of the case."""
     items = entry.items() if isinstance(entry, dict) else ()
     fields = {field_key(key): str(value) for key, value in items if isinstance(value, str | int)}
     if "split" in fields:
-        fields[DECLARED_SIDE] = fields["split"]
+        fields[DECLARED_SPLIT] = fields["split"]
     return {key: value for key, value in fields.items() if key not in KNOWN_COLUMNS}
 
 
-def _files(path: Path, entry: Any, expand: bool = False) -> list[Path]:
-    """An entry's images, then its mask. nnU-Net expands environment variables in its own list."""
+def _files(path: Path, entry: Any, expand_vars: bool = False) -> list[Path]:
+    """Return an entry's images, then its mask. nnU-Net expands `$NAME` under `dataset` only."""
     fields = entry if isinstance(entry, dict) else {}
-    images = fields.get("image") or fields.get("images")
-    files = [*(images if isinstance(images, list) else [images]), fields.get("label")]
+    files = [*_as_list(fields.get("image") or fields.get("images")), fields.get("label")]
     if not all(isinstance(file, str) and file.strip() for file in files):
         raise InputError(
             f"{path} lists the case {json.dumps(entry)[:200]}. "
             'Give each as {"image": PATH, "label": PATH}.'
         )
-    return [
-        _located(path, os.path.expandvars(str(file)) if expand else str(file)) for file in files
-    ]
+    texts = map(str, files)
+    return [_resolve(path, os.path.expandvars(text) if expand_vars else text) for text in texts]
 
 
-def _located(path: Path, file: str) -> Path:
-    return path.parent / file.strip().replace("\\", "/")
+def _resolve(json_path: Path, file: str) -> Path:
+    return json_path.parent / file.strip().replace("\\", "/")
 
 
-def plain_patterns(root: Path) -> tuple[list[str], str] | None:
-    """The patterns of a folder of images beside a folder of masks that have the same names."""
-    listings = Listings()
-    if listings.names(root / MONAI_LABEL_MASKS):
-        is_apart = (root / "images").is_dir()
-        return ["images/{id}" if is_apart else "{id}"], f"{MONAI_LABEL_MASKS}/{{id}}"
-    images = [name for name in listings.names(root) if _IMAGE_FOLDER.fullmatch(name)]
-    labels = [name for name in listings.names(root) if _LABEL_FOLDER.fullmatch(name)]
-    if len(images) != 1 or len(labels) != 1:
-        return None
-    _refuse_unread_format(root / images[0], listings.names(root / images[0]))
-    image_stems, label_stems = (
-        {mask_stem(Path(name)) for name in listings.names(root / folder)}
-        for folder in (images[0], labels[0])
-    )
-    endings = [""]
-    if not image_stems & label_stems:
-        numbered = filter(None, map(CHANNEL_NUMBER.fullmatch, image_stems))
-        endings = sorted({f"_{match[2]}" for match in numbered if match[1] in label_stems})
-    if not endings:
-        return None
-    return [f"{images[0]}/{{id}}{ending}" for ending in endings], f"{labels[0]}/{{id}}"
-
-
-def _refuse_unread_format(folder: Path, names: list[str]) -> None:
-    unread = [name for name in names if name.lower().endswith(UNREAD_SUFFIXES)]
-    if unread and not any(may_be_image(folder / name) for name in names):
-        raise InputError(
-            f"{folder} holds {Path(unread[0]).suffix} files, such as {unread[0]}, and segtrain "
-            "does not read that format. Convert the scans to NIfTI, NRRD or MHA."
-        )
-
-
-def declared_candidates(root: Path, declaration: Declaration, has_pool: bool) -> list[Candidate]:
-    """The cases of a folder with a dataset.json. Beside a pool, a scan may have no mask."""
-    channels = max(len(declaration.channels), 1)
-    candidates = declaration.cases
-    if candidates is None:
-        candidates = _nnunet_candidates(root, channels, declaration.file_ending)
-    is_readable = any(split_suffix(case.images[0].name)[1] for case in candidates if case.images)
-    if declaration.file_ending.lower().endswith(UNREAD_SUFFIXES) and not is_readable:
-        raise InputError(
-            f"{root / 'dataset.json'}: `file_ending` is {declaration.file_ending}, and segtrain "
-            "does not read that format. Convert the scans to NIfTI, NRRD or MHA."
-        )
-    for candidate in candidates:
-        assert isinstance(candidate.labels, Path)
-        files = [("image", path) for path in candidate.images]
-        if has_pool and declaration.cases is None and not exists(candidate.labels):
-            candidate.labels, candidate.lacks = None, "mask"
-        else:
-            files.append(("mask", candidate.labels))
-        candidate.problems += [f"its {what} {p} is missing" for what, p in files if not exists(p)]
-    # A list of cases can be older than the folder.
-    masks = _scans_by_stem(root / "labelsTr", declaration.file_ending)
-    stems = {mask_stem(c.labels) for c in candidates if isinstance(c.labels, Path)}
-    return candidates + [Candidate(stem, lacks="row") for stem in masks if stem not in stems]
-
-
-def _nnunet_candidates(root: Path, channels: int, file_ending: str) -> list[Candidate]:
-    images, labels = (_scans_by_stem(root / name, file_ending) for name in ("imagesTr", "labelsTr"))
-    numbered = [CHANNEL_NUMBER.fullmatch(stem) for stem in images if stem not in labels]
-    files_of = Counter(match[1] for match in numbered if match)
+def _nnunet_candidates(
+    root: Path, masks: dict[str, Path], channels: int, ending: str
+) -> list[Candidate]:
+    """Pair imagesTr/CASE_0000, CASE_0001 and so on with labelsTr/CASE."""
+    images = _scans_by_stem(root / "imagesTr", ending)
+    numbered = [CHANNEL_NUMBER.fullmatch(stem) for stem in images if stem not in masks]
+    file_counts = Counter(match[1] for match in numbered if match)
     unnumbered = [stem for stem in images if not CHANNEL_NUMBER.fullmatch(stem)]
     candidates = []
-    for name in sorted({*labels, *files_of, *unnumbered}):
+    for name in sorted({*masks, *file_counts, *unnumbered}):
         stems = [f"{name}_{number:04d}" for number in range(channels)]
-        if name in images and name not in files_of:
+        if name in images and name not in file_counts:
             stems = [name]
-        paths = tuple(images.get(s, root / "imagesTr" / f"{s}{file_ending}") for s in stems)
-        mask = labels.get(name, root / "labelsTr" / f"{name}{file_ending}")
+        paths = tuple(images.get(stem, root / "imagesTr" / f"{stem}{ending}") for stem in stems)
+        mask = masks.get(name, root / "labelsTr" / f"{name}{ending}")
         candidates.append(Candidate(name, {}, paths, mask))
-        if files_of[name] > channels:
+        if file_counts[name] > channels:
             candidates[-1].problems.append(
-                f"it has {files_of[name]} channel files, and dataset.json names {channels}"
+                f"it has {file_counts[name]} channel files, and dataset.json names {channels}"
             )
     return candidates
 
 
-def _scans_by_stem(folder: Path, file_ending: str) -> dict[str, Path]:
-    """Of two files with one stem, that with the declared ending is taken."""
+def _scans_by_stem(folder: Path, ending: str) -> dict[str, Path]:
+    """Index a folder's scans by stem. If two share a stem, the one with `ending` is taken."""
     paths = [folder / name for name in Listings().names(folder) if split_suffix(name)[1]]
-    paths.sort(key=lambda path: path.name.lower().endswith(file_ending.lower()))
+    paths.sort(key=lambda path: path.name.lower().endswith(ending.lower()))
     return {mask_stem(path): path for path in paths if is_scan(path)}
+
+
+def _refuse_unsupported_format(folder: Path, names: list[str]) -> None:
+    example = next((name for name in names if name.lower().endswith(_UNSUPPORTED_SUFFIXES)), None)
+    if example and not any(may_be_image(folder / name) for name in names):
+        raise InputError(
+            f"{folder} holds {Path(example).suffix} files, such as {example}, and {_UNSUPPORTED}"
+        )

@@ -1,16 +1,13 @@
-"""Pairing images with masks, by patterns and the rows of a table.
+"""Pair images with their masks by path patterns, and match the rows of a table to cases."""
 
-Matching the rows of a table to the cases of a folder that needs no patterns.
-"""
-
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from segtrain.data.discovery.cases import Candidate
-from segtrain.data.discovery.layouts import DECLARED_SIDE
+from segtrain.data.discovery.layouts import DECLARED_SPLIT
 from segtrain.data.discovery.patterns import (
     Fields,
     Listings,
@@ -28,10 +25,10 @@ from segtrain.data.discovery.table import ID_COLUMNS, UNTITLED, Table, TableRow
 from segtrain.errors import InputError, join_truncated
 from segtrain.plan import MissingLabels
 
-CLASS = "class"
-
-# A column with a mistyped id still competes with one of row numbers that all happen to be ids.
-RIVAL_SHARE = 2 / 3
+CLASS = "class"  # the field of data.labels that stands for a class's name
+# A column may be the id column if it matches at least this share of the ids that the best column
+# matches. So ids with a typo still compete with row numbers that all happen to be valid ids.
+MIN_ID_COLUMN_SHARE = 2 / 3
 
 
 def pair_files(
@@ -39,42 +36,101 @@ def pair_files(
     images: Sequence[str],
     labels: str,
     table: Table | None,
-    missing: MissingLabels | None = None,
+    missing_labels: MissingLabels | None = None,
     has_pool: bool = False,
 ) -> list[Candidate]:
-    """A candidate for each match of the first channel, and for each row that has none.
+    """Return a candidate for each match of the first image pattern, and for each unmatched row.
 
-    If the config `has_pool`, a row may be without a mask, unless it names one.
+    With `has_pool`, a row needs a mask only if it names one.
     """
     *channels, masks = (Pattern(text, root) for text in stars_as_fields([*images, labels]))
     if any(CLASS in channel.fields for channel in channels):
         raise InputError("data.images has {class} in it, which is for data.labels. Rename it.")
-    pairing = _Pairing(channels, masks, missing == "unknown" and CLASS in masks.fields, has_pool)
+    pairing = _Pairing(channels, masks, missing_labels, has_pool)
     if table is None:
         return pairing.from_disk()
     if not set(channels[0].fields) & set(table.columns):
         raise InputError(
             f"no field of the pattern {images[0]!r} is a column of the table. "
-            f"{table.describe_columns()} Name a field after the one that identifies a case."
+            f"{table.describe_columns()} Name a field after the column that identifies a case."
         )
     return pairing.from_table(table)
 
 
+def join_table(candidates: list[Candidate], table: Table, has_pool: bool) -> list[Candidate]:
+    """Add each row's cells to the layout's case with its id. Cases in no row become unlisted."""
+    by_id = {composed(case.id): case for case in candidates if case.skipped != "unlisted"}
+    column = id_column(table, by_id)
+    joined = []
+    for row in table.rows:
+        case_id = row.cells[column] or table.place(row)
+        case = by_id.get(case_id) or Candidate(case_id, problems=["the folder has no such case"])
+        if case.skipped and not (has_pool and case.skipped == "no mask"):
+            missing = "mask" if case.skipped == "no mask" else "image"
+            problems = [*case.problems, f"its {missing} is missing"]
+            case = replace(case, problems=problems, skipped=None)
+        fields = dict(case.fields)
+        if "split" in fields:  # The table's `split` column takes precedence over dataset.json.
+            fields[DECLARED_SPLIT] = fields.pop("split")
+        fields |= row.cells
+        joined.append(replace(case, fields=fields, place=table.place(row)))
+    listed = {case.id for case in joined}
+    others = [case for case in candidates if case.id not in listed and not case.skipped]
+    return joined + [replace(case, skipped="unlisted") for case in others]
+
+
+def id_column(table: Table, ids: Collection[str]) -> str:
+    """Return the key of the column that holds the `ids`. If several do, its title must decide."""
+    hits = {key: len({row.cells[key] for row in table.rows} & set(ids)) for key in table.columns}
+    most = max(hits.values())
+    if not most:
+        raise InputError(
+            f"no column of {table.path} holds case ids, such as {min(ids)!r}. "
+            "Add one, or set data.images and data.labels."
+        )
+    for key in ID_COLUMNS:
+        if 2 * hits.get(key, 0) >= most:
+            return key
+    possible = [key for key in hits if hits[key] >= MIN_ID_COLUMN_SHARE * most]
+    first, *others = [key for key in possible if key != UNTITLED] or possible
+    if table.columns[first] in ids:
+        raise InputError(
+            f"{table.path} has the case {table.columns[first]!r} where its header should be. "
+            "Put a header above the first case, with `id` as the title of that column."
+        )
+    for other in others:
+        if any(row.cells[first] != row.cells[other] for row in table.rows):
+            raise InputError(
+                f"{table.path}: both {table.columns[first]!r} and {table.columns[other]!r} could "
+                "be the column of case ids. Give the right one the title `id`."
+            )
+    return first
+
+
 class _Pairing:
+    """Matches one set of image and mask patterns on disk, listing each folder only once."""
+
     def __init__(
-        self, channels: Sequence[Pattern], labels: Pattern, may_be_undrawn: bool, has_pool: bool
+        self,
+        channels: Sequence[Pattern],
+        labels: Pattern,
+        missing_labels: MissingLabels | None,
+        has_pool: bool,
     ) -> None:
-        self.channels, self.labels = channels, labels
-        self.may_be_undrawn, self.has_pool = may_be_undrawn, has_pool
+        self.channels = channels
+        self.first = channels[0]  # Its matches define the cases, and its fields their ids.
+        self.labels = labels
+        self.may_be_unannotated = missing_labels == "unknown" and CLASS in labels.fields
+        self.has_pool = has_pool
         self.listings = Listings()
-        self.claimed = cache(self._claimed)
+        self.mask_files = cache(self._mask_files)
 
     def from_disk(self) -> list[Candidate]:
-        matches = self._images(self.channels[0], {})
+        matches = self._images(self.first, {})
         if not matches:
-            raise InputError(self._nothing_matches(self.channels[0]))
-        candidates = [self._complete(match, {}) for match in self._one_a_case(matches)]
-        if all(candidate.lacks for candidate in candidates):
+            raise self._no_match_error()
+        candidates = [self._candidate(match, {}) for match in self._one_per_case(matches)]
+        if all(candidate.skipped for candidate in candidates):
             example = self.labels.path(candidates[0].fields)
             raise InputError(
                 f"none of the {len(candidates)} images has a mask: the first, "
@@ -83,117 +139,119 @@ class _Pairing:
         return candidates + self._unpaired_masks(candidates)
 
     def from_table(self, table: Table) -> list[Candidate]:
-        candidates = [found for row in table.rows for found in self._from_row(table, row)]
-        cells = (row.cells.get(key, "") for row in table.rows for key in self.channels[0].fields)
-        is_column = self.channels[0].text in ("{image}", "{images}")
-        if not is_column and not any(map(_is_path, cells)):
-            return candidates + self._without_rows(candidates)
-        paths = [self.channels[0].path(candidate.fields) for candidate in candidates]
+        candidates = [case for row in table.rows for case in self._from_row(table, row)]
+        cells = (row.cells.get(key, "") for row in table.rows for key in self.first.fields)
+        holds_paths = self.first.text in ("{image}", "{images}") or any(map(_is_path, cells))
+        if not holds_paths:
+            return candidates + self._unlisted(candidates)
+        # A whole path makes a poor id, so take the id column or what distinguishes the paths.
+        paths = [self.first.path(candidate.fields) for candidate in candidates]
         column = table.first_of(*ID_COLUMNS)
         for candidate, name in zip(candidates, distinct_names(paths), strict=True):
             candidate.id = candidate.fields.get(column or "") or name
         return candidates
 
-    def _without_rows(self, listed: list[Candidate]) -> list[Candidate]:
-        """The labelled cases that the patterns find and the table does not name."""
+    def _unlisted(self, listed: list[Candidate]) -> list[Candidate]:
+        """Return the labelled cases that the patterns match but the table does not list."""
         used = {path for candidate in listed for path in candidate.images}
-        # A folder that no row leads to may be closed to this user.
-        with suppress(InputError):
-            matches = self.channels[0].matches({}, self.listings)
-            others = self._one_a_case([match for match in matches if match.path not in used])
-            found = [self._complete(match, {}) for match in others if self._masks(match.fields)]
-            return [replace(c, lacks="row") for c in found if c.labels and not c.problems]
-        return []
+        try:
+            matches = [m for m in self.first.matches({}, self.listings) if m.path not in used]
+            labelled = [match for match in self._one_per_case(matches) if self._masks(match.fields)]
+            cases = [self._candidate(match, {}) for match in labelled]
+        except InputError:  # A folder that no row refers to need not be readable.
+            return []
+        return [replace(c, skipped="unlisted") for c in cases if c.labels and not c.problems]
 
-    def _from_row(self, table: Table, row: TableRow) -> Iterator[Candidate]:
-        # A `class` column is a diagnosis or a grade, and nothing to do with the masks' files.
-        cells = _unclassed(row.cells)
-        of_images = dict.fromkeys(key for channel in self.channels for key in channel.fields)
-        of_labels = [key for key in self.labels.fields if key in cells and key not in of_images]
-        needed = [*of_images] if self.has_pool else [*of_images, *of_labels]
-        blank = [table.columns[key] for key in needed if cells.get(key) == ""]
-        matches = [] if blank else self._images(self.channels[0], cells)
-        found = [self._complete(match, cells) for match in self._one_a_case(matches)]
-        if not found:
-            found = [Candidate(self._id(cells) or table.place(row), cells)]
+    def _from_row(self, table: Table, row: TableRow) -> list[Candidate]:
+        cells = _without_class(row.cells)
+        image_keys = list(dict.fromkeys(key for channel in self.channels for key in channel.fields))
+        label_keys = [key for key in self.labels.fields if key in cells and key not in image_keys]
+        required = image_keys if self.has_pool else image_keys + label_keys
+        blank = [table.columns[key] for key in required if cells.get(key) == ""]
+        matches = [] if blank else self._images(self.first, cells)
+        candidates = [self._candidate(match, cells) for match in self._one_per_case(matches)]
+        if not candidates:
             if blank:
-                found[0].problems.append(f"its cell for {', '.join(blank)} is empty")
-                if all(cells.get(key) != "" for key in of_images):
-                    found[0].problems[-1] += ", which `data.unlabelled: true` would allow"
+                problem = f"its cell for {', '.join(blank)} is empty"
+                if all(cells.get(key) != "" for key in image_keys):
+                    problem += ", which `data.unlabelled: true` would allow"
             else:
-                found[0].problems.append(_missing("image", self.channels[0].path(cells)))
-        # A row vouches for one case at least, and not for every scan that a pattern finds in it.
-        names_mask = bool(of_labels) and all(cells[key] for key in of_labels)
-        needs_mask = not self.may_be_undrawn and (names_mask or not self.has_pool)
-        unlabelled = needs_mask and all(candidate.lacks for candidate in found)
-        for candidate in found:
-            candidate.place, candidate.fields = table.place(row), {**row.cells, **candidate.fields}
-            if unlabelled:
-                candidate.lacks, expected = None, self.labels.path(_unclassed(candidate.fields))
-                candidate.problems.append(_missing("mask", expected))
-            yield candidate
+                problem = f"its image {self.first.path(cells)} is missing"
+            candidates = [Candidate(self._id(cells) or table.place(row), cells, problems=[problem])]
+        # A row can match several scans, such as a patient's series. One with a mask is enough.
+        names_mask = bool(label_keys) and all(cells[key] for key in label_keys)
+        needs_mask = not self.may_be_unannotated and (names_mask or not self.has_pool)
+        lacks_mask = needs_mask and all(candidate.skipped for candidate in candidates)
+        for candidate in candidates:
+            candidate.place = table.place(row)
+            candidate.fields = {**row.cells, **candidate.fields}
+            if lacks_mask:
+                candidate.skipped = None
+                expected = self.labels.path(_without_class(candidate.fields))
+                candidate.problems.append(f"its mask {expected} is missing")
+        return candidates
 
-    def _one_a_case(self, matches: list[Match]) -> list[Match]:
-        keys = self.channels[0].fields
-        return list({tuple(m.fields[key] for key in keys): m for m in matches}.values())
+    def _one_per_case(self, matches: list[Match]) -> list[Match]:
+        by_case = {tuple(m.fields[key] for key in self.first.fields): m for m in matches}
+        return list(by_case.values())
 
     def _id(self, fields: Fields) -> str:
-        return "_".join(fields[key] for key in self.channels[0].fields if fields.get(key))
+        return "_".join(fields[key] for key in self.first.fields if fields.get(key))
 
-    def _complete(self, first: Match, cells: Fields) -> Candidate:
+    def _candidate(self, first: Match, cells: Fields) -> Candidate:
+        """Build a candidate from the match of its first channel, by finding its other files."""
         fields = first.fields
         candidate = Candidate(self._id(fields) or split_suffix(first.path.name)[0], fields)
         for channel in self.channels:
             paths = [match.path for match in self._images(channel, fields)]
             candidate.images += tuple(paths[:1])
-            if len(paths) != 1:
-                problem = _several(paths) if paths else _missing("image", channel.path(fields))
-                candidate.problems.append(problem)
-        self._add_masks(candidate)
-        if any(cells.get(key, "").lower() == "none" for key in (*self.labels.fields, "label")):
-            candidate.lacks = None
+            if not paths:
+                candidate.problems.append(f"its image {channel.path(fields)} is missing")
+            elif len(paths) > 1:
+                candidate.problems.append(_several(paths))
+
+        by_class = defaultdict(list)
+        for match in self._masks(fields):
+            if match.path not in candidate.images or not match.path.is_file():
+                by_class[match.fields.get(CLASS, "")].append(match.path)
+        candidate.problems += [_several(paths) for paths in by_class.values() if len(paths) > 1]
+        if by_class and CLASS in self.labels.fields:
+            candidate.labels = {name: by_class[name][0] for name in sorted(by_class)}
+        elif by_class:
+            candidate.labels = by_class[""][0]
+        # The label `none` in a table declares a case whose mask is empty.
+        elif all(cells.get(key, "").lower() != "none" for key in (*self.labels.fields, "label")):
+            candidate.skipped = "no mask"
         return candidate
 
-    def _add_masks(self, candidate: Candidate) -> None:
-        by_class: dict[str, list[Path]] = {}
-        for match in self._masks(candidate.fields):
-            if match.path not in candidate.images or not match.path.is_file():
-                by_class.setdefault(match.fields.get(CLASS, ""), []).append(match.path)
-        candidate.problems += [_several(paths) for paths in by_class.values() if len(paths) > 1]
-        if not by_class:
-            candidate.lacks = "mask"
-        elif CLASS in self.labels.fields:
-            candidate.labels = {name: by_class[name][0] for name in sorted(by_class)}
-        else:
-            candidate.labels = by_class[""][0]
-
     def _images(self, channel: Pattern, fields: Fields) -> list[Match]:
+        """Match a channel. A file that both patterns match goes to the more specific pattern."""
         matches = channel.matches(fields, self.listings)
-        # Beside `{class}/{id}.nii`, it is the folder of `ct/{id}.nii` that is spelt out.
+        # `ct/{id}.nii` is more specific than `{class}/{id}.nii`, though their names are equally so.
         folder_bonus = 1 if "{class}/" in self.labels.text else 0
-        if channel.strictness + folder_bonus <= self.labels.strictness:
+        if channel.specificity + folder_bonus <= self.labels.specificity:
             known = tuple((key, fields[key]) for key in self.labels.fields if key in fields)
-            matches = [m for m in matches if m.path not in self.claimed(known)]
-        named = channel.path(fields)
-        return [m for m in matches if (m.path == named and exists(named)) or may_be_image(m.path)]
+            matches = [match for match in matches if match.path not in self.mask_files(known)]
+        exact = channel.path(fields)
+        return [m for m in matches if (m.path == exact and exists(exact)) or may_be_image(m.path)]
 
-    def _claimed(self, known: tuple[tuple[str, str], ...]) -> set[Path]:
-        """Files that match `labels`. A DICOM folder can hold both an image and its mask."""
-        matches = self.labels.matches(dict(known), self.listings)
+    def _mask_files(self, fields: tuple[tuple[str, str], ...]) -> set[Path]:
+        """Return the files that match `labels`. Folders are omitted: one may hold the image too."""
+        matches = self.labels.matches(dict(fields), self.listings)
         return {match.path for match in matches if match.path.is_file()}
 
     def _masks(self, fields: Fields) -> list[Match]:
         if any(fields.get(key) == "" for key in self.labels.fields):
             return []
-        named = self.labels.path(fields)
+        exact = self.labels.path(fields)
         matches = self.labels.matches(fields, self.listings)
-        return [m for m in matches if (m.path == named and exists(named)) or may_be_mask(m.path)]
+        return [m for m in matches if (m.path == exact and exists(exact)) or may_be_mask(m.path)]
 
     def _unpaired_masks(self, candidates: list[Candidate]) -> list[Candidate]:
-        keys = [key for key in self.labels.fields if key in self.channels[0].fields]
+        keys = [key for key in self.labels.fields if key in self.first.fields]
         paired = {tuple(candidate.fields[key] for key in keys) for candidate in candidates}
         used = {image for candidate in candidates for image in candidate.images}
-        used |= {c.labels for c in candidates if isinstance(c.labels, Path)}
+        used |= {case.labels for case in candidates if isinstance(case.labels, Path)}
         unpaired = {
             self._id(match.fields): match.fields
             for match in self.labels.matches({}, self.listings)
@@ -201,80 +259,31 @@ class _Pairing:
             and match.path not in used
             and may_be_mask(match.path)
         }
-        return [Candidate(name, fields, lacks="image") for name, fields in unpaired.items()]
+        return [Candidate(name, fields, skipped="no image") for name, fields in unpaired.items()]
 
-    def _nothing_matches(self, pattern: Pattern) -> str:
-        """Say what the last folder that the pattern reaches does hold."""
-        folder, parts = pattern.root, pattern.text.split("/")
-        for count in range(1, len(parts)):
-            above = Pattern("/".join(parts[:count]) or "/", pattern.root)
-            reached = (match.path for match in above.matches({}, self.listings))
-            folder = next((path for path in reached if path.is_dir()), folder)
-        holds = join_truncated(self.listings.names(folder)) or "nothing"
-        return (
-            f"no scan matches data.images, {pattern.text!r}, in {pattern.root}. {folder} holds "
-            f"{holds}. Correct the pattern or data.root; `segtrain init` can suggest them."
+    def _no_match_error(self) -> InputError:
+        """Build an error that lists the contents of the deepest folder that the pattern reaches."""
+        text, root = self.first.text, self.first.root
+        parts = text.split("/")
+        folder = root
+        for depth in range(1, len(parts)):
+            matches = Pattern("/".join(parts[:depth]) or "/", root).matches({}, self.listings)
+            folder = next((match.path for match in matches if match.path.is_dir()), folder)
+        contents = join_truncated(self.listings.names(folder)) or "nothing"
+        return InputError(
+            f"no scan matches data.images, {text!r}, in {root}. {folder} holds {contents}. "
+            "Correct the pattern or data.root; `segtrain init` can suggest them."
         )
 
 
-def _unclassed(fields: Fields) -> Fields:
-    return {key: value for key, value in fields.items() if key != CLASS}
+def _without_class(cells: Fields) -> Fields:
+    """Drop a `class` column. It holds a diagnosis or a grade, and must not fill in `{class}`."""
+    return {key: value for key, value in cells.items() if key != CLASS}
 
 
 def _is_path(cell: str) -> bool:
     return "/" in cell or "\\" in cell or bool(split_suffix(cell)[1])
 
 
-def _missing(what: str, path: Path) -> str:
-    return f"its {what} {path} is missing"
-
-
 def _several(paths: Sequence[Path]) -> str:
     return f"several files match where one is needed: {join_truncated(paths)}"
-
-
-def join_table(candidates: list[Candidate], table: Table, has_pool: bool) -> list[Candidate]:
-    """A candidate for each row, and the folder's other cases as lacking one."""
-    by_id = {composed(c.id): c for c in candidates if c.lacks != "row"}
-    column = id_column(table, by_id)
-    joined = []
-    for row in table.rows:
-        name = row.cells[column] or table.place(row)
-        found = by_id.get(name) or Candidate(name, problems=["the folder has no such case"])
-        if found.lacks and not (has_pool and found.lacks == "mask"):
-            problems = [*found.problems, f"its {found.lacks} is missing"]
-            found = replace(found, problems=problems, lacks=None)
-        fields = dict(found.fields)
-        if "split" in fields:  # A `split` column of the table goes before dataset.json's lists.
-            fields[DECLARED_SIDE] = fields.pop("split")
-        fields |= row.cells
-        joined.append(replace(found, fields=fields, place=table.place(row)))
-    listed = {candidate.id for candidate in joined}
-    others = (c for c in candidates if c.id not in listed and not c.lacks)
-    return joined + [replace(candidate, lacks="row") for candidate in others]
-
-
-def id_column(table: Table, ids: Collection[str]) -> str:
-    """The column that holds the ids. If several do, it must be titled as the id."""
-    hits = {key: len({row.cells[key] for row in table.rows} & set(ids)) for key in table.columns}
-    if not (most := max(hits.values())):
-        raise InputError(
-            f"no column of {table.path} holds case ids, such as {min(ids)!r}. "
-            "Add one, or set data.images and data.labels."
-        )
-    if titled := [key for key in ID_COLUMNS if 2 * hits.get(key, 0) >= most]:
-        return titled[0]
-    holders = [key for key in hits if hits[key] >= RIVAL_SHARE * most]
-    first, *rivals = [key for key in holders if key != UNTITLED] or holders
-    if table.columns[first] in ids:
-        raise InputError(
-            f"{table.path} has the case {table.columns[first]!r} where its header should be. "
-            "Put a header above the first case, with `id` as the title of that column."
-        )
-    for rival in rivals:
-        if any(row.cells[first] != row.cells[rival] for row in table.rows):
-            raise InputError(
-                f"{table.path}: both {table.columns[first]!r} and {table.columns[rival]!r} could "
-                "be the column of case ids. Give the right one the title `id`."
-            )
-    return first

@@ -1,8 +1,8 @@
-"""Who a case's patient is: the one definition for splits, leak checks, intervals and comparisons.
+"""Decide which cases belong to one patient, for splits, leak checks, intervals and comparisons.
 
-`data.group` decides; else a patient or subject column or field; else DICOM's Patient ID; else the
-cases' names. Identical scans are always one patient. `name_patients` applies what is known before
-any file is read, and `join_by_scans` applies the rest.
+In order of precedence, the patient is given by `data.group`, a patient or subject column or field,
+DICOM's Patient ID, or the case's name. Identical scans always belong to one patient.
+`assign_patients` applies what is known before any file is read, and `join_by_scans` the rest.
 """
 
 import re
@@ -14,12 +14,12 @@ from segtrain.data.discovery.cases import Case, PatientSource, column_value
 from segtrain.data.discovery.patterns import distinct_parts
 from segtrain.errors import Finding
 
-# Alone, `pt` may be a PET scan or a tumour's stage.
+# `pt` needs a suffix such as `id`, since on its own it may mean a PET scan or a tumour stage.
 PATIENT_COLUMN = re.compile(
     r"(patient|pat|pt(?=.)|subject|subj|sub|participant|person|animal|donor|mrn|pid)"
     r"(id|uid|no|nr|num|number|name|code)?"
 )
-# These columns join cases too, but their cells stay out of the reports.
+# These columns also group cases, but their values identify people and are kept out of reports.
 _PRIVATE_COLUMN = re.compile(r"mrn.*|.*name")
 _PATIENT_IN_NAME = re.compile(
     r"(?<![a-z])(sub-[a-z0-9]+|((patient|subject)(?!s)[-_ ]?[a-z]*|(sub|pat)([-_ ][a-z]*)?)\d+)",
@@ -33,61 +33,71 @@ VISIT = (
     r"[-_ /](ed|es|pre|post|baseline|follow-?up|fu|visit|ses|session|frame|tp|timepoint|day|week)"
     r"(?![a-z])"
 )
-MAX_SCANS_A_PATIENT = 15
-_EVIDENCE: dict[PatientSource | None, str] = {
+MAX_SCANS_PER_PATIENT = 15
+_SOURCE_DESCRIPTIONS: dict[PatientSource | None, str] = {
     "group": "data.group",
     "column": "the patient's column or field",
     "dicom": "DICOM's Patient ID",
     "name": "their names",
     "copy": "identical scans",
 }
-Links = Iterable[tuple[str, Hashable]]  # a case's id, and a sign of who its patient is
 
 
-def name_patients(cases: Sequence[Case], group: str | None) -> tuple[Case, ...]:
-    """The cases with their patients, as far as `data.group`, columns, fields and names tell."""
+def assign_patients(cases: Sequence[Case], group: str | None) -> tuple[Case, ...]:
+    """Set each case's patient from `data.group`, or else from its columns, fields and name."""
     if group == "none":
         return tuple(replace(case, group=case.id, group_source="group") for case in cases)
     if group:
-        named = [
+        assigned = [
             replace(case, group=column_value(case, group) or case.id, group_source="group")
             for case in cases
         ]
-        return _joined(named, ((case.id, spelling(case.group)) for case in named), "group")
+        return _merge(assigned, [(c.id, normalised_id(c.group)) for c in assigned], "group")
 
-    named, links = [], list[tuple[str, Hashable]]()
+    assigned = []
+    by_column: list[tuple[str, Hashable]] = []
     for case in cases:
         cells = _patient_cells(case)
-        shown = [cell for key, cell in cells.items() if not _PRIVATE_COLUMN.fullmatch(key)]
+        public = [cell for key, cell in cells.items() if not _PRIVATE_COLUMN.fullmatch(key)]
         source: PatientSource | None = "column" if cells else None
-        named.append(replace(case, group=shown[0] if shown else case.id, group_source=source))
-        links += [(case.id, (key, spelling(cell))) for key, cell in cells.items()]
-    unnamed = [case for case in named if not case.group_source]
-    # A `{patient}` that spans the whole name may still be `patient01_ED`.
-    whole = {case.id: case.id for case in named if case.group_source and case.group == case.id}
-    links += _stated_patients(whole).items()
-    paths = distinct_parts({case.id: case.images[0] for case in unnamed if case.images})
+        assigned.append(replace(case, group=public[0] if public else case.id, group_source=source))
+        by_column += [(case.id, (key, normalised_id(cell))) for key, cell in cells.items()]
+    # A `{patient}` field that matches the whole id may include the visit, as in `patient01_ED`.
+    whole_ids = {case.id: case.id for case in assigned if case.patient == case.id}
+    by_column += _explicit_patients(whole_ids).items()
+
+    unassigned = [case for case in assigned if not case.group_source]
+    paths = distinct_parts({case.id: case.images[0] for case in unassigned if case.images})
     by_name = [
-        *_name_links({case.id: case.id for case in unnamed}),
-        *_name_links({case: "/".join(parts) for case, parts in paths.items()}),
+        *_patients_in_names({case.id: case.id for case in unassigned}).items(),
+        *_patients_in_names({case: "/".join(parts) for case, parts in paths.items()}).items(),
     ]
-    return _joined(_joined(named, links, "column"), by_name, "name")
+    return _merge(_merge(assigned, by_column, "column"), by_name, "name")
 
 
 def join_by_scans(
     cases: Sequence[Case], image_digests: Mapping[str, str], dicom_ids: Mapping[str, str | None]
 ) -> tuple[Case, ...]:
-    """The cases with their final patients. Both mappings are by the ids of the cases read."""
+    """Merge patients further by DICOM's Patient ID and by identical images.
+
+    Both mappings are keyed by case id, and hold only the cases that were read.
+    """
     undecided = {case.id for case in cases if case.group_source in (None, "name")}
-    deciding = {dicom_ids.get(case) for case in undecided} - {None}
+    relevant_ids = {dicom_ids.get(case_id) for case_id in undecided} - {None}
     cases = [
         replace(case, group=case.id, group_source="dicom")
         if case.id in undecided and dicom_ids.get(case.id)
         else case
         for case in cases
     ]
-    by_dicom = [(case, patient) for case, patient in dicom_ids.items() if patient in deciding]
-    return _joined(_joined(cases, by_dicom, "dicom"), image_digests.items(), "copy")
+    by_dicom = [(case, patient) for case, patient in dicom_ids.items() if patient in relevant_ids]
+    return _merge(_merge(cases, by_dicom, "dicom"), image_digests.items(), "copy")
+
+
+def patients_of_ids(ids: Sequence[str]) -> dict[str, str]:
+    """Return each case's patient, judging by the case ids alone."""
+    cases = assign_patients([Case(name, name, (), None, name) for name in ids], None)
+    return {case.id: case.group for case in cases}
 
 
 def scans_of_patients(
@@ -98,80 +108,44 @@ def scans_of_patients(
     image_digests: Mapping[str, str],
     dicom_ids: Mapping[str, str | None],
 ) -> set[str]:
-    """The unlabelled scans that may be of the same patients as the scans with these `ids`.
+    """Return the ids of the unlabelled scans that may share a patient with the scans in `ids`.
 
-    A pool is often laid out and named unlike the cases, so any one sign is enough.
+    A pool is often laid out and named differently from the labelled cases. So unless `data.group`
+    covers the pool too, a match by any one rule is enough.
     """
     scans = [*cases, *unlabelled]
-    has_own_groups = group == "none" or (group and all(column_value(s, group) for s in unlabelled))
-    found, pool = set(), {scan.id for scan in unlabelled}
-    for rule in [group] if has_own_groups else dict.fromkeys([group, None]):
-        named = name_patients([replace(s, group=s.id, group_source=None) for s in scans], rule)
-        joined = join_by_scans(named, image_digests, dicom_ids)
+    pool = {scan.id for scan in unlabelled}
+    ungrouped = [replace(scan, group=scan.id, group_source=None) for scan in scans]
+
+    def patients_by(rule: str | None) -> dict[str, str]:
+        """Map the scans in `ids`, and the other scans of their patients, to those patients."""
+        joined = join_by_scans(assign_patients(ungrouped, rule), image_digests, dicom_ids)
         patients = {scan.group for scan in joined if scan.id in ids}
-        found |= {scan.id for scan in joined if scan.group in patients}
-        if rule is None:
-            theirs = [scan for scan in scans if scan.id in found and scan.id not in pool]
-            theirs += [scan for scan in unlabelled if scan.id in ids]
-            cells = {cell for scan in theirs for cell in _patient_cells(scan).values()}
-            found |= _with_their_dicom_ids(theirs, cases, dicom_ids)
-            found |= _named_alike(theirs, scans)
-            found |= _named_after({*patients, *ids, *cells}, unlabelled)
-    return found & pool
+        return {scan.id: scan.group for scan in joined if scan.group in patients}
 
+    related = set(patients_by(group)) if group else set()
+    if group == "none" or (group and all(column_value(scan, group) for scan in unlabelled)):
+        return related & pool
 
-def _patient_cells(case: Case) -> dict[str, str]:
-    return {k: cell for k, cell in case.fields.items() if cell and PATIENT_COLUMN.fullmatch(k)}
-
-
-def _with_their_dicom_ids(
-    theirs: Sequence[Case], cases: Sequence[Case], dicom_ids: Mapping[str, str | None]
-) -> set[str]:
-    """The scans with a Patient ID of theirs. One that other cases have too is an anonymiser's."""
-    ids = {scan.id for scan in theirs}
-    of_others = {dicom_ids.get(case.id) for case in cases if case.id not in ids}
-    telling = {dicom_ids.get(scan) for scan in ids} - of_others - {None}
-    return {scan for scan, patient in dicom_ids.items() if patient in telling}
-
-
-def _named_alike(theirs: Sequence[Case], scans: Sequence[Case]) -> set[str]:
-    """The scans with no patient's cell that the names alone join to theirs."""
-    patient_of = patients_of_ids([scan.id for scan in scans])
-    patients = {patient_of[scan.id] for scan in theirs}
-    return {s.id for s in scans if patient_of[s.id] in patients and not _patient_cells(s)}
-
-
-def _named_after(patients: Collection[str], scans: Sequence[Case]) -> set[str]:
-    """The scans whose name goes on from a patient's, as `017_ES` from `17`, or the reverse."""
-
-    def starts(name: str) -> set[str]:
-        words = spelling(name).split()
-        return {" ".join(words[:count]) for count in range(1, len(words) + 1)}
-
-    whole = {spelling(patient) for patient in patients}
-    begun = {start for patient in patients for start in starts(patient)}
-    return {
-        scan.id
-        for scan in scans
-        for part in (*scan.id.split("/"), scan.fields.get("id", ""), *_patient_cells(scan).values())
-        if starts(part) & whole or (spelling(part) in begun and re.search(r"\d", part))
-    }
-
-
-def patients_of_ids(ids: Sequence[str]) -> dict[str, str]:
-    """Each case's patient, where nothing but the ids is known."""
-    cases = name_patients([Case(name, name, (), None, name) for name in ids], None)
-    return {case.id: case.group for case in cases}
+    patients = patients_by(None)
+    related.update(patients)
+    held_out = [scan for scan in scans if scan.id in related and scan.id not in pool]
+    held_out += [scan for scan in unlabelled if scan.id in ids]
+    cells = {cell for scan in held_out for cell in _patient_cells(scan).values()}
+    related |= _sharing_dicom_id(held_out, cases, dicom_ids)
+    related |= _sharing_patient_in_id(held_out, scans)
+    related |= _sharing_prefix({*patients.values(), *ids, *cells}, unlabelled)
+    return related & pool
 
 
 def evidence(cases: Iterable[Case]) -> str:
-    """What shows who the patients of these cases are, in words."""
+    """Describe, for a message, what identified the patients of these cases."""
     sources = {case.group_source for case in cases}
-    return " and ".join(words for source, words in _EVIDENCE.items() if source in sources)
+    return " and ".join(text for source, text in _SOURCE_DESCRIPTIONS.items() if source in sources)
 
 
 def describe_patients(cases: Sequence[Case]) -> list[Finding]:
-    """A note, if cases are kept together that the config does not itself join."""
+    """Return a note if cases were grouped by anything other than `data.group`."""
     sizes = Counter(case.group for case in cases)
     joined = [case for case in cases if sizes[case.group] > 1 and case.group_source != "group"]
     if not joined:
@@ -179,7 +153,7 @@ def describe_patients(cases: Sequence[Case]) -> list[Finding]:
     example = " and ".join([case.id for case in joined if case.group == joined[0].group][:2])
     message = (
         f"By {evidence(joined)}, the {len(cases)} cases are of {len(sizes)} patients. "
-        f"{example}, for one, stay on one side of every split."
+        f"For example, {example} stay together in every split."
     )
     return [Finding("note", message)]
 
@@ -187,28 +161,40 @@ def describe_patients(cases: Sequence[Case]) -> list[Finding]:
 def overruled_dicom_ids(
     cases: Sequence[Case], dicom_ids: Mapping[str, str | None]
 ) -> list[Finding]:
-    """A warning if a column parts what DICOM joins. One ID for all is an anonymiser's."""
+    """Return a warning if a patient column separates two cases that share a DICOM Patient ID."""
+    if len(set(dicom_ids.values())) <= 1:  # An anonymiser gave every scan the same ID.
+        return []
     first_with: dict[str | None, Case] = {}
-    for case in cases if len(set(dicom_ids.values())) > 1 else ():
+    for case in cases:
         if case.group_source == "column" and dicom_ids.get(case.id):
             first = first_with.setdefault(dicom_ids[case.id], case)
             if first.group != case.group:
                 message = (
-                    f"{first.id} and {case.id} share DICOM's Patient ID, and are two patients by "
-                    "the patient's column or field, which decides."
+                    f"{first.id} and {case.id} share DICOM's Patient ID, but the patient's column "
+                    "or field takes precedence and makes them two patients."
                 )
-                return [Finding("warning", message, "If they are one, correct or rename that.")]
+                remedy = "If they are one patient, correct or rename that column or field."
+                return [Finding("warning", message, remedy)]
     return []
 
 
-def spelling(name: str) -> str:
-    """What `P01`, `p1` and `P-1` have in common."""
-    pieces = re.findall(r"\d+|[^\W\d_]+", name.casefold())
-    return " ".join(piece.lstrip("0") or "0" for piece in pieces) or name
+def normalised_id(name: str) -> str:
+    """Drop case, punctuation and leading zeros, so that `P01`, `p1` and `P-1` compare equal."""
+    tokens = re.findall(r"\d+|[^\W\d_]+", name.casefold())
+    return " ".join(token.lstrip("0") or "0" for token in tokens) or name
 
 
-def _joined(cases: Sequence[Case], links: Links, source: PatientSource) -> tuple[Case, ...]:
-    """Make one patient of those that share a sign. The least of their names is kept."""
+def _patient_cells(case: Case) -> dict[str, str]:
+    return {k: cell for k, cell in case.fields.items() if cell and PATIENT_COLUMN.fullmatch(k)}
+
+
+def _merge(
+    cases: Sequence[Case], keys: Iterable[tuple[str, Hashable]], source: PatientSource
+) -> tuple[Case, ...]:
+    """Merge the groups of cases that share a key, given pairs of a case id and a key.
+
+    This is a union-find. A merged group takes the name that sorts first, and records `source`.
+    """
     group_of = {case.id: case.group for case in cases}
     parent = {group: group for group in group_of.values()}
 
@@ -218,9 +204,9 @@ def _joined(cases: Sequence[Case], links: Links, source: PatientSource) -> tuple
         return group
 
     first_with: dict[Hashable, str] = {}
-    for name, sign in links:
-        first = first_with.setdefault(sign, group_of[name])
-        kept, merged = sorted([root(first), root(group_of[name])])
+    for case_id, key in keys:
+        first = first_with.setdefault(key, group_of[case_id])
+        kept, merged = sorted([root(first), root(group_of[case_id])])
         parent[merged] = kept
     grown = {root(group) for group in parent if root(group) != group}
     return tuple(
@@ -231,38 +217,78 @@ def _joined(cases: Sequence[Case], links: Links, source: PatientSource) -> tuple
     )
 
 
-def _name_links(names: Mapping[str, str]) -> Links:
-    """A name may say `patient12` or `sub-ab`, or go on after a patient, as `017_ED` does."""
-    stated = _stated_patients(names)
-    others = {case: name for case, name in names.items() if case not in stated}
-    return (stated | _shared_starts(others)).items()
+def _patients_in_names(names: Mapping[str, str]) -> dict[str, str]:
+    """Find the patient in each name: explicit, as in `sub-ab`, or a prefix, as in `017_ED`."""
+    explicit = _explicit_patients(names)
+    others = {case: name for case, name in names.items() if case not in explicit}
+    return explicit | _patient_prefixes(others)
 
 
-def _stated_patients(names: Mapping[str, str]) -> dict[str, str]:
+def _explicit_patients(names: Mapping[str, str]) -> dict[str, str]:
     matches = {case: _PATIENT_IN_NAME.search(name) for case, name in names.items()}
-    return {case: spelling(match[0]) for case, match in matches.items() if match}
+    return {case: normalised_id(match[0]) for case, match in matches.items() if match}
 
 
-def _shared_starts(names: Mapping[str, str]) -> dict[str, str]:
-    """The start of each name, if the starts look like patients and the rests like their scans.
+def _patient_prefixes(names: Mapping[str, str]) -> dict[str, str]:
+    """Return the shortest prefixes of the names that look like patients, or nothing if none do.
 
-    Unless a word such as `visit` says so, it takes more patients than any of them has scans:
-    sites are few, and have many.
+    Prefixes qualify if a word such as `visit` follows them, or if no prefix has more scans than
+    there are prefixes. The second test rules out sites, which are few and have many scans each.
     """
-    starts = {case: _starts(name) for case, name in names.items()}
-    for depth in range(max(map(len, starts.values()), default=0)):
-        patients = {case: own[min(depth, len(own) - 1)] for case, own in starts.items()}
-        scans = Counter(patients.values())
+    options = {case: _prefixes(name) for case, name in names.items()}
+    for depth in range(max(map(len, options.values()), default=0)):
+        patients = {case: texts[min(depth, len(texts) - 1)] for case, texts in options.items()}
+        scan_counts = Counter(patients.values())
         rests = (names[case].removeprefix(patient) for case, patient in patients.items())
         are_visits = all(re.match(f"{VISIT}|$", rest, re.IGNORECASE) for rest in rests)
-        are_few = max(scans.values()) <= min(len(scans), MAX_SCANS_A_PATIENT)
-        if 1 < len(scans) < len(names) and (are_visits or are_few):
+        are_few = max(scan_counts.values()) <= min(len(scan_counts), MAX_SCANS_PER_PATIENT)
+        if 1 < len(scan_counts) < len(names) and (are_visits or are_few):
             return patients
     return {}
 
 
-def _starts(name: str) -> list[str]:
-    """`name` up to each number, folder and visit, and then the whole of it."""
+def _prefixes(name: str) -> list[str]:
+    """Return the prefixes that end after a number or folder or before a visit, and then `name`."""
     ends = re.finditer(rf"\d[^-_ /]*|.(?=/|{VISIT})", name, re.IGNORECASE)
-    starts = (name[: found.end()] for found in ends)
-    return [*(start for start in starts if not NOT_A_PATIENT.search(start)), name]
+    prefixes = (name[: match.end()] for match in ends)
+    return [*(prefix for prefix in prefixes if not NOT_A_PATIENT.search(prefix)), name]
+
+
+def _sharing_dicom_id(
+    held_out: Sequence[Case], cases: Sequence[Case], dicom_ids: Mapping[str, str | None]
+) -> set[str]:
+    """Return the scans that have the DICOM Patient ID of a held-out scan."""
+    held_out_ids = {scan.id for scan in held_out}
+    # An ID that other cases have too was set by an anonymiser, and identifies nobody.
+    of_others = {dicom_ids.get(case.id) for case in cases if case.id not in held_out_ids}
+    patients = {dicom_ids.get(scan_id) for scan_id in held_out_ids} - of_others - {None}
+    return {scan_id for scan_id, patient in dicom_ids.items() if patient in patients}
+
+
+def _sharing_patient_in_id(held_out: Sequence[Case], scans: Sequence[Case]) -> set[str]:
+    """Return the scans with no patient column that their ids alone link to a held-out scan."""
+    patient_of = patients_of_ids([scan.id for scan in scans])
+    patients = {patient_of[scan.id] for scan in held_out}
+    return {s.id for s in scans if patient_of[s.id] in patients and not _patient_cells(s)}
+
+
+def _sharing_prefix(patients: Collection[str], scans: Sequence[Case]) -> set[str]:
+    """Return the scans whose name extends a patient's, as `017_ES` extends `17`, or the reverse."""
+
+    def prefixes(name: str) -> set[str]:
+        words = normalised_id(name).split()
+        return {" ".join(words[:count]) for count in range(1, len(words) + 1)}
+
+    patient_ids = {normalised_id(patient) for patient in patients}
+    patient_prefixes = {prefix for patient in patients for prefix in prefixes(patient)}
+    related = set()
+    for scan in scans:
+        for name in (
+            *scan.id.split("/"),
+            scan.fields.get("id", ""),
+            *_patient_cells(scan).values(),
+        ):
+            is_prefix = normalised_id(name) in patient_prefixes and re.search(r"\d", name)
+            if is_prefix or prefixes(name) & patient_ids:
+                related.add(scan.id)
+    return related

@@ -1,4 +1,4 @@
-"""Case tables, as spreadsheets and people save them. Every cell stays text."""
+"""Read a CSV or TSV table of cases, tolerating the quirks of spreadsheets. Cells stay text."""
 
 import csv
 import io
@@ -13,8 +13,8 @@ from segtrain.errors import InputError
 from segtrain.files import read_text
 
 DELIMITERS = ",;\t|"
-MAX_TITLE_ROWS = 20
-UNTITLED = "unnamed0"  # a first column with no title, as pandas and R write their row names
+MAX_HEADER_LINE = 20  # how many non-empty lines are searched for the header
+UNTITLED = "unnamed0"  # the key of an untitled first column, such as pandas and R write
 ID_COLUMNS = ("id", "case", "caseid")
 KNOWN_COLUMNS = (*ID_COLUMNS, "image", "images", "label", "labels", "mask", "split")
 
@@ -22,7 +22,7 @@ KNOWN_COLUMNS = (*ID_COLUMNS, "image", "images", "label", "labels", "mask", "spl
 @dataclass(frozen=True)
 class TableRow:
     line: int
-    cells: Fields  # by `field_key` of the column
+    cells: Fields
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Table:
 
 
 def read_table(path: Path, fields: Collection[str] = ()) -> Table:
-    """Read a CSV or TSV file. `fields` are likely columns, which tell the header from a title."""
+    """Read a table. `fields` are expected columns, which tell the header from a caption above."""
     text = read_text(path)
     if "\0" in text:
         raise InputError(f"{path} is not a text table. Save it as CSV.")
@@ -56,31 +56,32 @@ def read_table(path: Path, fields: Collection[str] = ()) -> Table:
     keys = _column_keys(path, titles, expected)
     rows = tuple(_row(path, line, cells, keys) for line, cells in body)
     if not rows:
-        raise InputError(f"{path} has no row below its header. Give a header, then a row a case.")
+        raise InputError(f"{path} has no row below its header. Add a row for each case.")
     return Table(path, {key: title for key, title in zip(keys, titles, strict=True) if key}, rows)
 
 
 def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, int]:
-    """The first line that names the most expected columns; among those, the widest."""
+    """Return the delimiter and line number that give the most expected columns, then most cells."""
     numbered = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     best: tuple[tuple[int, int], str, int] | None = None
-    for number, line in islice(numbered, MAX_TITLE_ROWS):
+    for number, line in islice(numbered, MAX_HEADER_LINE):
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
             keys = {field_key(cell) for cell in cells} - {""}
-            # The first column counts even with no title, or the first row would be wider.
+            # An untitled first column counts too, or the first data row would beat the header.
             score = (len(keys & expected), 1 + sum(bool(cell.strip()) for cell in cells[1:]))
             if keys and (best is None or score > best[0]):
                 best = (score, delimiter, number)
     if best is None:
-        raise InputError(f"{path} is empty. Give a header, then a row a case.")
+        raise InputError(f"{path} is empty. Give a header, then a row for each case.")
     return best[1:]
 
 
 def _records(
     path: Path, text: str, delimiter: str, first_line: int
 ) -> Iterator[tuple[int, list[str]]]:
-    # Strict parsing catches a quote left open, but would also refuse a space after a closed one.
+    """Yield the line number and cells of each row that is neither empty nor a comment."""
+    # Strict parsing catches an unclosed quote, but also rejects spaces after a closing one.
     body = re.sub(r'" +(?=[,;\t|\n]|$)', '"', text.split("\n", first_line - 1)[-1])
     reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = first_line
@@ -97,9 +98,9 @@ def _records(
 
 def _clean(cell: str) -> str:
     text = re.sub(r"[\x00-\x1f\xa0]", " ", re.sub("[\u200b\ufeff]", "", cell)).strip()
-    # The two ways of making a spreadsheet keep the zeros of 007.
-    kept = re.fullmatch(r"""="(.*)"|'(\d+)""", text)
-    return composed((kept[1] or kept[2] or "") if kept else text)
+    # People write ="007" or '007 to make a spreadsheet keep the leading zeros.
+    protected = re.fullmatch(r"""="(.*)"|'(\d+)""", text)
+    return composed((protected[1] or protected[2] or "") if protected else text)
 
 
 def _column_keys(path: Path, titles: list[str], expected: set[str]) -> list[str]:
@@ -114,7 +115,7 @@ def _row(path: Path, line: int, cells: list[str], keys: list[str]) -> TableRow:
     if any(cells[len(keys) :]):
         raise InputError(
             f"{path}, line {line} has {len(cells)} cells, and the header has {len(keys)}. "
-            "Put quotes round any cell that holds the separator."
+            "Put quotes around any cell that holds the separator."
         )
     padded = cells + [""] * len(keys)
     return TableRow(line, {key: cell for key, cell in zip(keys, padded, strict=False) if key})

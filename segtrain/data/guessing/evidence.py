@@ -1,6 +1,7 @@
-"""What the voxels and headers of a few cases say about the files that `init` has found."""
+"""Read a few cases, to check the guesses of `segtrain init` against voxels and headers."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean, median_high
@@ -13,9 +14,9 @@ from segtrain.geometry import AXES, Array, Grid, Orientation
 from segtrain.io import Mask, Scan, ScanSource, holds_labels, read_mask, read_scan
 
 MAX_LABELS = 255
-# With no more values than this, a file is a mask however they are scattered.
+# A file with at most this many values is a mask, however they are scattered.
 FEW_LABELS = 8
-# In a scan most voxels differ from the next. In an atlas of 100 labels, up to a fifth do.
+# In a scan, most voxels differ from their neighbour. In an atlas of 100 labels, up to a fifth do.
 MAX_EDGE_SHARE = 0.3
 SAMPLED_LINES = 64  # along each of two axes
 UNLABELLED = -1
@@ -26,53 +27,58 @@ SAME_OUTLINE_DICE = 0.5
 INSIDE_SHARE = 0.9
 SAME_SPACING_RATIO = 1.1
 SAME_INTENSITY_RATIO = 1.5
-# How a mask lies on a scan. Each remark of the reader costs one from the best.
+# Scores for how well a mask aligns with a scan. Notes and warnings from reading it each cost one.
 NO_FIT, FITS_BY_INDEX, FITS_EXACTLY = 0, 1, 4
 
 
 def is_label_map(scan: Scan) -> bool:
-    """Whether a volume has a background of zeros, and few whole values in patches."""
-    lines = _lines(scan)
+    """Return whether a volume contains zeros and a few integers that form uniform regions."""
+    lines = _sample_lines(scan)
     values, counts = np.unique(lines, return_counts=True)
     if len(values) > MAX_LABELS or not (np.abs(values) < 0.5).any():
         return False
     if not (np.array_equal(values, values.round()) or holds_labels(scan)):
         return False
-    background, here, following = values[counts.argmax()], lines[:-1], lines[1:]
-    is_edge = (here != following)[(here != background) & (following != background)]
+    background = values[counts.argmax()]
+    voxels, neighbours = lines[:-1], lines[1:]
+    is_edge = (voxels != neighbours)[(voxels != background) & (neighbours != background)]
     return len(values) <= FEW_LABELS or bool(is_edge.sum() <= MAX_EDGE_SHARE * is_edge.size)
 
 
-def differ_in_kind(first: Scan, second: Scan) -> bool:
-    """Whether two scans are of other modalities or sequences, by their headers and intensities."""
-    spacings = [np.sort(scan.volume.grid.spacing_mm) for scan in (first, second)]
-    levels = [np.percentile(np.abs(_lines(scan).astype(float)), 99) for scan in (first, second)]
+def differ_in_contrast(first: Path, second: Path) -> bool:
+    """Return whether two scans differ in modality or sequence, by header, spacing or intensity."""
+    try:
+        scans = [read_scan(first), read_scan(second)]
+    except InputError:
+        return False
+    spacings = [np.sort(scan.volume.grid.spacing_mm) for scan in scans]
+    levels = [np.percentile(np.abs(_sample_lines(scan).astype(float)), 99) for scan in scans]
     return bool(
-        first.modality != second.modality
+        scans[0].modality != scans[1].modality
         or (np.maximum(*spacings) > SAME_SPACING_RATIO * np.minimum(*spacings)).any()
         or max(levels) > SAME_INTENSITY_RATIO * min(levels)
     )
 
 
-def _lines(scan: Scan) -> Array:
-    """Some lines of voxels along the finest axis, which comes first."""
+def _sample_lines(scan: Scan) -> Array:
+    """Return evenly spaced lines of voxels along the finest axis, with that axis first."""
     grid = scan.volume.grid
     axis = min(range(3), key=lambda n: (grid.shape[n] == 1, grid.spacing_mm[n]))
     array = np.moveaxis(scan.volume.array, axis + 1, 0)
-    rows, columns = (max(1, size // SAMPLED_LINES) for size in array.shape[2:])
-    return array[:, :, ::rows, ::columns]
+    row_step, column_step = (max(1, size // SAMPLED_LINES) for size in array.shape[2:])
+    return array[:, :, ::row_step, ::column_step]
 
 
 @dataclass(frozen=True, eq=False)
-class _Outline:
-    """The labels of a mask, cropped to their box. A mask of one label has True for it."""
+class _CroppedMask:
+    """A mask cropped to the bounding box of its foreground."""
 
     start: Array
-    labels: Array
-    size: int
+    labels: Array  # boolean if the mask has only one label
+    size: int  # of the foreground, in voxels
 
     @classmethod
-    def of(cls, labels: Array) -> "_Outline":
+    def of(cls, labels: Array) -> "_CroppedMask":
         boxes = ndimage.find_objects((labels != 0).view(np.uint8))
         box = boxes[0] if boxes else (slice(0, 0),) * 3
         cropped = labels[box].copy()
@@ -81,101 +87,101 @@ class _Outline:
             cropped = cropped != 0
         return cls(np.array([span.start for span in box]), cropped, size)
 
-    def shared(self, other: "_Outline") -> int:
+    def overlap(self, other: "_CroppedMask") -> int:
+        """Count the voxels that are foreground in both masks."""
         low = np.maximum(self.start, other.start)
         high = np.minimum(self.start + self.labels.shape, other.start + other.labels.shape)
         if (high <= low).any():
             return 0
-        own, its = (
-            each.labels[tuple(map(slice, low - each.start, high - each.start))]
-            for each in (self, other)
+        first, second = (
+            mask.labels[tuple(map(slice, low - mask.start, high - mask.start))]
+            for mask in (self, other)
         )
-        return int(np.count_nonzero(np.logical_and(own, its)))
+        return int(np.count_nonzero(np.logical_and(first, second)))
 
-    def dice(self, other: "_Outline") -> float:
-        return 2 * self.shared(other) / max(1, self.size + other.size)
+    def dice(self, other: "_CroppedMask") -> float:
+        return 2 * self.overlap(other) / max(1, self.size + other.size)
 
 
 @dataclass(frozen=True, eq=False)
 class _Space:
-    """A grid of one case's scans, and the masks that can be placed on it."""
+    """A grid that some of a case's images share, with the case's masks read onto it."""
 
     grid: Grid
     source: ScanSource
     fits: dict[str, int] = field(default_factory=dict)
-    outlines: dict[str, _Outline] = field(default_factory=dict)
+    masks: dict[str, _CroppedMask] = field(default_factory=dict)
 
-
-class Sample:
-    """One case, read. Its files are known by their keys. Damaged ones are left out."""
-
-    def __init__(self, images: Mapping[str, Path], masks: Mapping[str, Path]) -> None:
-        self.spaces: dict[str, _Space] = {}
-        self.label_maps: set[str] = set()  # the images that look like masks
-        self.supports: dict[str, _Outline] = {}  # where an image is not blank
-        for key, path in images.items():
+    def add_mask(self, key: str, path: Path) -> None:
+        """Read a mask by its position in the world or, failing that, by voxel index."""
+        try:
+            mask = read_mask(path, self.grid, self.source, ignore=UNLABELLED)
+            self.fits[key] = FITS_EXACTLY - bool(mask.notes) - bool(mask.warnings)
+        except InputError:
             try:
-                self._add_image(key, read_scan(path))
+                mask = read_mask(path, self.grid, self.source, "index", UNLABELLED)
             except InputError:
-                continue
-        for space in set(self.spaces.values()):
-            for key, path in masks.items():
-                space.fits[key], mask = _placed(path, space)
-                if mask:
-                    space.outlines[key] = _Outline.of(_labels(mask, space.grid))
-
-    @property
-    def shows_labels(self) -> bool:
-        return any(own.size for space in self.spaces.values() for own in space.outlines.values())
-
-    def _add_image(self, key: str, scan: Scan) -> None:
-        volume = scan.volume
-        alike = (space for space in self.spaces.values() if volume.reordered_like(space.grid))
-        space = self.spaces[key] = next(alike, _Space(volume.grid, scan.source))
-        if not scan.modality and is_label_map(scan):
-            self.label_maps.add(key)
-        array = Orientation.towards(space.grid, AXES).undo(volume.oriented(AXES).array[-1])
-        is_probability = array.min() >= 0 and array.max() <= 1
-        support = array > NEGLIGIBLE_PROBABILITY if is_probability else array != 0
-        if support.mean() < 0.5:
-            self.supports[key] = _Outline.of(support)
+                self.fits[key] = NO_FIT
+                return
+            self.fits[key] = FITS_BY_INDEX
+        self.masks[key] = _CroppedMask.of(_label_map(mask, self.grid))
 
 
-def _placed(path: Path, space: _Space) -> tuple[int, Mask | None]:
-    try:
-        mask = read_mask(path, space.grid, space.source, ignore=UNLABELLED)
-        return FITS_EXACTLY - bool(mask.notes) - bool(mask.warnings), mask
-    except InputError:
-        pass
-    try:
-        return FITS_BY_INDEX, read_mask(path, space.grid, space.source, "index", UNLABELLED)
-    except InputError:
-        return NO_FIT, None
-
-
-def _labels(mask: Mask, grid: Grid) -> Array:
+def _label_map(mask: Mask, grid: Grid) -> Array:
     if mask.values is not None:
         return mask.values.array
     labels = np.zeros(grid.shape, np.uint16)
     for number, segment in enumerate(mask.segments, start=1):
-        try:
+        with suppress(InputError):  # A faulty ROI may be one that will not be trained on.
             labels[segment.fill()] = number
-        except InputError:  # It may be an ROI that nobody wants.
-            continue
     return labels
+
+
+class Sample:
+    """The files of one case, read and stored under the caller's keys. Damaged ones are skipped."""
+
+    def __init__(self, images: Mapping[str, Path], masks: Mapping[str, Path]) -> None:
+        self.spaces: dict[str, _Space] = {}
+        self.label_maps: set[str] = set()  # the images that look like masks
+        self.nonzero: dict[str, _CroppedMask] = {}  # only for images that are mostly zero
+        for key, path in images.items():
+            with suppress(InputError):
+                self._add_image(key, read_scan(path))
+        for space in set(self.spaces.values()):
+            for key, path in masks.items():
+                space.add_mask(key, path)
+
+    @property
+    def has_foreground(self) -> bool:
+        return any(mask.size for space in self.spaces.values() for mask in space.masks.values())
+
+    def _add_image(self, key: str, scan: Scan) -> None:
+        volume = scan.volume
+        same_grid = (space for space in self.spaces.values() if volume.reordered_like(space.grid))
+        space = self.spaces[key] = next(same_grid, _Space(volume.grid, scan.source))
+        if not scan.modality and is_label_map(scan):
+            self.label_maps.add(key)
+        array = Orientation.towards(space.grid, AXES).undo(volume.oriented(AXES).array[-1])
+        is_probability = array.min() >= 0 and array.max() <= 1
+        nonzero = array > NEGLIGIBLE_PROBABILITY if is_probability else array != 0
+        if nonzero.mean() < 0.5:
+            self.nonzero[key] = _CroppedMask.of(nonzero)
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Answers about images and masks, by their keys. Masks are compared on the grid of `image`."""
+    """Answers questions about images and masks, given by their keys, over several cases.
+
+    Masks are compared with one another on the grid of `image`.
+    """
 
     samples: Sequence[Sample]
 
-    def is_read(self, image: str) -> bool:
-        return any(image in sample.spaces for sample in self.samples)
+    def is_readable(self, image: str) -> bool:
+        return bool(self._spaces(image))
 
     def is_mask(self, image: str) -> bool:
-        """A blank scan looks like a mask too, so most cases must say so."""
+        """Return whether the image is a label map in most cases. One blank scan is not enough."""
         votes = [image in sample.label_maps for sample in self.samples if image in sample.spaces]
         return 2 * sum(votes) > len(votes)
 
@@ -184,61 +190,60 @@ class Evidence:
         return bool(both) and all(spaces[image] is spaces[other] for spaces in both)
 
     def fit(self, image: str, mask: str) -> int:
-        """That of the middling case: a few faulty ones are for `check` to name."""
+        """Return the median alignment score. `segtrain check` reports individual faulty cases."""
         fits = [space.fits[mask] for space in self._spaces(image) if mask in space.fits]
         return median_high(fits) if fits else NO_FIT
 
-    def gives_away(self, image: str, mask: str) -> bool:
-        """Whether an image is blank outside the mask, as a soft or a masked copy of it is."""
-        scores = [
-            sample.supports[image].dice(outline) if image in sample.supports else 0
-            for sample in self.samples
-            if image in sample.spaces
-            for key, outline in sample.spaces[image].outlines.items()
-            if key == mask and outline.size
-        ]
+    def reveals_mask(self, image: str, mask: str) -> bool:
+        """Return whether the image is zero outside the mask, like a soft mask or a masked scan."""
+        scores = []
+        for sample in self.samples:
+            cropped = sample.spaces[image].masks.get(mask) if image in sample.spaces else None
+            if cropped and cropped.size:
+                scores.append(sample.nonzero[image].dice(cropped) if image in sample.nonzero else 0)
         return bool(scores) and mean(scores) > SAME_OUTLINE_DICE
 
     def is_binary(self, image: str, mask: str) -> bool:
-        return all(own.labels.dtype == bool for (own,) in self._outlines(image, mask))
+        return all(cropped.labels.dtype == bool for (cropped,) in self._masks(image, mask))
 
     def are_equal(self, image: str, mask: str, other: str) -> bool:
-        pairs = list(self._outlines(image, mask, other))
-        return any(own.size for own, _ in pairs) and all(
-            np.array_equal(own.start, its.start) and np.array_equal(own.labels, its.labels)
-            for own, its in pairs
+        pairs = list(self._masks(image, mask, other))
+        return any(a.size for a, _ in pairs) and all(
+            np.array_equal(a.start, b.start) and np.array_equal(a.labels, b.labels)
+            for a, b in pairs
         )
 
     def dice(self, image: str, mask: str, other: str) -> float:
-        pairs = self._outlines(image, mask, other)
-        return mean([own.dice(its) for own, its in pairs if own.size and its.size] or [0])
-
-    def lies_inside(self, image: str, mask: str, other: str) -> bool:
-        pairs = list(self._outlines(image, mask, other))
-        inside = sum(own.shared(its) for own, its in pairs)
-        return inside >= INSIDE_SHARE * sum(own.size for own, _ in pairs)
+        """Return the mean Dice over the cases in which neither mask is empty."""
+        pairs = self._masks(image, mask, other)
+        return mean([a.dice(b) for a, b in pairs if a.size and b.size] or [0])
 
     def are_nested(self, image: str, mask: str, other: str) -> bool:
-        return self.lies_inside(image, mask, other) or self.lies_inside(image, other, mask)
+        return self._is_inside(image, mask, other) or self._is_inside(image, other, mask)
 
     def may_be_one_structure(self, image: str, mask: str, other: str) -> bool:
-        """A small class inside a large one is no second outline of it."""
+        """Return whether two masks overlap as two raters' would, and not as a lesion and organ."""
         dice = self.dice(image, mask, other)
         if dice > SAME_OUTLINE_DICE:
             return True
         return dice > SAME_STRUCTURE_DICE and not self.are_nested(image, mask, other)
 
     def parts_of(self, image: str, whole: str, masks: Sequence[str]) -> list[str]:
-        """The masks that lie in a label map, if together they make up most of it."""
-        parts = [mask for mask in masks if self.lies_inside(image, mask, whole)]
-        covered = sum(own.size for part in parts for own, _ in self._outlines(image, part, whole))
-        size = sum(own.size for (own,) in self._outlines(image, whole))
+        """Return the masks that lie inside the label map `whole`, if they cover most of it."""
+        parts = [mask for mask in masks if self._is_inside(image, mask, whole)]
+        covered = sum(a.size for part in parts for a, _ in self._masks(image, part, whole))
+        size = sum(cropped.size for (cropped,) in self._masks(image, whole))
         return parts if 2 * covered > size else []
+
+    def _is_inside(self, image: str, inner: str, outer: str) -> bool:
+        pairs = list(self._masks(image, inner, outer))
+        return sum(a.overlap(b) for a, b in pairs) >= INSIDE_SHARE * sum(a.size for a, _ in pairs)
 
     def _spaces(self, image: str) -> list[_Space]:
         return [sample.spaces[image] for sample in self.samples if image in sample.spaces]
 
-    def _outlines(self, image: str, *masks: str) -> Iterator[list[_Outline]]:
+    def _masks(self, image: str, *keys: str) -> Iterator[list[_CroppedMask]]:
+        """Yield the masks with these keys, for each case that has all of them."""
         for space in self._spaces(image):
-            if all(mask in space.outlines for mask in masks):
-                yield [space.outlines[mask] for mask in masks]
+            if all(key in space.masks for key in keys):
+                yield [space.masks[key] for key in keys]

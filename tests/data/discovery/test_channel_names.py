@@ -19,7 +19,7 @@ from segtrain.errors import InputError
         ("PET CT", "CT noNorm", [1, 0]),
     ],
 )
-def test_names_decide_and_only_the_nameless_go_by_position(given, wanted, order):
+def test_channels_match_by_name_and_unnamed_ones_by_position(given, wanted, order):
     assert channel_order(given.split(), wanted.split()) == order
 
 
@@ -36,6 +36,6 @@ def test_names_decide_and_only_the_nameless_go_by_position(given, wanted, order)
         ("a b t1", "t1 1 2"),
     ],
 )
-def test_another_name_is_refused_with_the_line_that_decides(given, wanted):
+def test_conflicting_names_are_refused_with_the_setting_to_add(given, wanted):
     with pytest.raises(InputError, match=rf"data.images: .{wanted.split()[0]}: PATTERN"):
         channel_order(given.split(), wanted.split())

@@ -150,7 +150,7 @@ def test_channels_keep_their_order_and_must_all_be_there(tmp_path):
     assert str(tmp_path / "b/t1.nii") in said(dataset, "error")[0]
 
 
-def test_a_file_a_class_beside_the_image(tmp_path):
+def test_one_file_per_class_beside_the_image(tmp_path):
     touch(tmp_path, "a/ct.nii", "a/liver.nii", "a/spleen.nii", "b/ct.nii", "b/liver.nii")
     dataset = find(tmp_path, images="{p}/ct.nii", labels="{p}/{class}.nii")
     assert [case.labels for case in dataset.cases] == [
@@ -192,7 +192,7 @@ def test_every_faulty_row_is_listed_and_the_rest_are_kept(tmp_path):
     assert all("data.exclude" in error for error in errors.values())
 
 
-def test_exclusion_is_by_exact_text_and_says_when_it_does_nothing(tmp_path):
+def test_exclusion_is_by_exact_text_and_reports_values_that_match_nothing(tmp_path):
     patients(tmp_path, "017", "17", "018")
     dataset = find(tmp_path, exclude={"Patient": ["017", 18]}, **PATTERNS)
     assert ids(dataset) == ["018", "17"]
@@ -212,7 +212,7 @@ def test_a_table_of_paths(tmp_path):
         ]
 
 
-def test_any_id_gives_a_file_name_of_its_own(tmp_path):
+def test_any_id_gives_a_safe_and_unique_file_name(tmp_path):
     names = ["../up", "<script>", "=SUM(A1)", "A", "a"]
     patients(tmp_path, *range(5))
     rows = "".join(f"{name},{n}/ct.nii,{n}/seg.nii\n" for n, name in enumerate(names))
@@ -252,7 +252,7 @@ def test_absolute_patterns(tmp_path):
         (PATTERNS | {"table": "cases.csv"}, "The columns of cases.csv are subject"),
     ],
 )
-def test_having_nothing_to_go_on_is_refused(tmp_path, settings, message):
+def test_settings_that_find_no_cases_are_refused(tmp_path, settings, message):
     patients(tmp_path, "a")
     table(tmp_path, "subject\na\n")
     with pytest.raises(InputError, match=message):
@@ -272,7 +272,7 @@ def test_the_label_none_excuses_a_missing_mask_but_never_hides_one(tmp_path):
     assert [case.labels for case in dataset.cases] == [tmp_path / "a/seg.nii", None]
 
 
-def test_gaps_in_a_dataset_json_that_do_no_harm(tmp_path):
+def test_harmless_gaps_in_a_dataset_json_are_tolerated(tmp_path):
     decathlon(tmp_path, "a", modality={"0": None, "1": "MRI", "2": "MRI"}, release=float("nan"))
     dataset = find(tmp_path)
     assert dataset.channels == ("channel_0", "MRI_1", "MRI_2")

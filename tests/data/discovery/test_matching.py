@@ -1,4 +1,4 @@
-"""Rows, files and cases match by one rule, and whatever is left out is named."""
+"""Matching table rows and files to cases, and reporting whatever is left out."""
 
 import pytest
 
@@ -67,14 +67,14 @@ def test_an_unclear_id_column_is_refused(tmp_path, text, message):
 
 
 @pytest.mark.parametrize("patterns", [{}, {"images": "images/{id}", "labels": "labels/{id}"}])
-def test_labelled_cases_in_no_row_are_named(tmp_path, patterns):
+def test_labelled_cases_in_no_row_are_reported(tmp_path, patterns):
     touch(tmp_path, "images/unlabelled.nii")
     dataset = listed(tmp_path, "abc", "id\nb\n", **patterns)
     assert ids(dataset) == ["b"]
     assert list(map(str, dataset.findings)) == ["Left out, as cases.csv does not list them: a, c."]
 
 
-def test_a_file_is_never_one_class_of_a_case_and_another_of_the_next(tmp_path):
+def test_a_file_that_matches_as_two_classes_is_an_error(tmp_path):
     touch(tmp_path, "ct/a.nii", "ct/a_2.nii", "seg/a_liver.nii", "seg/a_2_liver.nii")
     [error] = said(find(tmp_path, images="ct/{id}", labels="seg/{id}_{class}"), "error")
     assert "the class 2_liver of a and the class liver of a_2" in error

@@ -1,4 +1,4 @@
-"""Each key of dataset.json and splits_final.json means what it does to nnU-Net, or is named."""
+"""Each key of dataset.json and splits_final.json acts as it does in nnU-Net, or is reported."""
 
 import os
 
@@ -60,12 +60,12 @@ def test_regions_are_written_as_regions_class_order_says(tmp_path, regions, orde
         ({"numTraining": 5}, "`numTraining` is 5, and there are 4"),
     ],
 )
-def test_a_key_that_is_not_followed_is_named(tmp_path, keys, named):
+def test_a_key_that_is_not_followed_is_reported(tmp_path, keys, named):
     [warning] = said(find(nnunet(tmp_path, **keys)), "warning")
     assert named in warning
 
 
-def test_keys_that_change_nothing_are_not_remarked_on(tmp_path):
+def test_keys_that_change_nothing_are_not_reported(tmp_path):
     keys = {"numTraining": 4, "overwrite_image_reader_writer": "NibabelIOWithReorient"}
     assert find(nnunet(tmp_path, regions_class_order=[9], **keys)).findings == ()
 
@@ -146,12 +146,12 @@ def test_a_fold_trains_on_its_train_list_alone(tmp_path):
         ([("abz", "cd")], "not in the data: z."),
     ],
 )
-def test_odd_folds_are_named(tmp_path, folds, message):
+def test_inconsistent_folds_are_reported(tmp_path, folds, message):
     [warning] = said(find(nnunet(tmp_path, folds=folds), exclude=["a"]), "warning")
     assert message in warning
 
 
-def test_folds_that_are_passed_over_are_named(tmp_path, monkeypatch):
+def test_ignored_fold_files_are_reported(tmp_path, monkeypatch):
     root = nnunet(tmp_path / "Dataset1")
     monkeypatch.setenv("nnUNet_preprocessed", str(tmp_path / "fast"))
     write_folds(tmp_path / "fast/Dataset1", [("ab", "cd")])
@@ -170,8 +170,8 @@ def test_a_name_that_is_not_utf8_gives_an_id_that_can_be_stored(tmp_path):
     dataset = find(tmp_path, images="{p}/ct.nii", labels="{p}/{class}.nii", group="p")
     [case] = dataset.cases
     assert [case.id, case.group, *case.labels] == [r"M\xfcller"] * 3
-    cohort = SplitManifest(train=dict.fromkeys(ids(dataset), ""), val={})
-    assert SplitManifest.model_validate_json(cohort.model_dump_json()) == cohort
+    manifest = SplitManifest(train=dict.fromkeys(ids(dataset), ""), val={})
+    assert SplitManifest.model_validate_json(manifest.model_dump_json()) == manifest
 
 
 @pytest.mark.parametrize(("stored", "typed"), [("Zoe\u0308", "Zo\xeb"), ("Zo\xeb", "Zoe\u0308")])

@@ -34,7 +34,7 @@ def outputs(*inputs, channels=("ct",), output="out", **patterns):
         (["[x] {y}.nii"], {"[x] {y}": "[x] {y}.nii"}),
     ],
 )
-def test_names(tmp_path, inputs, names):
+def test_output_names(tmp_path, inputs, names):
     touch(
         tmp_path, "in/a/x.v1.NII.GZ", "in/a/ct.nii", "in/a/._ct.nii", "in/b/ct.nii", "[x] {y}.nii"
     )

@@ -1,4 +1,4 @@
-"""Small folders of files, for tests of what is found in them."""
+"""Helpers that build small folders of scans for the discovery tests."""
 
 import json
 
@@ -12,7 +12,7 @@ from segtrain.data.discovery.finder import find_cases
 
 
 def touch(root, *names):
-    """Empty files: finding cases goes by names, and reads no volume."""
+    """Create empty files. They are enough, because finding cases reads no voxels."""
     for name in names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).touch()
@@ -51,7 +51,7 @@ def _save(path, array):
 
 
 def write_series(folder, modality="CT", slices=3):
-    """A DICOM series on the grid of `write_labels`."""
+    """Write a DICOM series on the grid of `write_labels`."""
     series = generate_uid(entropy_srcs=[str(folder), modality])
     for index in range(slices):
         image = _dicom(CTImageStorage, modality, series)
