@@ -60,6 +60,8 @@ def pair_files(
 def join_table(candidates: list[Candidate], table: Table, has_pool: bool) -> list[Candidate]:
     """Add each row's cells to the layout's case with its id. Cases in no row become unlisted."""
     by_id = {composed(case.id): case for case in candidates if case.skipped != "unlisted"}
+    if not by_id:  # dataset.json has an empty list of cases.
+        return candidates
     column = id_column(table, by_id)
     joined = []
     for row in table.rows:

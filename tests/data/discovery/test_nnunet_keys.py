@@ -180,3 +180,10 @@ def test_an_accent_matches_however_it_is_composed(tmp_path, stored, typed):
     (tmp_path / "cases.csv").write_text(f"id\na\n{typed}\n", "utf-8")
     dataset = find(tmp_path, table=tmp_path / "cases.csv")
     assert (ids(dataset), dataset.folds) == ([stored, "a"], ({stored},))
+
+
+def test_an_empty_dataset_key_beside_a_table_is_refused(tmp_path):
+    nnunet(tmp_path, "a", dataset={})
+    (tmp_path / "cases.csv").write_text("id\na\n")
+    with pytest.raises(InputError, match="no case is left"):
+        find(tmp_path, table=tmp_path / "cases.csv")
