@@ -1,11 +1,9 @@
-"""Reading one preprocessed case, and noticing when its file is no longer what was written.
+"""The cache of preprocessed cases, which training reads through memory maps.
 
-Preprocessed cases on disk, read through memory maps.
-
-A case is two files, named by a hash of its content and its preprocessing, so runs and folds share
-them and an edited scan gets new ones. The `.bin` holds the fp16 image, the label codes and a
-sample of each class's voxel positions. The `.json` describes it and holds its checksum, and is
-written last.
+Each case is two files, named by a hash of its content and its preprocessing. Runs and folds
+therefore share them, and an edited scan gets new ones. The `.bin` holds the fp16 image, the label
+codes and a sample of each class's voxel positions. The `.json` is written last, and holds the
+layout and checksum of the `.bin`. A file that is deleted or corrupted during training is rebuilt.
 """
 
 import math
@@ -44,35 +42,38 @@ from segtrain.threads import map_ahead
 from segtrain.units import format_bytes
 
 T = TypeVar("T")
-Stamp = tuple[int, int, int]  # It changes whenever a file does.
-POSITIONS_A_CLASS = 1000
-POSITION_BYTES = 12  # three int32
+Stamp = tuple[int, int, int]  # a file's size, mtime and ctime, which change whenever it does
 
 CACHE_VERSION = 2
-# Past this size, the cache loses the cases that no run has used for this long.
-PRUNED_ABOVE_BYTES, PRUNED_AFTER_DAYS = 20 * 2**30, 30
+POSITIONS_A_CLASS = 1000  # voxels sampled from each class, for foreground oversampling
+POSITION_BYTES = 12  # three int32
+# Once the cache exceeds this size, cases that have been unused for this long are removed.
+PRUNED_ABOVE_BYTES = 20 * 2**30
+PRUNED_AFTER_DAYS = 30
 
 
 class CacheHeader(Frozen):
+    """The contents of a cached case's `.json` file."""
+
     shape: tuple[int, ...]  # (channel, slice, row, column)
     axes: tuple[Axis, ...]
     spacing_mm: tuple[float, ...]
     code_type: str
-    members: tuple[tuple[int, ...], ...]  # each code's classes
-    ignored: int | None
-    present: tuple[int, ...]  # the classes that have positions
-    lost: tuple[int, ...]  # the classes that the working grid is too coarse to hold
+    members: tuple[tuple[int, ...], ...]  # for each label code, the classes that it belongs to
+    ignored: int | None  # the code of unlabelled voxels
+    present: tuple[int, ...]  # the classes that have sampled positions
+    lost: tuple[int, ...]  # the classes that vanished in resampling
     crc32: int
-    unknown: tuple[int, ...] = ()  # the classes that were not drawn
+    unknown: tuple[int, ...] = ()  # the classes that were not annotated
 
 
 class CacheError(SegtrainError):
-    """A cached case is damaged, and cannot be made again."""
+    """A cached case is corrupted, and cannot be rebuilt from its source files."""
 
 
 @dataclass
 class CachedCase:
-    """A preprocessed case on disk. Read it inside `repairing`."""
+    """A preprocessed case on disk. Wrap each read in `repairing`, in case the file has changed."""
 
     id: str
     path: Path
@@ -84,7 +85,7 @@ class CachedCase:
     def found(
         cls, name: str, path: Path, rewrite: Callable[[], CacheHeader], **more: Any
     ) -> Self | None:
-        """The case, if its files are there and whole."""
+        """Return the case if its files exist and pass their checksum, and otherwise None."""
         with suppress(OSError, ValidationError):
             header = CacheHeader.model_validate_json(path.with_suffix(".json").read_bytes())
             case = cls(name, path, header, rewrite, **more)
@@ -92,7 +93,7 @@ class CachedCase:
         return None
 
     def verify(self) -> bool:
-        """Whether the file holds what its header says. If so, it is trusted until it changes."""
+        """Whether the file matches its checksum. If so, it is trusted until its stamp changes."""
         with suppress(OSError):
             with self.path.open("rb") as file:  # Windows gives other times for a path's `stat`.
                 stamp = _stamp(os.fstat(file.fileno()))
@@ -102,25 +103,28 @@ class CachedCase:
         return False
 
     def repair(self) -> None:
-        if self.verify():  # It was only touched, or another job wrote the same.
+        """Rebuild the file if it fails its checksum. Raise `CacheError` if that is impossible."""
+        if self.verify():  # Only its times changed, or another job has already rebuilt it.
             return
-        lost = f"{self.id} was deleted from the cache or damaged there"
+        problem = f"{self.id} was deleted from the cache or damaged there"
         try:
             is_same = self.rewrite() == self.header
         except SegtrainError as error:
-            raise CacheError(f"{lost}, and cannot be made again: {error}") from error
+            raise CacheError(f"{problem}, and cannot be rebuilt: {error}") from error
         if not is_same:
-            self.path.with_suffix(".json").unlink(missing_ok=True)  # Its name is the old scan's.
-            raise CacheError(f"{lost}, and its files have changed since the run began.")
+            # The new content lies under the old content's hash, where no run may find it.
+            self.path.with_suffix(".json").unlink(missing_ok=True)
+            raise CacheError(f"{problem}, and its files have changed since the run began.")
         self.verify()
 
     @contextmanager
     def opened(self) -> Iterator[tuple[Array, Array]]:
-        """The image and the codes. What is copied from them is sound if the block ends normally.
+        """Yield the image and the label codes. Copies of them are valid unless the block raises.
 
-        The map closes with its last view, so a large data set holds no files open.
+        The memory map closes with its last view, so a large data set holds no files open.
         """
-        shape, (codes_start, codes_end) = self.header.shape, self._codes_span
+        shape = self.header.shape
+        codes_start, codes_end = self._codes_span
         with self._unchanged() as file:
             raw = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
             yield (
@@ -129,7 +133,7 @@ class CachedCase:
             )
 
     def position(self, class_number: int, sample: int) -> Array:
-        """One of the `POSITIONS_A_CLASS` voxels that were sampled from a class that is present."""
+        """Return the position of the `sample`th voxel that was sampled from a class."""
         row = self.header.present.index(class_number) * POSITIONS_A_CLASS + sample
         with self._unchanged() as file:
             file.seek(self._codes_span[1] + row * POSITION_BYTES)
@@ -137,7 +141,7 @@ class CachedCase:
 
     @contextmanager
     def _unchanged(self) -> Iterator[BinaryIO]:
-        """Look before reading, and again afterwards, whether or not the reading failed."""
+        """Open the file, and raise `_ChangedError` if it changes before or during the block."""
         try:
             file = self.path.open("rb", buffering=0)
         except FileNotFoundError as error:
@@ -154,6 +158,7 @@ class CachedCase:
 
     @property
     def _codes_span(self) -> tuple[int, int]:
+        """The byte offsets at which the label codes start and end."""
         channels, voxels = self.header.shape[0], math.prod(self.header.shape[1:])
         start = 2 * channels * voxels
         return start, start + np.dtype(self.header.code_type).itemsize * voxels
@@ -164,38 +169,6 @@ class _ChangedError(Exception):
         self.case = case
 
 
-def repairing(read: Callable[[], T]) -> T:
-    """Do `read`. If a case's file has changed under it, make that case again, and start over."""
-    while True:
-        try:
-            return read()
-        except _ChangedError as error:
-            error.case.repair()
-
-
-def _stamp(stat: os.stat_result) -> Stamp:
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-
-
-@cache
-def _checksum(path: Path, _stamp: Stamp) -> int:
-    return checksum(file_chunks([path]))
-
-
-def working_geometry(stats: CaseStats, spec: Preprocessing) -> tuple[list[int], list[float]]:
-    """A measured case's shape and spacing, as (slice, row, column)."""
-    order = [AXES.index(axis) for axis in spec.axes(stats.grid)]
-    shape = stats.shape if spec.crop_zeros else stats.whole_shape
-    if stats.body and spec.air_channel is not None:
-        shape = stats.body.shape
-    return [shape[axis] for axis in order], [stats.spacing_mm[axis] for axis in order]
-
-
-def cached_bytes(stats: CaseStats, spec: Preprocessing) -> int:
-    shape = scaled_shape(*working_geometry(stats, spec), spec.spacing_mm)
-    return math.prod(shape) * (2 * len(spec.channels) + 1)
-
-
 def fill_cache(
     folder: Path,
     cases: Sequence[Case],
@@ -204,47 +177,80 @@ def fill_cache(
     align: Align,
     on_event: OnEvent,
 ) -> dict[str, CachedCase]:
-    """Preprocess the cases that are missing or damaged. Several processes may do so at once."""
-    recipe = [CACHE_VERSION, plan.preprocessing.model_dump(), plan.labelling.model_dump()]
-    digests = {case.id: labelled_digest(case_stats[case.id], plan.labelling) for case in cases}
-    paths = {case: folder / f"{json_digest([own, recipe])}.bin" for case, own in digests.items()}
+    """Return the cached cases by id, after preprocessing those that are missing or corrupted.
+
+    Several processes may fill the same cache at once.
+    """
+    settings = [CACHE_VERSION, plan.preprocessing.model_dump(), plan.labelling.model_dump()]
+    paths = {}
+    for case in cases:
+        content = labelled_digest(case_stats[case.id], plan.labelling)
+        paths[case.id] = folder / f"{json_digest([content, settings])}.bin"
+
+    def write(case: Case) -> CacheHeader:
+        return _preprocess(paths[case.id], case, plan, align)
 
     def rewrite(case: Case) -> CacheHeader:
-        on_event(WarningEvent(f"Files in {folder} were deleted or damaged, and are made again."))
-        return _write(paths[case.id], case, plan, align)
+        on_event(WarningEvent(f"Files in {folder} were deleted or damaged, and are being rebuilt."))
+        return write(case)
 
     def verified(case: Case) -> CachedCase | None:
         with suppress(OSError):  # A cache may be read-only.
-            os.utime(paths[case.id].with_suffix(".json"))  # for `prune`
+            os.utime(paths[case.id].with_suffix(".json"))  # `prune` goes by this time.
         return CachedCase.found(case.id, paths[case.id], partial(rewrite, case))
 
-    found = {}
-    for done, cached in enumerate(map_ahead(verified, cases), start=1):
+    ready = {}
+    cases_by_missing_file = defaultdict(list)  # Identical cases share a file.
+    for done, (case, cached) in enumerate(zip(cases, map_ahead(verified, cases), strict=True), 1):
         if cached:
-            found[cached.id] = cached
+            ready[case.id] = cached
+        else:
+            cases_by_missing_file[paths[case.id]].append(case)
         on_event(Progress("Checking the cache", done, len(cases)))
-    copies = defaultdict(list)  # Cases of the same content share a file, which is written once.
-    for case in cases:
-        if case.id not in found:
-            copies[paths[case.id]].append(case)
-    missing = [alike[0] for alike in copies.values()]
+
+    missing = [copies[0] for copies in cases_by_missing_file.values()]
     needed_bytes = sum(cached_bytes(case_stats[case.id], plan.preprocessing) for case in missing)
     prune(folder, PRUNED_ABOVE_BYTES - needed_bytes, on_event)
-    _require_room(folder, needed_bytes, [case_stats[case.id] for case in cases], plan.preprocessing)
+    all_stats = [case_stats[case.id] for case in cases]
+    _require_disk_space(folder, needed_bytes, all_stats, plan.preprocessing)
 
-    written = map_ahead(lambda case: _write(paths[case.id], case, plan, align), missing)
-    for done, (path, header) in enumerate(zip(copies, written, strict=True), start=1):
-        for case in copies[path]:
-            found[case.id] = CachedCase(case.id, path, header, partial(rewrite, case))
-            found[case.id].repair()
+    written = zip(cases_by_missing_file, map_ahead(write, missing), strict=True)
+    for done, (path, header) in enumerate(written, start=1):
+        for case in cases_by_missing_file[path]:
+            ready[case.id] = CachedCase(case.id, path, header, partial(rewrite, case))
+            ready[case.id].repair()  # This verifies the new file, and records its stamp.
         on_event(Progress("Preprocessing", done, len(missing)))
-    return {case.id: found[case.id] for case in cases}
+    return {case.id: ready[case.id] for case in cases}
 
 
-def prune(folder: Path, most_bytes: int, on_event: OnEvent) -> None:
-    """Remove long unused cases, the oldest first, until the cache is no larger than this.
+def repairing(read: Callable[[], T]) -> T:
+    """Call `read`. If a cached file has changed meanwhile, rebuild that case and call it again."""
+    while True:
+        try:
+            return read()
+        except _ChangedError as error:
+            error.case.repair()
 
-    Only files that are named as the cache names them are touched: the folder may hold others.
+
+def working_geometry(stats: CaseStats, spec: Preprocessing) -> tuple[list[int], list[float]]:
+    """Return a case's shape after cropping and its spacing, both as (slice, row, column)."""
+    order = [AXES.index(axis) for axis in spec.axes(stats.grid)]
+    shape = stats.shape if spec.crop_zeros else stats.whole_shape
+    if stats.body and spec.air_channel is not None:
+        shape = stats.body.shape
+    return [shape[axis] for axis in order], [stats.spacing_mm[axis] for axis in order]
+
+
+def cached_bytes(stats: CaseStats, spec: Preprocessing) -> int:
+    """Estimate a case's size in the cache: two bytes a voxel per channel, and one for labels."""
+    shape = scaled_shape(*working_geometry(stats, spec), spec.spacing_mm)
+    return math.prod(shape) * (2 * len(spec.channels) + 1)
+
+
+def prune(folder: Path, max_bytes: int, on_event: OnEvent) -> None:
+    """Remove long-unused cases, oldest first, until the cache is no larger than `max_bytes`.
+
+    The folder may hold other files, so only those with the cache's own naming are touched.
     """
     entries = []
     for path in folder.glob("*.bin"):
@@ -253,9 +259,10 @@ def prune(folder: Path, most_bytes: int, on_event: OnEvent) -> None:
                 header_path = path.with_suffix(".json")
                 files = [header_path, path] if header_path.exists() else [path]
                 entries.append((max(f.stat().st_mtime for f in files), path.stat().st_size, files))
-    excess_bytes, freed_bytes = sum(size for _, size, _ in entries) - most_bytes, 0
-    for used, size_bytes, files in sorted(entries):
-        if freed_bytes < excess_bytes and time.time() - used > PRUNED_AFTER_DAYS * 24 * 3600:
+    excess_bytes = sum(size for _, size, _ in entries) - max_bytes
+    freed_bytes = 0
+    for last_used, size_bytes, files in sorted(entries):
+        if freed_bytes < excess_bytes and time.time() - last_used > PRUNED_AFTER_DAYS * 24 * 3600:
             with suppress(OSError):
                 for file in files:
                     file.unlink()
@@ -265,14 +272,25 @@ def prune(folder: Path, most_bytes: int, on_event: OnEvent) -> None:
         on_event(Note(f"Removed {freed} from {folder}, unused for over {PRUNED_AFTER_DAYS} days."))
 
 
-def _require_room(
+def _stamp(stat: os.stat_result) -> Stamp:
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+@cache
+def _checksum(path: Path, _stamp: Stamp) -> int:
+    """Checksum a file. The stamp is only there to key the memoised result."""
+    return checksum(file_chunks([path]))
+
+
+def _require_disk_space(
     folder: Path, needed_bytes: int, case_stats: Sequence[CaseStats], spec: Preprocessing
 ) -> None:
     free_bytes = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
     if needed_bytes <= 0.95 * free_bytes:
         return
-    remedy = "Free some room or set engine.cache to another disk"
-    if fitting := _spacing_that_fits(case_stats, spec, 0.8 * free_bytes):
+    remedy = "Free some disk space or set engine.cache to another disk"
+    fitting = _spacing_that_fits(case_stats, spec, 0.8 * free_bytes)
+    if fitting:
         remedy += f", or set data.spacing={format_axes(fitting).replace(' x ', ',')}, which fits"
     raise InputError(
         f"the cache needs {format_bytes(needed_bytes)}, and the disk of {folder} has "
@@ -283,19 +301,18 @@ def _require_room(
 def _spacing_that_fits(
     case_stats: Sequence[CaseStats], spec: Preprocessing, available_bytes: float
 ) -> tuple[float, ...] | None:
-    own_mm = np.median([working_geometry(s, spec)[1] for s in case_stats], axis=0)
-    start_mm = [step or float(own) for step, own in zip(spec.spacing_mm, own_mm, strict=True)]
+    """Return the finest multiple of the planned spacing at which the cache fits, if any does."""
+    medians_mm = np.median([working_geometry(s, spec)[1] for s in case_stats], axis=0).tolist()
+    start_mm = [step or median for step, median in zip(spec.spacing_mm, medians_mm, strict=True)]
     for factor in np.geomspace(1, 16, 30).tolist():
         spacing_mm = tuple(float(f"{step * factor:.3g}") for step in start_mm)
-        if (
-            sum(cached_bytes(s, spec.replace(spacing_mm=spacing_mm)) for s in case_stats)
-            <= available_bytes
-        ):
+        coarser = spec.replace(spacing_mm=spacing_mm)
+        if sum(cached_bytes(stats, coarser) for stats in case_stats) <= available_bytes:
             return spacing_mm
     return None
 
 
-def _write(path: Path, case: Case, plan: Plan, align: Align) -> CacheHeader:
+def _preprocess(path: Path, case: Case, plan: Plan, align: Align) -> CacheHeader:
     scan, _ = read_image(case.images, plan.preprocessing.reading)
     reading = MaskReading.for_classes(plan.labelling, align)
     regions = read_regions(case.labels, scan, reading)
@@ -318,7 +335,7 @@ def write_case(
     axes: tuple[Axis, ...],
     spacing_mm: tuple[float, ...],
 ) -> CacheHeader:
-    """Write an image and the `codes` that `labels` have on its grid."""
+    """Write a case's two files. `codes` are those of `labels`, resampled to the image's grid."""
     codes = np.ascontiguousarray(codes)
     positions = _sample_positions(codes, labels.members)
 
@@ -342,15 +359,16 @@ def write_case(
 
 
 def _sample_positions(codes: Array, members: Array) -> dict[int, Array]:
+    """Sample voxel positions from each class that is present, keyed by the class's number."""
     random = np.random.default_rng(0)
-    boxes = ndimage.find_objects(codes, len(members) - 1)
+    code_boxes = ndimage.find_objects(codes, len(members) - 1)
     positions = {}
     for number, is_member in enumerate(members.T):
-        if own := [box for code in np.flatnonzero(is_member) if (box := boxes[code - 1])]:
-            box = enclosing(own)
+        boxes = [code_boxes[code - 1] for code in np.flatnonzero(is_member) if code_boxes[code - 1]]
+        if boxes:
+            box = enclosing(boxes)
             mask = look_up(is_member, codes[box])
-            chosen = np.unravel_index(
-                random.choice(np.flatnonzero(mask), POSITIONS_A_CLASS), mask.shape
-            )
-            positions[number] = (np.stack(chosen, 1) + [s.start for s in box]).astype(np.int32)
+            flat_indices = random.choice(np.flatnonzero(mask), POSITIONS_A_CLASS)
+            in_box = np.stack(np.unravel_index(flat_indices, mask.shape), 1)
+            positions[number] = (in_box + [span.start for span in box]).astype(np.int32)
     return positions

@@ -1,6 +1,6 @@
-"""Which classes there are, how they lie to one another, and what values predictions carry.
+"""The label schema: which classes there are, how they nest or overlap, and their output values.
 
-Classes that are drawn in only some cases: what that leaves out, and what it would teach.
+The checks for partially annotated data sets, in which some cases lack some classes, are here too.
 """
 
 import itertools
@@ -16,14 +16,14 @@ from segtrain.hashing import json_digest
 from segtrain.plan import Arrangement, LabelSchema, LabelSource, MissingLabels, Target
 
 Classes = Mapping[str, Sequence[LabelSource]]
-# Drawn one by one, neighbours overlap a little, and an inner class pokes out a little.
-SLIVER_SHARE = 0.05
-
-MOST_LISTED = 10
+# When classes are outlined separately, neighbours overlap slightly and an inner class sticks out
+# of its outer one. An overlap or an excess of up to this share of a class is taken as accidental.
+OVERLAP_TOLERANCE = 0.05
+MAX_LISTED_CLASSES = 10
 
 
 def declared_classes(data: DataConfig, dataset: Dataset) -> Classes | None:
-    """The config's classes, or dataset.json's. The config may use dataset.json's names."""
+    """Return the config's classes, which may use dataset.json's names, or else dataset.json's."""
     if data.classes is None:
         return dataset.classes
     known = {folded([name]): values for name, values in (dataset.classes or {}).items()}
@@ -33,211 +33,234 @@ def declared_classes(data: DataConfig, dataset: Dataset) -> Classes | None:
     }
 
 
-def regions_of(stats: CaseStats, sources: Collection[LabelSource]) -> list[RegionStats]:
-    wanted = folded(sources)
-    return [region for region in stats.regions if wanted & folded(region.sources)]
-
-
-def present_classes(stats: CaseStats, labelling: LabelSchema) -> frozenset[int]:
-    """The numbers of the classes that a case holds."""
-    found = folded([source for region in stats.regions for source in region.sources])
-    held = frozenset(n for n, c in enumerate(labelling.classes) if found & folded(c.sources))
-    return held - unknown_classes(stats.drawn, labelling)
-
-
-def has_no_annotation(stats: CaseStats, labelling: LabelSchema) -> bool:
-    return 0 < len(labelling.classes) == len(unknown_classes(stats.drawn, labelling))
-
-
-def labelled_digest(stats: CaseStats, labelling: LabelSchema) -> str:
-    """Of all that a case teaches. An empty file changes no voxel, but makes a class known."""
-    unknown = unknown_classes(stats.drawn, labelling)
-    return json_digest([stats.digest, sorted(unknown)]) if unknown else stats.digest
-
-
 def find_label_schema(
     declared: Classes | None,
     ignore: int | None,
     case_stats: Collection[CaseStats],
     missing: MissingLabels | None = None,
 ) -> tuple[LabelSchema, list[Finding]]:
-    """The classes, declared or else found, and whether they exclude, nest or overlap."""
-    voxels: Counter[tuple[LabelSource, ...]] = Counter()
-    for region in (region for stats in case_stats for region in stats.regions):
-        voxels[region.sources] += region.voxels
-    classes = declared or _classes_found(voxels)
-    by_value = all(isinstance(s, int) for sources in classes.values() for s in sources)
-    if by_value:
-        # Declared values say how classes lie, even those that no mask holds.
-        voxels.update((value,) for sources in classes.values() for value in sources)
+    """Build the schema of the declared classes, or else of those that occur in the masks.
 
-    names, sources = list(classes), [tuple(sources) for sources in classes.values()]
-    parts = [{part for part in voxels if folded(part) & folded(own)} for own in sources]
+    The masks decide whether the classes are exclusive, nested or overlapping. The findings warn
+    of overlaps that are small enough to be taken as accidents.
+    """
+    voxels: Counter[tuple[LabelSource, ...]] = Counter()  # by combination of values or ROIs
+    for stats in case_stats:
+        for region in stats.regions:
+            voxels[region.sources] += region.voxels
+    classes = declared or _infer_classes(voxels)
+    names = list(classes)
+    sources = [tuple(classes[name]) for name in names]
+    by_value = all(isinstance(source, int) for source in itertools.chain(*sources))
+    if by_value:
+        # Declared values define the nesting, even those that occur in no mask.
+        voxels.update((value,) for value in itertools.chain(*sources))
+
+    parts = [{part for part in voxels if folded(part) & folded(wanted)} for wanted in sources]
     inside: list[list[int]] = [[] for _ in names]
-    findings, overlapping = [], False
-    for pair in itertools.combinations(range(len(names)), 2):
-        if not (shared := sum(voxels[part] for part in parts[pair[0]] & parts[pair[1]])):
+    findings = []
+    overlapping = False
+    for first, second in itertools.combinations(range(len(names)), 2):
+        shared = sum(voxels[part] for part in parts[first] & parts[second])
+        if not shared:
             continue
-        sizes = {n: sum(voxels[part] for part in parts[n]) for n in pair}
-        if missing == "unknown":  # Only a case that has both drawn can show how they lie.
-            for n, other in (pair, pair[::-1]):
-                sizes[n] -= _voxels_without(sources[n], sources[other], case_stats)
-        outer, inner = sorted(pair, key=sizes.__getitem__, reverse=True)
-        # Classes that share a value were meant to. Only drawn outlines overlap by accident.
-        slack = 0 if folded(sources[outer]) & folded(sources[inner]) else SLIVER_SHARE
-        if shared >= (1 - slack) * sizes[inner] and shared < (1 - slack) * sizes[outer]:
+        sizes = {n: sum(voxels[part] for part in parts[n]) for n in (first, second)}
+        if missing == "unknown":  # Only cases in which both are annotated can show nesting.
+            sizes[first] -= _voxels_without(sources[first], sources[second], case_stats)
+            sizes[second] -= _voxels_without(sources[second], sources[first], case_stats)
+        outer, inner = sorted(sizes, key=sizes.__getitem__, reverse=True)
+        # Classes that share a value overlap by design. Only outlines overlap by accident.
+        slack = 0 if folded(sources[outer]) & folded(sources[inner]) else OVERLAP_TOLERANCE
+        if (1 - slack) * sizes[inner] <= shared < (1 - slack) * sizes[outer]:
             inside[inner].append(outer)
         elif shared > slack * sizes[inner]:
             overlapping = True
         else:
-            first, second = (names[n] for n in pair)
-            message = f"{first} and {second} overlap in {shared} voxels, which go to {second}."
+            earlier, later = names[first], names[second]
+            message = f"{earlier} and {later} overlap in {shared} voxels, which go to {later}."
             findings.append(Finding("warning", message, "Reorder data.classes to change that."))
 
-    values = _own_values(sources, inside) if by_value else _named_values(sources, case_stats)
-    arrangement: Arrangement = "exclusive"
+    values = _declared_values(sources, inside) if by_value else _segment_values(sources, case_stats)
+    arrangement: Arrangement = "nested" if any(inside) else "exclusive"
     if overlapping or len(set(values)) < len(values):
-        arrangement, inside, findings = "overlapping", [[] for _ in names], []
-    elif any(inside):
-        arrangement = "nested"
-    targets = (
-        Target(name=name, sources=own, value=value, inside=tuple(outer))
-        for name, own, value, outer in zip(names, sources, values, inside, strict=True)
+        arrangement = "overlapping"
+        inside = [[] for _ in names]
+        findings = []
+    targets = tuple(
+        Target(name=name, sources=sources[n], value=values[n], inside=tuple(inside[n]))
+        for n, name in enumerate(names)
     )
     labelling = LabelSchema(
-        classes=tuple(targets), arrangement=arrangement, ignore=ignore, missing=missing or "absent"
+        classes=targets, arrangement=arrangement, ignore=ignore, missing=missing or "absent"
     )
     return labelling, findings
 
 
+def _infer_classes(combinations: Collection[tuple[LabelSource, ...]]) -> Classes:
+    """Make a class of each mask value, and then of each name."""
+    distinct = {folded([source]): source for source in itertools.chain(*combinations)}.values()
+    values = sorted(source for source in distinct if isinstance(source, int))
+    names = sorted((source for source in distinct if isinstance(source, str)), key=str.casefold)
+    return {**{f"class_{value}": [value] for value in values}, **{name: [name] for name in names}}
+
+
 def _voxels_without(
-    own: Collection[LabelSource], other: Collection[LabelSource], case_stats: Collection[CaseStats]
+    sources: Collection[LabelSource],
+    other: Collection[LabelSource],
+    case_stats: Collection[CaseStats],
 ) -> int:
-    """A class's voxels in the cases where another was not drawn."""
+    """Count a class's voxels in the cases where the `other` class was not annotated."""
     cases = (s for s in case_stats if s.drawn is not None and not folded(s.drawn) & folded(other))
-    return sum(region.voxels for stats in cases for region in regions_of(stats, own))
+    return sum(region.voxels for stats in cases for region in regions_of(stats, sources))
 
 
-def _classes_found(combinations: Collection[tuple[LabelSource, ...]]) -> Classes:
-    found = {folded([source]): source for sources in combinations for source in sources}
-    values = sorted(source for source in found.values() if isinstance(source, int))
-    names = sorted((s for s in found.values() if isinstance(s, str)), key=str.casefold)
-    ordered: list[LabelSource] = [*values, *names]
-    return {default_name(source): [source] for source in ordered}
-
-
-def default_name(source: LabelSource) -> str:
-    return source if isinstance(source, str) else f"class_{source}"
-
-
-def _own_values(sources: list[tuple[LabelSource, ...]], inside: list[list[int]]) -> list[int]:
-    """Each class's first value that no inner class has."""
+def _declared_values(sources: list[tuple[LabelSource, ...]], inside: list[list[int]]) -> list[int]:
+    """Choose each class's output value: the first of its values that no inner class has."""
     values = []
-    for number, own in enumerate(sources):
-        taken = {s for n, outer in enumerate(inside) if number in outer for s in sources[n]}
-        values.append(int(next((s for s in own if s not in taken), own[0])))
+    for number, candidates in enumerate(sources):
+        inner = [n for n, outer in enumerate(inside) if number in outer]
+        taken = {source for n in inner for source in sources[n]}
+        values.append(int(next((s for s in candidates if s not in taken), candidates[0])))
     return values
 
 
-def _named_values(
+def _segment_values(
     sources: list[tuple[LabelSource, ...]], case_stats: Collection[CaseStats]
 ) -> list[int]:
-    """The values that Slicer's files give the classes, if they all agree. Otherwise 1 to N."""
-    named = {(value, folded([name])) for stats in case_stats for value, name in stats.names}
-    found = [{value for value, name in named if name <= folded(own)} for own in sources]
-    values = [min(own) for own in found if len(own) == 1]
+    """Choose named classes' output values: those in the NRRD masks if all agree, or else 1 to N."""
+    segments = {(value, folded([name])) for stats in case_stats for value, name in stats.names}
+    values: list[int] = []
+    for class_sources in sources:
+        candidates = {value for value, name in segments if name <= folded(class_sources)}
+        if len(candidates) == 1:
+            values += candidates
     return values if len(set(values)) == len(sources) else list(range(1, len(sources) + 1))
 
 
-def never_drawn(
+def regions_of(stats: CaseStats, sources: Collection[LabelSource]) -> list[RegionStats]:
+    """Return a case's regions that have any of these mask values or names."""
+    wanted = folded(sources)
+    return [region for region in stats.regions if wanted & folded(region.sources)]
+
+
+def present_classes(stats: CaseStats, labelling: LabelSchema) -> frozenset[int]:
+    """Return the numbers of the classes that have voxels in a case."""
+    in_mask = folded([source for region in stats.regions for source in region.sources])
+    present = frozenset(n for n, c in enumerate(labelling.classes) if in_mask & folded(c.sources))
+    return present - unknown_classes(stats.drawn, labelling)
+
+
+def has_no_annotation(stats: CaseStats, labelling: LabelSchema) -> bool:
+    """Whether every class is unknown in a case, so that nothing can be learned from it."""
+    return 0 < len(labelling.classes) == len(unknown_classes(stats.drawn, labelling))
+
+
+def labelled_digest(stats: CaseStats, labelling: LabelSchema) -> str:
+    """Hash a case's image, its mask, and the set of classes that are unknown in it.
+
+    That set matters because adding an empty mask file changes no voxel, but makes a class known.
+    """
+    unknown = unknown_classes(stats.drawn, labelling)
+    return json_digest([stats.digest, sorted(unknown)]) if unknown else stats.digest
+
+
+def never_annotated(
     case_stats: Mapping[str, CaseStats], labelling: LabelSchema, cases: Collection[str]
 ) -> frozenset[int]:
-    """The classes that are unknown in all of these cases."""
+    """Return the classes that are unknown in every one of these cases."""
     unknown = (unknown_classes(case_stats[case].drawn, labelling) for case in cases)
     candidates = range(len(labelling.classes) if labelling.missing == "unknown" else 0)
     return frozenset(candidates).intersection(*unknown)
 
 
-def check_drawn(
+def check_annotated(
     case_stats: Mapping[str, CaseStats],
     labelling: LabelSchema,
     train: Collection[str],
     place: str = "",
 ) -> Iterator[Finding]:
-    """With no evidence against it, a class that is never drawn could be predicted anywhere."""
-    for number in sorted(never_drawn(case_stats, labelling, train)):
-        others = [c for c in case_stats if number not in never_drawn(case_stats, labelling, [c])]
-        remedy = "Check its name in data.classes, or leave it out of them."
+    """Refuse classes that no training case annotates: the network could predict them anywhere."""
+    for number in sorted(never_annotated(case_stats, labelling, train)):
+        others = [
+            c for c in case_stats if number not in never_annotated(case_stats, labelling, [c])
+        ]
+        remedy = "Check its name in data.classes, or remove it from there."
         if others:
             remedy = (
-                f"It is drawn only in {join_truncated(others)}. Draw it in more cases, or leave it "
-                "out of data.classes."
+                f"It is annotated only in {join_truncated(others)}. Annotate it in more cases, or "
+                "leave it out of data.classes."
             )
         name = labelling.names[number]
-        message = f"No training case{place} has the class {name} drawn, so it cannot be learned."
-        yield Finding("error", message, remedy)
+        problem = f"No training case{place} has the class {name} annotated"
+        yield Finding("error", f"{problem}, so it cannot be learned.", remedy)
 
 
 def check_missing(
     case_stats: Mapping[str, CaseStats], labelling: LabelSchema, data: DataConfig
 ) -> Iterator[Finding]:
-    """Ask for `data.missing_labels` where it matters, and say what `unknown` leaves out."""
+    """Require `data.missing_labels` where it matters, and report the effects of `unknown`."""
     if data.missing_labels is None:
-        yield from _ask(case_stats, labelling)
+        yield from _require_missing_labels(case_stats, labelling)
     if data.missing_labels != "unknown":
         return
-    blank = [case for case, own in case_stats.items() if has_no_annotation(own, labelling)]
-    if blank:
+    unannotated = [
+        case for case, stats in case_stats.items() if has_no_annotation(stats, labelling)
+    ]
+    if unannotated:
         yield Finding(
-            "warning" if len(blank) < len(case_stats) else "error",
-            f"Left out for having none of the classes drawn: {join_truncated(blank)}.",
+            "warning" if len(unannotated) < len(case_stats) else "error",
+            f"Left out for having none of the classes annotated: {join_truncated(unannotated)}.",
             "If they are there under other names, add those to data.classes.",
         )
     if case_stats and all(stats.drawn is None for stats in case_stats.values()):
         yield Finding(
             "warning",
             "data.missing_labels: unknown changes nothing here. The masks are label maps, which "
-            "cannot tell a class that is absent from one that was not drawn.",
-            "Save a file for each class that was drawn, and put {class} in data.labels.",
+            "cannot tell a class that is absent from one that was not annotated.",
+            "Save a file for each class that was annotated, and put {class} in data.labels.",
         )
     yield from _check_empty(case_stats, labelling)
     for number, target in enumerate(labelling.classes):
-        partly = _lacking_parts(case_stats, labelling, number)
-        if partly:
+        incomplete = _cases_lacking_parts(case_stats, labelling, number)
+        if incomplete:
             yield Finding(
                 data.doubt,
                 f"{target.name} has only some of its parts ({join_truncated(target.sources)}) in "
-                f"{join_truncated(partly)}, so the others would count as absent there.",
+                f"{join_truncated(incomplete)}, so the others would count as absent there.",
                 "Make each part a class in data.classes, or leave the cases out with data.exclude.",
             )
 
 
-def _ask(case_stats: Mapping[str, CaseStats], labelling: LabelSchema) -> Iterator[Finding]:
-    undrawn = {
+def _require_missing_labels(
+    case_stats: Mapping[str, CaseStats], labelling: LabelSchema
+) -> Iterator[Finding]:
+    """Report classes that some cases have no file, ROI or segment for, which is ambiguous."""
+    unannotated = {
         case: unannotated_classes(stats.drawn, labelling) for case, stats in case_stats.items()
     }
     listed = []
     for number, name in enumerate(labelling.names):
-        without = [case for case, classes in undrawn.items() if number in classes]
-        partly = _lacking_parts(case_stats, labelling, number)
+        without = [case for case, classes in unannotated.items() if number in classes]
+        incomplete = _cases_lacking_parts(case_stats, labelling, number)
         if without and len(without) == len(case_stats):
             listed.append(f"{name} in every case (check its name in data.classes)")
         elif without:
             listed.append(f"{name} in {join_truncated(without, 3)}")
-        elif partly:
-            listed.append(f"a part of {name} in {join_truncated(partly, 3)}")
+        elif incomplete:
+            listed.append(f"a part of {name} in {join_truncated(incomplete, 3)}")
     if listed:
-        more = f"; and {len(listed) - MOST_LISTED} more classes" if listed[MOST_LISTED:] else ""
+        if len(listed) > MAX_LISTED_CLASSES:
+            listed[MAX_LISTED_CLASSES:] = [f"and {len(listed) - MAX_LISTED_CLASSES} more classes"]
         yield Finding(
             "error",
-            f"There is no file, ROI or segment for {'; '.join(listed[:MOST_LISTED])}{more}.",
-            "Set `data.missing_labels: unknown` if it was only not drawn there, or "
+            f"There is no file, ROI or segment for {'; '.join(listed)}.",
+            "Set `data.missing_labels: unknown` if it was just not annotated there, or "
             "`data.missing_labels: absent` if it is not in the scan.",
         )
 
 
 def _check_empty(case_stats: Mapping[str, CaseStats], labelling: LabelSchema) -> Iterator[Finding]:
-    """A planning system's template leaves an empty ROI for each organ that nobody drew."""
+    """Report empty ROIs. A planning system's template leaves one for each unannotated organ."""
     empty = defaultdict(list)
     for case, stats in case_stats.items():
         if stats.drawn is not None:
@@ -249,16 +272,20 @@ def _check_empty(case_stats: Mapping[str, CaseStats], labelling: LabelSchema) ->
             "note",
             f"{labelling.names[number]} is empty in {join_truncated(cases)}, so it counts as "
             "absent there.",
-            "If it was only not drawn, remove its file, ROI or segment.",
+            "If it was just not annotated, remove its file, ROI or segment.",
         )
 
 
-def _lacking_parts(
+def _cases_lacking_parts(
     case_stats: Mapping[str, CaseStats], labelling: LabelSchema, number: int
 ) -> list[str]:
-    """Names that some case has together are a class's parts, and not spellings of one thing."""
+    """Return the cases that annotate only some of the parts of class `number`.
+
+    A class's names may be its parts, or alternative spellings. They are taken as parts if some case
+    has several of them.
+    """
     sources = folded(labelling.classes[number].sources)
-    # An outer class's own outline holds the inner ones, drawn or not.
+    # An outer class's outline contains the inner classes, whether or not they are annotated.
     inner = folded([s for c in labelling.classes if number in c.inside for s in c.sources])
     parts = {
         case: (folded(stats.drawn) & sources) - inner
@@ -267,5 +294,5 @@ def _lacking_parts(
         and stats.drawn is not None
         and number not in unannotated_classes(stats.drawn, labelling)
     }
-    kinds = set(parts.values())
-    return [case for case, own in parts.items() if any(own < other for other in kinds)]
+    combinations = set(parts.values())
+    return [case for case, names in parts.items() if any(names < other for other in combinations)]

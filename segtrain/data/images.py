@@ -1,4 +1,4 @@
-"""A case's channels as one finite image on the first channel's grid."""
+"""Reading a case's channels as one image, on the first channel's grid and with finite values."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from segtrain.geometry import Volume
 from segtrain.io import Scan, read_scan
 from segtrain.io.itk import ItkSource, at_itk_positions
 from segtrain.io.names import ITK_SUFFIXES, suffix_among
-from segtrain.io.nifti import NiftiSource
+from segtrain.nnunet.resampling import with_reader_spacing
 from segtrain.plan import Channel, FileReading, Modality, Preprocessing
 
 MAX_SUV = 100  # A window for Bq/ml reaches into the thousands.
@@ -22,41 +22,75 @@ MAX_SUV = 100  # A window for Bq/ml reaches into the thousands.
 def read_image(
     paths: Sequence[Path], file_reading: FileReading
 ) -> tuple[Scan, tuple[Modality | None, ...]]:
-    """The image, and each channel's modality where its file names one."""
-    return _joined(paths, [_read_channel(path, file_reading) for path in paths])
+    """Return the image, and the modality of each channel whose file states one."""
+    return _stack_channels(paths, [_read_channel(path, file_reading) for path in paths])
 
 
 def read_time_series(
     paths: Sequence[Path], file_reading: FileReading
 ) -> tuple[Scan, tuple[Modality | None, ...]]:
-    """`read_image` for a 4D scan of each channel. Its array is (frame, channel, i, j, k)."""
+    """Like `read_image`, with a 4D file per channel. The array is (frame, channel, i, j, k)."""
     scans = [_read_channel(path, file_reading, in_time=True) for path in paths]
     counts = [len(scan.volume.array) for scan in scans]
     if len(set(counts)) > 1:
         found = ", ".join(f"{path} has {n}" for path, n in zip(paths, counts, strict=True))
-        raise InputError(f"the channels differ in their frames: {found}. Give each all of them.")
+        raise InputError(f"the channels differ in their frames: {found}. Give each every frame.")
 
     def frame(scan: Scan, number: int) -> Scan:
         return replace(scan, volume=Volume(scan.volume.array[number, None], scan.volume.grid))
 
-    frames = [_joined(paths, [frame(scan, n) for scan in scans]) for n in range(counts[0])]
-    (first, modalities), array = frames[0], scans[0].volume.array[:, None]
-    if len(scans) > 1:
-        array = np.stack([own.volume.array for own, _ in frames])
+    frames = [_stack_channels(paths, [frame(scan, n) for scan in scans]) for n in range(counts[0])]
+    first, modalities = frames[0]
+    if len(scans) == 1:
+        array = scans[0].volume.array[:, None]  # A view saves copying the whole series.
+    else:
+        array = np.stack([scan.volume.array for scan, _ in frames])
     return replace(first, volume=Volume(array, first.volume.grid)), modalities
 
 
+def read_for_models(
+    paths: Sequence[Path], specs: Sequence[Preprocessing], in_time: bool = False
+) -> tuple[Scan, tuple[Modality | None, ...]]:
+    """Read an image or a time series for prediction, as the models' training scans were read.
+
+    `specs` has each model's preprocessing. All of them must lead to the same values.
+    """
+    read = read_time_series if in_time else read_image
+    first, *others = dict.fromkeys(reading_for(paths, spec) for spec in specs)
+    scan, modalities = read(paths, first)
+    for other in others:
+        volume = read(paths, other)[0].volume
+        if not (
+            volume.grid.matches(scan.volume.grid)
+            and np.array_equal(volume.array, scan.volume.array)
+        ):
+            raise InputError(
+                f"these models read different values from {join_truncated(paths)}: they differ in "
+                "data.suv, or one is from an earlier release. Predict with each on its own."
+            )
+    for spec in specs:
+        _refuse_other_units(paths, scan.units, spec)
+        if spec.nnunet and spec.nnunet.reader:
+            scan = with_reader_spacing(scan, spec.nnunet.reader)
+    warnings = (warning for spec in specs for warning in unlike_units(scan.units, spec.units))
+    return replace(scan, warnings=(*scan.warnings, *dict.fromkeys(warnings))), modalities
+
+
 def _read_channel(path: Path, file_reading: FileReading, in_time: bool = False) -> Scan:
-    scan = _finite_scan(read_scan(path, file_reading, in_time))
+    scan = read_scan(path, file_reading, in_time)
+    volume, warnings = finite(scan.volume)
+    scan = replace(scan, volume=volume, warnings=scan.warnings + warnings)
     return scan if file_reading.true_positions else at_itk_positions(scan)
 
 
-def _joined(
+def _stack_channels(
     paths: Sequence[Path], scans: Sequence[Scan]
 ) -> tuple[Scan, tuple[Modality | None, ...]]:
     modalities = tuple(scan.modality for scan in scans for _ in scan.volume.array)
-    units = tuple(own for scan in scans for own in scan.units or ("",) * len(scan.volume.array))
-    first = replace(scans[0], units=units)
+    units: list[str] = []
+    for scan in scans:
+        units += scan.units or [""] * len(scan.volume.array)
+    first = replace(scans[0], units=tuple(units))
     if len(scans) == 1:
         return first, modalities
     grid = first.volume.grid
@@ -75,69 +109,36 @@ def _joined(
     return replace(first, volume=volume, warnings=warnings), modalities
 
 
-def read_for_models(
-    paths: Sequence[Path], specs: Sequence[Preprocessing], in_time: bool = False
-) -> tuple[Scan, tuple[Modality | None, ...]]:
-    """An image or a time series, with the values that models of these preprocessings had."""
-    read = read_time_series if in_time else read_image
-    first, *others = dict.fromkeys(reading_for(paths, spec) for spec in specs)
-    scan, modalities = read(paths, first)
-    for other in others:
-        volume = read(paths, other)[0].volume
-        if not (
-            volume.grid.matches(scan.volume.grid)
-            and np.array_equal(volume.array, scan.volume.array)
-        ):
-            raise InputError(
-                f"these models read other values from {join_truncated(paths)}: they differ in "
-                "data.suv, or one is of an earlier release. Predict with each on its own."
-            )
-    for spec in specs:
-        _refuse_other_scale(paths, scan.units, spec)
-        if spec.nnunet and spec.nnunet.reader:
-            scan = _with_reader_spacing(scan, spec.nnunet.reader)
-    unlike = (warning for spec in specs for warning in unlike_units(scan.units, spec.units))
-    return replace(scan, warnings=(*scan.warnings, *dict.fromkeys(unlike))), modalities
-
-
-def _with_reader_spacing(scan: Scan, reader: str) -> Scan:
-    """nnU-Net takes a NIfTI's pixdim. Of all units, only a NIfTI's count, and only to ITK."""
-    if isinstance(scan.source, NiftiSource):
-        spacing = scan.source.pixdim(heeds_units=reader == "itk")
-    elif isinstance(scan.source, ItkSource):
-        spacing = scan.source.itk_grid.spacing_mm
-    else:
-        return scan
-    grid = replace(scan.volume.grid, reader_spacing=tuple(spacing.tolist()))
-    return replace(scan, volume=Volume(scan.volume.array, grid))
-
-
 def reading_for(paths: Sequence[Path], spec: Preprocessing) -> FileReading:
-    """How to read a new scan so that it is like a model's training scans."""
+    """Return how to read a new scan so that it matches a model's training scans."""
     reading = spec.reading
-    if reading.true_values and _takes_suv(spec):
+    if reading.true_values and _expects_suv(spec):
         reading = reading.replace(suv=True)
     if not reading.true_positions and _needs_true_positions(paths[0], spec):
         reading = reading.replace(true_positions=True)
     return reading
 
 
-def _takes_suv(spec: Preprocessing) -> bool:
-    """Whether it has a window on SUV: by its scans' headers, or too narrow for Bq/ml."""
+def _expects_suv(spec: Preprocessing) -> bool:
+    """Whether a model expects SUV: its training headers said so, or its window suggests it."""
     for channel, units in zip_longest(spec.channels, spec.units[: len(spec.channels)]):
         if channel.modality == "pet":
             return units == ("SUV",) if units and channel.scaling else fits_suv(channel)
-    return any(map(fits_suv, spec.channels))  # nnU-Net's users call SUV "CT", to have a window.
+    return any(map(fits_suv, spec.channels))  # nnU-Net users name SUV "CT" to get a window.
 
 
 def fits_suv(channel: Channel) -> bool:
-    """Whether its window is one that SUV can have."""
+    """Whether the channel has a window that is too narrow for Bq/ml, but plausible for SUV."""
     scaling = channel.scaling
     return scaling is not None and scaling.low > -MAX_SUV and scaling.high <= MAX_SUV
 
 
 def _needs_true_positions(path: Path, spec: Preprocessing) -> bool:
-    """For a model of format 1, which saw its scans' numbers whatever their headers' units."""
+    """Whether to apply an NRRD or MetaImage file's length units for a model of format 1.
+
+    That release ignored the units. They are applied if they bring the spacing closer to the
+    model's.
+    """
     if not suffix_among(path, ITK_SUFFIXES):
         return False
     scan = read_scan(path)
@@ -154,43 +155,38 @@ def _needs_true_positions(path: Path, spec: Preprocessing) -> bool:
     # A model that keeps each scan's spacing sees the same voxels either way.
     trained_mm = min(filter(None, spec.spacing_mm), default=1)
     grids = (scan.volume.grid, scan.source.itk_grid)
-    true, bare = (abs(np.log(grid.spacing_mm.min() / trained_mm)) for grid in grids)
-    return bool(true <= bare)
+    with_units, without = (abs(np.log(grid.spacing_mm.min() / trained_mm)) for grid in grids)
+    return bool(with_units <= without)
 
 
-def _refuse_other_scale(paths: Sequence[Path], units: Sequence[str], spec: Preprocessing) -> None:
-    for own, known, channel in zip(units, spec.units, spec.channels, strict=False):
+def _refuse_other_units(paths: Sequence[Path], units: Sequence[str], spec: Preprocessing) -> None:
+    for actual, known, channel in zip(units, spec.units, spec.channels, strict=False):
         has_window = channel.scaling and channel.modality != "ct"
-        if has_window and own and known and scale_of(own) not in map(scale_of, known):
+        if has_window and actual and known and base_units(actual) not in map(base_units, known):
             raise InputError(
-                f"{join_truncated(paths)} is in {own}, and the model's window is for "
+                f"{join_truncated(paths)} is in {actual}, and the model's window is for "
                 f"{' and '.join(known)}. Export it in those units, or for PET train with data.suv."
             )
 
 
-def scale_of(units: str) -> str:
-    """Units without the corrections that follow a PET's."""
+def base_units(units: str) -> str:
+    """Strip the corrections from PET units: "Bq/ml without attenuation correction" is "Bq/ml"."""
     return re.sub(" (at|without) .*", "", units)
 
 
 def unlike_units(units: Sequence[str], trained: Sequence[Sequence[str]]) -> tuple[str, ...]:
-    """A warning for each channel whose units none of the training scans had."""
+    """Return a warning for each channel whose units none of the training scans had."""
     return tuple(
-        f"The image's units are {own}, and the model was trained on {' and '.join(known)}."
-        for own, known in zip(units, trained, strict=False)
-        if own and known and own not in known
+        f"The image's units are {actual}, and the model was trained on {' and '.join(known)}."
+        for actual, known in zip(units, trained, strict=False)
+        if actual and known and actual not in known
     )
 
 
 def finite(volume: Volume) -> tuple[Volume, tuple[str, ...]]:
-    """The volume with zeros for NaN and infinity, and a warning if it had any."""
+    """Replace NaN and infinity with zero. Return the volume, and a warning if it had any."""
     array = volume.array
     if array.dtype.kind != "f" or np.isfinite([array.min(), array.max()]).all():
         return volume, ()
     cleaned = np.nan_to_num(array, nan=0, posinf=0, neginf=0)
     return Volume(cleaned, volume.grid), ("The image has NaN or infinite voxels, read as 0.",)
-
-
-def _finite_scan(scan: Scan) -> Scan:
-    volume, warnings = finite(scan.volume)
-    return replace(scan, volume=volume, warnings=scan.warnings + warnings)

@@ -1,4 +1,4 @@
-"""Made-up CT scans, for the demo, the self-test and benchmarks."""
+"""Synthetic CT scans, for the demo, the self-test and benchmarks."""
 
 import json
 from collections.abc import Sequence
@@ -17,13 +17,12 @@ AIR_HU, BODY_HU, ORGAN_HU, LESION_HU, NOISE_HU = -1000, 20, 110, 55, 18
 def phantom(
     seed: int, shape: Shape = (48, 48, 32), spacing_mm: Sequence[float] = (3.0, 3.0, 4.0)
 ) -> tuple[Volume, Volume]:
-    """An image (1, i, j, k) and its mask: a body, an organ in it, and a lesion in the organ.
+    """Return an image (1, i, j, k) and its mask: a body, an organ in it, and a lesion in that.
 
     A decoy is as bright as the organ but smaller, so that no threshold solves the task.
     """
     random = np.random.default_rng(seed)
-    axes = np.meshgrid(*(np.linspace(-1, 1, n, dtype=np.float32) for n in shape), sparse=True,
-                       indexing="ij")  # fmt: skip
+    axes = np.ix_(*(np.linspace(-1, 1, n, dtype=np.float32) for n in shape))
 
     def ellipsoid(centre: Array, radii: Array) -> Array:
         squares = (((x - c) / r) ** 2 for x, c, r in zip(axes, centre, radii, strict=True))
@@ -46,7 +45,7 @@ def phantom(
 
 
 def write_phantoms(folder: Path, count: int, shape: Shape = (48, 48, 32)) -> None:
-    """A folder in nnU-Net's layout: `count` labelled cases, and one unlabelled in imagesTs."""
+    """Write a data set in nnU-Net's layout: `count` labelled cases, and one scan in imagesTs."""
     for number in range(count):
         image, mask = phantom(number, shape)
         write_image(folder / "imagesTr" / f"phantom_{number:03}_0000.nii.gz", image)

@@ -1,4 +1,4 @@
-"""Working through a stream of slices a slab at a time, in memory that does not grow with it."""
+"""Helpers for streaming a volume in slabs of consecutive slices, to bound the memory used."""
 
 from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
@@ -13,7 +13,7 @@ HOST = Device(torch.device("cpu"), memory_bytes=0)
 
 
 class SliceBuffer(Generic[T]):
-    """Reads a stream as far as it is asked to, and forgets what lies before the last request."""
+    """A sliding window on a stream of slices. Slices before the latest request are released."""
 
     def __init__(self, slices: Iterable[T]) -> None:
         self._stream = enumerate(slices)
@@ -29,11 +29,14 @@ class SliceBuffer(Generic[T]):
 
 
 def slabs_of(count: int, thickness: int, source_count: int | None = None) -> list[slice]:
-    """Cut `count` slices into slabs, none of which spans more than `thickness` of either grid."""
+    """Divide `count` slices into slabs of at most `thickness` slices.
+
+    If they are resampled from `source_count` slices, the limit also applies on the source's grid.
+    """
     step = max(1, min(thickness, thickness * count // (source_count or count)))
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def stacked(slices: Sequence[Tensor]) -> Tensor:
-    """The slices as a slab. One slice is not copied, so the result must not be written to."""
+    """Stack slices into a slab. A single slice is not copied, so do not modify the result."""
     return slices[0][None] if len(slices) == 1 else torch.stack(list(slices))

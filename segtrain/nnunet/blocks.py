@@ -1,8 +1,8 @@
-"""The blocks of nnU-Net's plain and residual-encoder U-Nets, for the models that it trained.
+"""The blocks of nnU-Net's plain and residual-encoder U-Nets, for imported models.
 
 They differ from segtrain's in three ways: upsampling has a bias, a residual encoder begins with a
-plain block, and its shortcuts pool where segtrain's stride. A bias before a norm does nothing that
-the norm's mean cannot, so those are left out.
+plain block, and its shortcuts downsample by pooling instead of by a strided convolution. The bias
+of a convolution before a norm is left out, because the norm subtracts it again.
 """
 
 import math
@@ -48,7 +48,7 @@ class NnunetBlocks(Blocks):
         return PooledResidualBlock(first, second, shortcut)
 
     def _normed(self, in_features: int, features: int, kernel: Sequence[int]) -> nn.Module:
-        """A convolution and its norm, with no activation."""
+        """Build a convolution and its norm, with no activation."""
         block = self.convolution(in_features, features, kernel)
         block.add_module("norm", self.norm(features))
         return block

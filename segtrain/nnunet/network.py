@@ -1,4 +1,4 @@
-"""The network that nnU-Net's plans describe, and its weights under segtrain's names."""
+"""Translating nnU-Net's architecture into a `Network`, and its weights into segtrain's names."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from segtrain.data.discovery.layouts import read_json
 from segtrain.errors import InputError, join_truncated
 from segtrain.model.building import build_network
 from segtrain.model.unet import LEAK
-from segtrain.nnunet.files import Checkpoint, Configuration, parse
+from segtrain.nnunet.files import RESTORE, Checkpoint, Configuration, parse
 from segtrain.plan import Network, Stage
 
 IS_RESIDUAL = {"PlainConvUNet": False, "ResidualEncoderUNet": True}
@@ -22,8 +22,8 @@ REMEDY = (
     "Only nnU-Net's PlainConvUNet and ResidualEncoderUNet, with their usual layers, can be "
     "imported. To train another network in segtrain, give it as model.network."
 )
-# The arguments that change the result and may leave the weights' shapes as they are.
-USUAL_LAYERS = {
+# Arguments that change the output without changing any weight's shape, and their supported values.
+SUPPORTED_LAYERS = {
     "norm_op": r".*\.(Instance|Batch)Norm[23]d",
     "nonlin": r".*\.LeakyReLU",
     "nonlin_first": "False",
@@ -32,12 +32,12 @@ USUAL_LAYERS = {
     "track_running_stats": "False",
 }
 WRAPPER_CLASSES = ("OptimizedModule", "DistributedDataParallel")
-# A second name for the same weights, and the outputs of deep supervision.
-UNUSED = re.compile(r"decoder\.encoder\..*|.*\.all_modules\..*|decoder\.seg_layers\..*")
+# Aliases of other weights, and the deep supervision heads.
+UNUSED_WEIGHTS = re.compile(r"decoder\.encoder\..*|.*\.all_modules\..*|decoder\.seg_layers\..*")
 
 
 class _Layout(BaseModel):
-    """Each value is given for every stage, or once for them all."""
+    """The network's arguments in plans.json. Each is a list by stage, or one value for all."""
 
     n_stages: int = Field(ge=2)
     features_per_stage: PositiveInt | list[PositiveInt]
@@ -52,24 +52,24 @@ class _Layout(BaseModel):
 
     @model_validator(mode="after")
     def _has_every_stage(self) -> Self:
-        self.stages(3)
+        self.stages(3)  # It raises ValueError if a list has the wrong length.
         return self
 
     def stages(self, dims: int) -> tuple[Stage, ...]:
         count = self.n_stages
         columns = zip(
-            _each(self.features_per_stage, count),
-            _each(self.kernel_sizes, count),
-            _each(self.strides, count),
-            _each(self.depths, count),
-            [*_each(self.n_conv_per_stage_decoder, count - 1)[::-1], 0],
+            _as_list(self.features_per_stage, count),
+            _as_list(self.kernel_sizes, count),
+            _as_list(self.strides, count),
+            _as_list(self.depths, count),
+            [*_as_list(self.n_conv_per_stage_decoder, count - 1)[::-1], 0],
             strict=True,
         )
         return tuple(
             Stage(
                 features=features,
-                kernel=(1, *_each(kernel, dims))[-3:],
-                stride=(1, *_each(stride, dims))[-3:],
+                kernel=(1, *_as_list(kernel, dims))[-3:],
+                stride=(1, *_as_list(stride, dims))[-3:],
                 encoder_depth=depth,
                 decoder_depth=decoder_depth,
             )
@@ -77,54 +77,54 @@ class _Layout(BaseModel):
         )
 
 
-def _each(value: Any, count: int) -> list[Any]:
+def _as_list(value: Any, count: int) -> list[Any]:
     return value if isinstance(value, list) else [value] * count
 
 
 def describe_network(
-    configuration: Configuration, checkpoint: Checkpoint, ends: tuple[int, int], plans: Path
+    configuration: Configuration, checkpoint: Checkpoint, channels: int, outputs: int, plans: Path
 ) -> Network:
-    """`ends` is (channels, outputs)."""
+    """Return the network that `plans` describes. Raise if it is a custom one."""
     name = configuration.architecture.network_class_name
     arguments = configuration.architecture.arch_kwargs
     package, _, kind = name.rpartition(".")
-    if kind not in IS_RESIDUAL or package.split(".")[0] not in (
-        "",
-        "dynamic_network_architectures",
-    ):
+    is_builtin = package.split(".")[0] in ("", "dynamic_network_architectures")
+    if kind not in IS_RESIDUAL or not is_builtin:
         raise InputError(f"{plans} names a custom network, {name}. {REMEDY}")
     built = _built_class(checkpoint)
     if built not in (None, kind):
-        raise _custom(checkpoint, f"the debug.json beside it records a {built}")
+        raise _custom_network_error(checkpoint, f"the debug.json beside it records a {built}")
     layout = parse(_Layout, arguments, f"the network in {plans}")
     layers = arguments | (layout.norm_op_kwargs or {}) | (layout.nonlin_kwargs or {})
-    for key in layers.keys() & USUAL_LAYERS.keys():
-        if not re.fullmatch(USUAL_LAYERS[key], str(layers[key])):
+    for key in layers.keys() & SUPPORTED_LAYERS.keys():
+        if not re.fullmatch(SUPPORTED_LAYERS[key], str(layers[key])):
             raise InputError(f"{plans} names a custom network: {key} is {layers[key]}. {REMEDY}")
     dims = len(configuration.patch_size)
-    # nnUNetTrainerBN swaps the norm, and leaves the plans as they were.
+    # nnUNetTrainerBN switches to batch norm without recording that in the plans.
     has_batch_norm = any(name.endswith(".running_mean") for name in checkpoint.network_weights)
     network = Network(
-        in_channels=ends[0],
-        out_channels=ends[1],
+        in_channels=channels,
+        out_channels=outputs,
         slices=1 if dims == 2 else None,
         stages=layout.stages(dims),
         norm="batch" if has_batch_norm else "instance",
         residual=IS_RESIDUAL[kind],
         nnunet_blocks=True,
     )
-    if any(
-        size % n for size, n in zip(configuration.patch_size, network.divisors[-dims:], strict=True)
-    ):
+    sides = zip(configuration.patch_size, network.divisors[-dims:], strict=True)
+    if any(size % divisor for size, divisor in sides):
         raise InputError(
             f"{plans} has a patch of {configuration.patch_size}, which its network's strides do "
-            "not divide. Restore the file that nnU-Net wrote."
+            f"not divide. {RESTORE}"
         )
     return network
 
 
 def _built_class(checkpoint: Checkpoint) -> str | None:
-    """The class that the trainer really built. A subclass may change only the forward pass."""
+    """Return the class that the trainer really built, if its debug.json records one.
+
+    The weights cannot reveal a subclass that changes only the forward pass.
+    """
     with suppress(InputError, KeyError, TypeError):
         name = str(read_json(checkpoint.path.with_name("debug.json"))["network"])
         return None if name in WRAPPER_CLASSES else name
@@ -132,27 +132,29 @@ def _built_class(checkpoint: Checkpoint) -> str | None:
 
 
 def load_network(spec: Network, checkpoint: Checkpoint) -> nn.Module:
-    """Every weight must have its place, and every place its weight."""
+    """Build the network with the checkpoint's weights. Raise if any is missing or left over."""
     with torch.device("meta"):
         network = build_network(spec)
-    wanted, left = network.state_dict(), dict(checkpoint.network_weights)
+    expected = network.state_dict()
+    remaining = dict(checkpoint.network_weights)
     weights: dict[str, Tensor] = {}
-    for ours, theirs in _layers(spec):
-        for name in (name for name in wanted if name.rpartition(".")[0] == ours):
+    for ours, theirs in _layer_names(spec):
+        for name in (name for name in expected if name.rpartition(".")[0] == ours):
             source = theirs + name.removeprefix(ours)
-            weight = left.pop(source, None)
+            weight = remaining.pop(source, None)
             if weight is None and name.endswith("upsample.conv.bias"):
-                weight = torch.zeros(wanted[name].shape)
-            if weight is None or weight.shape != wanted[name].shape:
-                raise _misfit(checkpoint, source, weight, wanted[name].shape)
-            weights[name] = weight.to(wanted[name].dtype)
+                weight = torch.zeros(expected[name].shape)
+            if weight is None or weight.shape != expected[name].shape:
+                raise _weight_error(checkpoint, source, weight, expected[name].shape)
+            weights[name] = weight.to(expected[name].dtype)
         if theirs.endswith(".norm"):
-            # A norm takes the mean away, and so the bias of the convolution before it.
-            bias = left.pop(f"{theirs.removesuffix('.norm')}.conv.bias", 0)
+            # Instance norm cancels the bias before it. Batch norm absorbs it in its running mean.
+            bias = remaining.pop(f"{theirs.removesuffix('.norm')}.conv.bias", 0)
             if spec.norm == "batch":
                 weights[f"{ours}.running_mean"] = weights[f"{ours}.running_mean"] - bias
-    if extra := [name for name in left if not UNUSED.fullmatch(name)]:
-        raise _custom(checkpoint, f"it also has {join_truncated(extra, 3)}")
+    extra = [name for name in remaining if not UNUSED_WEIGHTS.fullmatch(name)]
+    if extra:
+        raise _custom_network_error(checkpoint, f"it also has {join_truncated(extra, 3)}")
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise InputError(
             f"{checkpoint.path} has weights that are not finite: its training diverged. Move that "
@@ -162,8 +164,8 @@ def load_network(spec: Network, checkpoint: Checkpoint) -> nn.Module:
     return network.eval()
 
 
-def _layers(spec: Network) -> Iterator[tuple[str, str]]:
-    """Each layer's name here and in nnU-Net."""
+def _layer_names(spec: Network) -> Iterator[tuple[str, str]]:
+    """Yield each layer's name in segtrain and in nnU-Net."""
 
     def block(ours: str, theirs: str, norm: str = "adn.N") -> list[tuple[str, str]]:
         return [(f"{ours}.conv", f"{theirs}.conv"), (f"{ours}.{norm}", f"{theirs}.norm")]
@@ -193,23 +195,25 @@ def _layers(spec: Network) -> Iterator[tuple[str, str]]:
     yield "head.conv", f"decoder.seg_layers.{top}"
 
 
-def _misfit(
+def _weight_error(
     checkpoint: Checkpoint, name: str, weight: Tensor | None, shape: Sequence[int]
 ) -> InputError:
     if weight is None:
-        return _custom(checkpoint, f"it lacks {name}")
+        return _custom_network_error(checkpoint, f"it lacks {name}")
     if name.startswith("decoder.seg_layers") and len(weight) != shape[0]:
         return InputError(
             f"{checkpoint.path} has {len(weight)} outputs, and the labels in dataset.json need "
             f"{shape[0]}. Restore the dataset.json that it was trained with. If that is the one, "
             f"the outputs are those of the custom trainer {checkpoint.trainer_name}."
         )
-    return _custom(checkpoint, f"its {name} is {list(weight.shape)}, and not {list(shape)}")
+    return _custom_network_error(
+        checkpoint, f"its {name} is {list(weight.shape)}, and not {list(shape)}"
+    )
 
 
-def _custom(checkpoint: Checkpoint, found: str) -> InputError:
+def _custom_network_error(checkpoint: Checkpoint, difference: str) -> InputError:
     return InputError(
-        f"{checkpoint.path} holds another network than plans.json describes: {found}. That is a "
-        f"custom network of the trainer {checkpoint.trainer_name}, unless the plans were changed "
-        f"after training. {REMEDY}"
+        f"{checkpoint.path} holds another network than plans.json describes: {difference}. That "
+        f"is a custom network of the trainer {checkpoint.trainer_name}, unless the plans were "
+        f"changed after training. {REMEDY}"
     )

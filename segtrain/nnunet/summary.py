@@ -1,10 +1,11 @@
-"""The summary.json in which nnU-Net v2 scores its own validation."""
+"""Reading the validation scores in nnU-Net's summary.json, for `segtrain compare`."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
+from typing import TypeVar
 
 from segtrain.data.discovery.layouts import read_declaration, read_json
 from segtrain.errors import InputError
@@ -21,18 +22,20 @@ from segtrain.events import OnEvent, WarningEvent
 from segtrain.io import scan_stem
 from segtrain.runs.folder import Run
 
+T = TypeVar("T")
 SUMMARY = "summary.json"
 KEYS = {"dice": "Dice", "iou": "IoU"}
 
 
 def read_nnunet(folder: Path, score: Score, on_event: OnEvent) -> Results | None:
-    """Of a validation folder, a fold, or a model with its folds. None if it is none of these."""
+    """Read the scores of nnU-Net's validation folder, fold or model. None for any other folder."""
     run = Run(folder)
     if (folder / METRICS).exists() or run.plan.exists():
         return None
-    own = [path for path in (folder / SUMMARY, run.validation / SUMMARY) if path.exists()]
-    paths = own[:1] or [fold.validation / SUMMARY for fold in run.folds()]
-    if not (scored := [_read_summary(path, score) for path in paths if path.exists()]):
+    direct = [path for path in (folder / SUMMARY, run.validation / SUMMARY) if path.exists()]
+    paths = direct[:1] or [fold.validation / SUMMARY for fold in run.folds()]
+    scored = [_read_summary(path, score) for path in paths if path.exists()]
+    if not scored:
         return None
     warn_of_unscored(folder, [path.parents[1] for path in paths if not path.exists()], on_event)
     if "fold_all" in folder.resolve().parts[-2:]:
@@ -44,7 +47,10 @@ def read_nnunet(folder: Path, score: Score, on_event: OnEvent) -> Results | None
 
 
 def named_as_others(results: Results, others: Sequence[Results], on_event: OnEvent) -> Results:
-    """A class whose name no run of segtrain has takes that of the class with the same values."""
+    """Rename nnU-Net's classes to those of the segtrain runs that have the same mask values.
+
+    A class whose name already occurs in one of those runs keeps it.
+    """
     known = [pair for other in others if not other.is_nnunet for pair in other.classes.items()]
     by_values = {values: name for name, values in known if name not in results.classes}
     names = {
@@ -64,38 +70,35 @@ def _read_summary(path: Path, score: Score) -> Results:
             f"{path} has no {score.name}. Score nnU-Net's masks with "
             "`segtrain validate --predictions`, and give the folder of the results."
         )
-    summary, cases = read_json(path), {}
+    summary = read_json(path)
+    cases = {}
     with reading_scores(path, score):
         # A key is a value, or a region such as "(1, 2)".
         values = {key: frozenset(map(int, re.findall(r"\d+", key))) for key in summary["mean"]}
-        classes = {key: own for key, own in values.items() if any(own)}
+        classes = {key: labels for key, labels in values.items() if any(labels)}
         for case in summary["metric_per_case"]:
-            found = {key: case["metrics"][key][KEYS[score.name]] for key in classes}
+            scores = {key: case["metrics"][key][KEYS[score.name]] for key in classes}
             name = scan_stem(Path(PureWindowsPath(case["reference_file"]).name))
             cases[name] = ScoredCase(
-                {key: None if math.isnan(d) else score.checked(d) for key, d in found.items()}
+                {key: None if math.isnan(d) else score.checked(d) for key, d in scores.items()}
             )
     declared = _declared_names(path)
-    names = {key: declared.get(own, f"class_{key}") for key, own in classes.items()}
+    names = {key: declared.get(labels, f"class_{key}") for key, labels in classes.items()}
     return _renamed(Results(path.parent, classes, cases, is_nnunet=True), names)
 
 
 def _declared_names(summary: Path) -> dict[frozenset[int], str]:
-    """nnU-Net copies dataset.json to the model's folder, and beside its predictions."""
+    """Read class names from the dataset.json that nnU-Net copies to its model and results."""
     for folder in summary.resolve().parents[:3]:
-        if (path := folder / "dataset.json").exists():
-            return {
-                frozenset(v): name for name, v in (read_declaration(path).classes or {}).items()
-            }
+        if (folder / "dataset.json").exists():
+            classes = read_declaration(folder / "dataset.json").classes or {}
+            return {frozenset(values): name for name, values in classes.items()}
     return {}
 
 
 def _renamed(results: Results, names: Mapping[str, str]) -> Results:
-    return replace(
-        results,
-        classes={names.get(name, name): values for name, values in results.classes.items()},
-        cases={
-            case: ScoredCase({names.get(name, name): value for name, value in own.scores.items()})
-            for case, own in results.cases.items()
-        },
-    )
+    def rename(by_class: Mapping[str, T]) -> dict[str, T]:
+        return {names.get(name, name): value for name, value in by_class.items()}
+
+    cases = {case: ScoredCase(rename(scored.scores)) for case, scored in results.cases.items()}
+    return replace(results, classes=rename(results.classes), cases=cases)

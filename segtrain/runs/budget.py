@@ -1,4 +1,4 @@
-"""The budget, how much of it a run has spent, and the learning rate that follows from that."""
+"""The training budget, how much of it a run has spent, and the learning rate schedule."""
 
 from typing import Literal, Self
 
@@ -7,11 +7,13 @@ from segtrain.errors import InputError
 from segtrain.plan import Frozen, Recipe
 from segtrain.units import format_duration
 
-STEPS_AN_EPOCH = 250
-FLAT_SHARE = 0.3
+STEPS_PER_EPOCH = 250  # as in nnU-Net
+FLAT_SHARE = 0.3  # the share of the budget after which the learning rate starts to decay
 
 
 class Budget(Frozen):
+    """How long to train, in seconds or in steps."""
+
     unit: Literal["seconds", "steps"]
     amount: float
 
@@ -19,7 +21,7 @@ class Budget(Frozen):
     def of(cls, train: TrainConfig) -> Self:
         if train.time is not None:
             return cls(unit="seconds", amount=train.time)
-        return cls(unit="steps", amount=train.steps or STEPS_AN_EPOCH * (train.epochs or 0))
+        return cls(unit="steps", amount=train.steps or STEPS_PER_EPOCH * (train.epochs or 0))
 
     @property
     def seconds(self) -> float | None:
@@ -30,7 +32,11 @@ class Budget(Frozen):
 
 
 class State(Frozen):
-    """Where a run stands. A larger budget starts a new leg, with a schedule of its own."""
+    """A run's progress through its budget.
+
+    Raising the budget starts a new *leg*, which has its own warm-up and decay. `leg_step` and
+    `leg_seconds` say where the current leg began.
+    """
 
     budget: Budget
     step: int = 0
@@ -45,7 +51,7 @@ class State(Frozen):
 
     @property
     def progress(self) -> float:
-        """How much of this leg is done, from 0 to 1."""
+        """The fraction of the current leg that is done, from 0 to 1."""
         start = self.leg_seconds if self.budget.seconds else self.leg_step
         return min(1.0, (self.spent - start) / (self.budget.amount - start))
 
@@ -57,17 +63,17 @@ class State(Frozen):
         return self.replace(step=self.step + 1, seconds=seconds)
 
     def lr(self, recipe: Recipe) -> float:
-        """A short warm-up, a flat part, then a straight line to zero."""
+        """Return the learning rate: a linear warm-up, a constant part, then a linear decay to 0."""
         warmup = min(1.0, (self.step - self.leg_step + 1) / recipe.warmup_steps)
         return recipe.lr * warmup * min(1.0, (1 - self.progress) / (1 - FLAT_SHARE))
 
     def with_budget(self, budget: Budget) -> Self:
+        """Start a new leg if the budget has grown. Raise if it has shrunk or is already spent."""
         if budget == self.budget:
             return self
         state = self.replace(budget=budget, leg_step=self.step, leg_seconds=self.seconds)
-        if state.is_finished or (
-            budget.unit == self.budget.unit and budget.amount < self.budget.amount
-        ):
+        has_shrunk = budget.unit == self.budget.unit and budget.amount < self.budget.amount
+        if state.is_finished or has_shrunk:
             raise InputError(
                 f"this run has a budget of {self.budget} and is at step {self.step}, and "
                 f"{budget} is less. train.time, train.steps or train.epochs may only grow. "

@@ -1,7 +1,4 @@
-"""status.json: where a run's training stands, and every warning that it has given.
-
-The run folder: where things are in it, who may write to it, and how to find one.
-"""
+"""The run folder: the paths of its files, its lock, its status, and how commands find a run."""
 
 import errno
 import json
@@ -20,20 +17,20 @@ from pydantic import Field, ValidationError
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, WarningEvent, ignore_event, log_event
 from segtrain.files import read_text
+from segtrain.nnunet.detection import refuse_foreign
 from segtrain.outputs import rename, write_text
 from segtrain.outputs.staging import PARTIAL_PREFIX, STAGE_PREFIX
 from segtrain.plan import Frozen, Plan
-from segtrain.runs.foreign import refuse_foreign
 from segtrain.runs.migration import parse_plan
 
 DEFAULT_OUTPUT = Path("runs")
-SET_ASIDE = ".old-"
-NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+OLD_RUN_INFIX = ".old-"
+LOCKING_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 @dataclass(unsafe_hash=True)
 class Run:
-    """One training run, or the parent of a cross-validation's folds."""
+    """The folder of one training run, or of a cross-validation, whose folds are runs inside it."""
 
     folder: Path
 
@@ -46,22 +43,26 @@ class Run:
         self.status = self.folder / "status.json"
         self.validation = self.folder / "validation"
         self.metrics = self.validation / "metrics.json"
-        self.scores = self.folder / "scores.json"  # a finished fold's, for pooling
+        self.scores = self.folder / "scores.json"  # a finished fold's scores, for pooling
+        self.pseudo_labels = self.folder / "pseudo-labels"  # exists only during self-training
 
     @property
     def name(self) -> str:
-        """With its parent's, for a fold."""
+        """The folder's name. A fold's includes its parent's, as in `liver/fold_0`."""
         folder = self.folder.resolve()
         is_fold = re.fullmatch(r"fold_\d+", folder.name)
         return f"{folder.parent.name}/{folder.name}" if is_fold else folder.name
 
     @property
     def weights(self) -> Path:
-        """The model file, or until there is one, the checkpoint."""
+        """The path of the model file, or of the checkpoint if training has not finished."""
         return self.model if self.model.exists() else self.checkpoint
 
     def trained_parts(self) -> list["Run"]:
-        """Of the folds or the run itself, those that have finished, or else have a checkpoint."""
+        """Return the finished folds, or if there are none, those with a checkpoint.
+
+        A run without folds counts as its own only part.
+        """
         parts = self.folds() or [self]
         finished = [part for part in parts if part.model.exists()]
         return finished or [p for p in parts if p.checkpoint.exists() and p.plan.exists()]
@@ -74,9 +75,9 @@ class Run:
         return [self.fold(number) for number in sorted(int(name[1]) for name in names if name)]
 
     def planned_parts(self) -> list["Run"]:
-        """The folds, with any that have gone, or else the run itself."""
+        """Return every planned fold, even one whose folder is missing, or else the run itself."""
         folds = self.folds()
-        with suppress(InputError):  # The model files need no plan beside them.
+        with suppress(InputError):  # Model files are usable without a plan.json.
             folds += map(self.fold, range(self.read_plan().folds if folds else 0))
         return list(dict.fromkeys(folds)) or [self]
 
@@ -87,7 +88,7 @@ class Run:
         write_text(self.plan, plan.model_dump_json(indent=2) + "\n")
 
     def read_metrics(self) -> dict[str, Any] | None:
-        """None if they are missing or damaged."""
+        """Return the contents of metrics.json, or None if it is missing or corrupted."""
         with suppress(OSError, ValueError):
             metrics = json.loads(self.metrics.read_bytes())
             if isinstance(metrics, dict) and {"mean_dice", "classes", "cases"} <= metrics.keys():
@@ -95,9 +96,9 @@ class Run:
         return None
 
     def keeper(self, on_event: OnEvent) -> Callable[[], None]:
-        """A function that puts the config and the plan back as they are now, if they have gone.
+        """Return a function that restores the current config and plan files if they disappear.
 
-        Without them, a folder that was renamed or deleted in mid-run could not be resumed.
+        Without them, a run whose folder is renamed or deleted during training could not be resumed.
         """
         texts = {path: read_text(path) for path in (self.config, self.plan)}
 
@@ -105,16 +106,19 @@ class Run:
             for path, text in texts.items():
                 if not (path.exists() and path.stat().st_size):
                     write_text(path, text)
-                    found = f"{self.folder} was moved or emptied while it was in use"
-                    on_event(WarningEvent(f"{found}. The run goes on there, and is whole again."))
+                    problem = f"{self.folder} was moved or emptied while it was in use"
+                    on_event(WarningEvent(f"{problem}. It was restored, and training continues."))
 
         return restore
 
     @contextmanager
     def locked(self, on_event: OnEvent = log_event, wait: bool = False) -> Iterator[None]:
-        """Hold the run against other processes. The lock ends with its process, even on a kill."""
-        # Beside the folder and not in it, so that the folder can be moved while it is held.
-        # A marker file in its place would outlive a kill, and block the requeued job.
+        """Lock the run against other processes, and delete files left by interrupted writes.
+
+        The operating system releases the lock when the process ends, even if it is killed.
+        """
+        # The lock file is beside the folder, so that the folder can be moved while it is locked.
+        # A soft lock is a marker file, which would outlive a killed job and block its successor.
         lock = FileLock(self.folder.with_name(f".{self.folder.name}.lock"), fallback_to_soft=False)
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -125,12 +129,12 @@ class Run:
                 "this run another name with name=NAME."
             ) from None
         except OSError as error:
-            if error.errno not in NO_LOCKS:
+            if error.errno not in LOCKING_UNSUPPORTED:
                 raise SegtrainError(
                     f"cannot write to {self.folder.parent}: {error.strerror}. Set output=FOLDER."
                 ) from error
-            found = f"The file system of {self.folder.parent} has no locks"
-            on_event(WarningEvent(f"{found}, so take care not to train one run twice at once."))
+            problem = f"The file system of {self.folder.parent} has no locks"
+            on_event(WarningEvent(f"{problem}, so take care not to train one run twice at once."))
         try:
             pattern = f"{PARTIAL_PREFIX}*"
             for leftover in (*self.folder.glob(pattern), *self.validation.rglob(pattern)):
@@ -149,21 +153,18 @@ class Run:
         except InputError:
             return True
 
-    @property
-    def pseudo_labels(self) -> Path:
-        """There only while a run with unlabelled scans trains."""
-        return self.folder / "pseudo-labels"
-
     def set_aside(self, on_event: OnEvent) -> None:
         """Rename the folder, so that a new run can take its name."""
         if self.folder.exists():
-            name = f"{self.folder.name}{SET_ASIDE}{datetime.now():%Y%m%d-%H%M%S-%f}"
+            name = f"{self.folder.name}{OLD_RUN_INFIX}{datetime.now():%Y%m%d-%H%M%S-%f}"
             moved = self.folder.with_name(name)
             rename(self.folder, moved)
             on_event(Note(f"Moved the old run to {moved}."))
 
 
 class Status(Frozen):
+    """status.json: how far training has got, and every warning that it has given."""
+
     steps: int = 0
     skipped_steps: int = 0
     seconds: float = 0.0
@@ -176,6 +177,7 @@ class Status(Frozen):
 
     @classmethod
     def read(cls, run: Run) -> Self:
+        """Read a run's status. If the file is missing or corrupted, return an empty one."""
         with suppress(OSError, ValidationError):
             return cls.model_validate_json(run.status.read_bytes())
         return cls()
@@ -184,16 +186,16 @@ class Status(Frozen):
         write_text(run.status, self.model_dump_json(indent=2) + "\n")
 
 
-def find_run(given: str | Path | None, on_event: OnEvent) -> Path:
-    """A run folder or model file that exists. If none is given, the newest under ./runs."""
-    if given is not None:
-        path = Path(given).expanduser()
+def find_run(requested: str | Path | None, on_event: OnEvent) -> Path:
+    """Return the requested run folder or model file, or by default the newest run under ./runs."""
+    if requested is not None:
+        path = Path(requested).expanduser()
         if not path.exists():
             raise InputError(f"{path} does not exist. Give a run folder or a model file.")
         refuse_foreign(path)
         return path
     runs = [Run(plan.parent) for plan in DEFAULT_OUTPUT.glob("*/plan.json")]
-    runs = [run for run in runs if SET_ASIDE not in run.folder.name]
+    runs = [run for run in runs if OLD_RUN_INFIX not in run.folder.name]
     if not runs:
         raise InputError(
             f"there is no run under ./{DEFAULT_OUTPUT}. Train one with `segtrain train CONFIG`, "
@@ -210,23 +212,26 @@ def _last_trained(run: Run) -> float:
 
 
 def model_files(path: Path, on_event: OnEvent) -> list[Path]:
-    """The model file itself, a run's model, or the model of each fold that has finished.
+    """Return the files to predict with: a model file itself, a run's, or each finished fold's.
 
-    If nothing has finished, checkpoints stand in for models.
+    If nothing has finished, the checkpoints are returned instead.
     """
     if not path.is_dir():
         return [path]
     run = Run(path)
     parts = run.planned_parts()
-    if not (trained := run.trained_parts()):
+    trained = run.trained_parts()
+    if not trained:
         cause = "has saved nothing yet" if run.plan.exists() else "is not a run folder"
         raise InputError(
             f"{path} {cause}: it has no {run.model.name} and no {run.checkpoint.name}. Run "
             "`segtrain train`, or name another run."
         )
-    if unfinished := [part.folder.name for part in parts if part not in trained]:
+    unfinished = [part.folder.name for part in parts if part not in trained]
+    if unfinished:
         on_event(WarningEvent(f"Not finished, and so left out: {', '.join(unfinished)}."))
-    whole = run if run.folds() else Run(path.parent)
-    if parts[0] in whole.folds() and whole.config.exists() and not whole.metrics.exists():
-        on_event(Note("Folds choose together whether to remove strays, so masks may yet change."))
+    parent = run if run.folds() else Run(path.parent)
+    if parts[0] in parent.folds() and parent.config.exists() and not parent.metrics.exists():
+        pending = "The folds have not yet chosen whether to keep only the largest component"
+        on_event(Note(f"{pending}, so masks may change."))
     return [part.weights for part in trained]

@@ -1,7 +1,7 @@
-"""What earlier releases stored, brought up to the current format as it is read.
+"""Upgrading the files of earlier releases to the current format as they are read.
 
-Nothing on disk is changed. The files of formats 1 and 2 are named here as they were then.
-A key that a format gains needs a line here only if its default is not the earlier behaviour.
+Nothing on disk is changed. File names are spelled out here as they were in formats 1 and 2. A new
+key needs a migration only if its default differs from the earlier behaviour.
 """
 
 import json
@@ -19,11 +19,11 @@ Stored = dict[str, Any]
 
 
 def parse_plan(text: str, origin: object) -> Plan:
-    """The plan in a plan.json or a model file of any released format."""
+    """Parse a plan of any released format. `origin` names its file in error messages."""
     try:
         stored = json.loads(text)
         version = _known_version(stored, origin)
-        # Through JSON, which has the axes in the users' order.
+        # Only validation from JSON reverses the stored axis order into array order.
         return Plan.model_validate_json(json.dumps(_migrate_plan(stored, version)))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
@@ -38,14 +38,17 @@ def _migrate_plan(stored: Stored, version: int) -> Stored:
         reading = stored["preprocessing"].setdefault("reading", {})
         for correction in ("true_values", "true_positions", "true_decay"):
             reading.setdefault(correction, False)
-        # There is one way to read masks now. A run whose masks it changes is refused its data.
+        # Masks are now read one way only. If that changes a run's masks, it refuses to resume.
         reading.pop("true_masks", None)
         stored["loss"].setdefault("boost_below", 0.0)
     return stored | {"format_version": FORMAT_VERSION}
 
 
 def migrate_config(config: Config) -> Config:
-    """A run's config.yaml. It has no version, but since format 3 it always holds `data.split`."""
+    """Give an older run's config the defaults of its release.
+
+    config.yaml has no version number, but since format 3 it always contains `data.split`.
+    """
     if "split" in config.data.model_fields_set:
         return config
     earlier_defaults = {
@@ -58,7 +61,7 @@ def migrate_config(config: Config) -> Config:
 
 
 def migrate_model_metadata(stored: dict[str, str], path: Path) -> dict[str, str]:
-    """Format 1 had no provenance. If the file is still in its run, the status has some of it."""
+    """Add the provenance that format 1 lacked, from the status.json beside the model if any."""
     provenance = json.loads(stored.get("provenance", '{"versions": {}}'))
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         if path.name == "model.safetensors" and not provenance.get("steps"):
@@ -68,7 +71,7 @@ def migrate_model_metadata(stored: dict[str, str], path: Path) -> dict[str, str]
 
 
 def migrate_checkpoint(stored: Stored, path: Path) -> Stored:
-    """The contents of the checkpoint.pt at `path`."""
+    """Add the keys that earlier formats lacked to the contents of the checkpoint at `path`."""
     if _known_version(stored, path) < 3:
         stored = {"losses": [], "trained_on": [], "teacher": {}} | stored
         if "source_trained_on" not in stored:
@@ -77,13 +80,13 @@ def migrate_checkpoint(stored: Stored, path: Path) -> Stored:
 
 
 def _source_trained_on(checkpoint: Path) -> list[str]:
-    """The digests of the scans that a fine-tuned model's source saw, if that is still there."""
+    """Return the digests of the training scans of the model in `train.init_from`, if it exists."""
     with suppress(InputError, OSError, KeyError, safetensors.SafetensorError):
         source = load_config(checkpoint.with_name("config.yaml")).train.init_from
         if source:
             models = [source / "model.safetensors", *source.glob("fold_*/model.safetensors")]
-            found = next(filter(Path.is_file, models), source)
-            with safetensors.safe_open(found, "numpy") as file:
+            model = next(filter(Path.is_file, models), source)
+            with safetensors.safe_open(model, "numpy") as file:
                 return str((file.metadata() or {})["trained_on"]).split()
     return []
 

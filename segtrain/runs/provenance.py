@@ -1,4 +1,4 @@
-"""What a model and its scores were made from. Each carries that, and is checked before reuse."""
+"""Provenance: what a model and its scores were made from, and whether they are still current."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,25 +25,29 @@ def software_versions() -> dict[str, str]:
 
 
 class HeldOutScores(Frozen):
+    """The summary of a model's validation scores that its model file carries."""
+
     cases: int
     mean_dice: float | None
     dice: dict[str, float | None]  # by class
 
     @classmethod
     def of(cls, metrics: Mapping[str, Any]) -> Self:
-        """From what metrics.json holds."""
-        dice = {name: own["dice"]["mean"] for name, own in metrics["classes"].items()}
+        """Summarise the contents of metrics.json."""
+        dice = {name: scores["dice"]["mean"] for name, scores in metrics["classes"].items()}
         return cls(cases=len(metrics["cases"]), mean_dice=metrics["mean_dice"], dice=dice)
 
 
 class Provenance(Frozen):
+    """How a model was trained, as its model file records it."""
+
     name: str = ""
     versions: dict[str, str] = Field(default_factory=software_versions)
     steps: int = 0
     seconds: float = 0.0
     device: str = ""
     scores: HeldOutScores | None = None
-    probe: tuple[float, ...] = ()  # see model/probe.py
+    probe: tuple[float, ...] = ()  # outputs on a fixed input, to detect a changed custom network
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -66,7 +70,7 @@ class MadeFrom(Frozen):
 
 @dataclass(frozen=True)
 class ModelHeader:
-    """What a model file holds beside its weights. Reading it needs no torch."""
+    """The metadata of a model file, which can be read without torch."""
 
     plan: Plan
     trained_on: frozenset[str]
@@ -85,7 +89,7 @@ class ModelHeader:
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None if the file is missing, or is no model file."""
+        """Return None if the file is missing, or is not a model file."""
         with (
             suppress(safetensors.SafetensorError, OSError, KeyError, ValueError),
             safetensors.safe_open(path, "numpy") as file,
@@ -95,24 +99,25 @@ class ModelHeader:
 
 
 def current_metrics(run: Run) -> dict[str, Any] | None:
-    """The run's held-out metrics, unless they say that they are of other models than it has now."""
+    """Return the run's validation metrics, unless its models or postprocessing have changed."""
     metrics = run.read_metrics()
     if not metrics or "made_from" not in metrics:
         return metrics
     with suppress(InputError, KeyError):
-        headers = list(filter(None, (ModelHeader.read(own.model) for own in run.folds() or [run])))
-        if not headers:  # A run that has kept no weights cannot contradict them.
+        parts = run.folds() or [run]
+        headers = [header for part in parts if (header := ModelHeader.read(part.model))]
+        if not headers:  # With no weights left at all, nothing contradicts the metrics.
             return None if run.trained_parts() else metrics
         plans = [header.plan for header in headers]
         filters = [{plan.labelling.names[n] for n in plan.largest_component_only} for plan in plans]
-        has_filter = set(metrics["largest_component_only"]) == set.intersection(*filters)
-        if has_filter and metrics["made_from"]["weights"] == sorted(h.crc32 for h in headers):
+        is_same_filter = set(metrics["largest_component_only"]) == set.intersection(*filters)
+        if is_same_filter and metrics["made_from"]["weights"] == sorted(h.crc32 for h in headers):
             return metrics
     return None
 
 
 def has_newer_checkpoint(run: Run) -> bool:
-    """Whether the run was trained on, with a larger budget, after its model file was written."""
+    """Whether training continued, with a larger budget, after the model file was written."""
     with suppress(InputError):
         header = ModelHeader.read(run.model)
         return header is not None and 0 < header.provenance.steps < Status.read(run).steps

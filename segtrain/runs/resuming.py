@@ -1,4 +1,4 @@
-"""The config that a run was started with, and whether a config and its data are still those."""
+"""Storing a run's config, and checking on resuming that the config and the data are unchanged."""
 
 import os
 from collections.abc import Sequence
@@ -12,34 +12,51 @@ from segtrain.plan import Factory, SplitManifest
 from segtrain.runs.folder import Run
 from segtrain.runs.migration import migrate_config
 
-# Data is known by its content, so these may change as long as they lead to the same cases.
-LOCATIONS = {"data.root", "data.table", "data.images", "data.labels", "data.exclude"}
-LOCATIONS |= {"data.unlabelled"}
+# Cases are identified by their content, so these may change if they lead to the same cases.
+LOCATIONS = {
+    f"data.{key}" for key in ("root", "table", "images", "labels", "exclude", "unlabelled")
+}
 FREE_TO_CHANGE = {"train.time", "train.steps", "train.epochs"}
 REMEDY = (
-    "Restore that, or start again with --restart, or give this run another name with name=NAME."
+    "Undo the change, or start again with --restart, or give this run another name with name=NAME."
 )
 
 
 def write_config(run: Run, config: Config) -> None:
-    """Store what was set, and the defaults that differ between releases."""
-    write_text(run.config, dump_config(with_defaults(config, _kept_settings(config))))
+    """Store the settings that were given, and the defaults that differ between releases."""
+    write_text(run.config, dump_config(with_defaults(config, _pinned_defaults(config))))
 
 
 def read_config(run: Run) -> Config:
     return migrate_config(load_config(run.config))
 
 
+def stored_config(run: Run) -> Config:
+    """Return the run's config, with its data paths updated if run and data moved together."""
+    config = read_config(run)
+    old_folder = config.output / config.name
+    is_fold = run.folder.name.startswith("fold_")
+    new_folder = (run.folder.parent if is_fold else run.folder).resolve()
+    overrides = []
+    for key, path in (("data.root", config.data.root), ("data.table", config.data.table)):
+        if path is None or path.anchor != old_folder.anchor:
+            continue
+        moved = Path(os.path.normpath(new_folder / os.path.relpath(path, old_folder)))
+        if not path.exists() and moved.exists():
+            overrides.append(f"{key}={moved}")
+    return apply_overrides(config, overrides)
+
+
 def as_started(config: Config, parts: Sequence[Run]) -> Config:
-    """`config` for going on with a run or its folds, which keep what it leaves to a default."""
+    """Fill in `config` with the defaults that a run, or one of its folds, was started with."""
     for part in parts:
         if part.config.exists() and (part.checkpoint.exists() or part.model.exists()):
             part.read_plan()  # A newer format is refused before anything else is read.
-            return with_defaults(config, _kept_settings(read_config(part)))
+            return with_defaults(config, _pinned_defaults(read_config(part)))
     return config
 
 
-def _kept_settings(config: Config) -> dict[str, object]:
+def _pinned_defaults(config: Config) -> dict[str, object]:
     return {
         "data.split": config.data.split,
         "data.split_seed": config.data.split_seed,
@@ -48,65 +65,55 @@ def _kept_settings(config: Config) -> dict[str, object]:
     }
 
 
-def changed_keys(before: Config, now: Config) -> dict[str, str]:
-    """The settings that decide what is learned and that differ, each with both its values."""
-
-    def flat(config: Config) -> dict[str, object]:
-        dump = config.model_dump(mode="json")
-        sections = ("data", "model", "loss", "train")
-        values = {f"{name}.{key}": value for name in sections for key, value in dump[name].items()}
-        values["data.group"] = config.data.group_column  # Other patients show in the split.
-        values["data.missing_labels"] = config.data.missing_labels or "absent"
-        # Channels and classes are numbered by their order.
-        for key, value in values.items():
-            if isinstance(value, dict) and key.startswith("data."):
-                values[key] = list(value.items())
-        for key in values.keys() & map(".".join, FACTORY_KEYS):  # A project may move.
-            values[key] = Factory(reference=values[key]).name
-        return {"seed": config.seed} | values
-
-    old, new = flat(before), flat(now)
-    changed = (key for key in old if old[key] != new[key] and key not in FREE_TO_CHANGE)
-    return {key: f"{key} was {old[key]} and is now {new[key]}" for key in changed}
-
-
 def refuse_other_config(run: Run, config: Config) -> None:
+    """Raise if `config` differs from the run's in a setting that must not change."""
     changes = changed_keys(read_config(run), config)
-    if listed := [text for key, text in changes.items() if key not in LOCATIONS]:
+    listed = [text for key, text in changes.items() if key not in LOCATIONS]
+    if listed:
         raise InputError(
             f"{run.folder} was trained with other settings: {'; '.join(listed)}. {REMEDY}"
         )
 
 
 def refuse_other_data(run: Run, config: Config, now: SplitManifest) -> None:
+    """Raise if the cases, their content or their split differ from those in the run's plan."""
     before = run.read_plan().split
     if before is None or before == now:
         return
-    pools = set(before.unlabelled.items()) ^ set(now.unlabelled.items())
+    changed_unlabelled = set(before.unlabelled.items()) ^ set(now.unlabelled.items())
     swapped = before.val.keys() ^ now.val.keys()
     old, new = before.train | before.val, now.train | now.val
-    kinds = {
+    changes = {
         "new": new.keys() - old.keys(),
-        "gone": old.keys() - new.keys(),
+        "removed": old.keys() - new.keys(),
         "changed": {case for case in old.keys() & new.keys() if old[case] != new[case]},
         "on the other side of the split": swapped & old.keys() & new.keys(),
-        "unlabelled, and new, gone or changed": {scan for scan, _ in pools},
+        "unlabelled scans added, removed or changed": {scan for scan, _ in changed_unlabelled},
     }
-    listed = [f"{kind}: {join_truncated(sorted(cases))}" for kind, cases in kinds.items() if cases]
+    listed = [
+        f"{kind}: {join_truncated(sorted(cases))}" for kind, cases in changes.items() if cases
+    ]
     listed += changed_keys(read_config(run), config).values()
     raise InputError(f"{run.folder} was trained on other data ({'; '.join(listed)}). {REMEDY}")
 
 
-def stored_config(run: Run) -> Config:
-    """The run's config. If the run and its data were moved together, it points to the new place."""
-    config = read_config(run)
-    then = config.output / config.name
-    now = (run.folder.parent if run.folder.name.startswith("fold_") else run.folder).resolve()
-    overrides = []
-    for key, path in (("data.root", config.data.root), ("data.table", config.data.table)):
-        if path is None or path.anchor != then.anchor:
-            continue
-        moved = Path(os.path.normpath(now / os.path.relpath(path, then)))
-        if not path.exists() and moved.exists():
-            overrides.append(f"{key}={moved}")
-    return apply_overrides(config, overrides)
+def changed_keys(before: Config, now: Config) -> dict[str, str]:
+    """Describe each changed setting that affects training, keyed by its name."""
+
+    def flat(config: Config) -> dict[str, object]:
+        dump = config.model_dump(mode="json")
+        sections = ("data", "model", "loss", "train")
+        values = {f"{name}.{key}": value for name in sections for key, value in dump[name].items()}
+        values["data.group"] = config.data.group_column  # The split reveals any other regrouping.
+        values["data.missing_labels"] = config.data.missing_labels or "absent"
+        # The order of channels and classes matters, and dictionaries compare without it.
+        for key, value in values.items():
+            if isinstance(value, dict) and key.startswith("data."):
+                values[key] = list(value.items())
+        for key in values.keys() & map(".".join, FACTORY_KEYS):  # Its folder may change.
+            values[key] = Factory(reference=values[key]).name
+        return {"seed": config.seed} | values
+
+    old, new = flat(before), flat(now)
+    changed = (key for key in old if old[key] != new[key] and key not in FREE_TO_CHANGE)
+    return {key: f"{key} was {old[key]} and is now {new[key]}" for key in changed}

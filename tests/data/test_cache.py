@@ -74,7 +74,7 @@ def test_a_mask_in_another_axis_order_gives_the_clean_pair(root):
     np.testing.assert_allclose(image[0], z_scored(shaded(blocks(0))), atol=5e-3)
 
 
-def test_a_cropped_coarser_mask_is_resampled_and_that_is_said_once(root):
+def test_a_cropped_coarser_mask_is_resampled_and_reported_once(root):
     coarse = np.zeros((6, 6, 4), np.uint8)
     coarse[1:3, 2:5, 1:3] = 1
     doubling = np.array([[2, 0, 0, 2.5], [0, 2, 0, 0.5], [0, 0, 2, 0.5], [0, 0, 0, 1]])

@@ -217,7 +217,7 @@ def scans_named(*names, **fields):
 
 
 @pytest.mark.parametrize(("trained_id", "found"), [("B", {"x"}), ("A", set())])
-def test_dicoms_patient_id_counts_beside_a_field_unless_it_is_an_anonymisers(trained_id, found):
+def test_dicom_patient_id_counts_beside_a_field_unless_it_is_a_placeholder(trained_id, found):
     cases, pool = scans_named("a", "b", patient="ab"), scans_named("x", "y", patient="xy")
     dicom_ids = {"a": "A", "b": trained_id, "x": "A", "y": "C"}
     assert scans_of_patients({"a"}, cases, pool, None, {}, dicom_ids) == found
@@ -228,6 +228,6 @@ def test_dicoms_patient_id_counts_beside_a_field_unless_it_is_an_anonymisers(tra
     [({"patient": "ab"}, {}), ({}, {"017_ES": "A", "018_ES": "B"})],
     ids=["a column for the cases", "DICOM for the pool"],
 )
-def test_names_count_where_only_one_side_has_a_better_sign(fields, dicom_ids):
+def test_file_names_identify_patients_if_only_one_side_has_better_evidence(fields, dicom_ids):
     cases, pool = scans_named("017_ED", "018_ED", **fields), scans_named("017_ES", "018_ES")
     assert scans_of_patients({"017_ED"}, cases, pool, None, {}, dicom_ids) == {"017_ES"}

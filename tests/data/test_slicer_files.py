@@ -126,7 +126,7 @@ def test_layers_that_were_cropped_to_the_segments(root, is_old):
 def test_a_value_is_ambiguous_in_layers(root, setting):
     layers, segments = [blocks(0) > 0, blocks(0) == 2], [("organs", 1, 0), ("spleen", 1, 1)]
     save_segmentation(mask_path(write_site(root, (1, 2)), 0), layers, segments)
-    assert "each numbered by itself" in said(measured(root, setting), "error")[0]
+    assert "separately numbered layers" in said(measured(root, setting), "error")[0]
 
 
 @pytest.mark.parametrize("segments", [[], [("liver", 1, 0), ("spleen", 1, 1)]])
@@ -186,7 +186,10 @@ def test_mitks_labels_go_by_name_in_any_numbering_and_group(root, is_old):
 def test_a_segment_of_another_name_is_not_taken_for_its_number(root):
     by_either = "data.classes={liver: [liver, 1]}"
     write_site(root, (1, 2), (1, 2), names=("body", "spleen"))
-    assert "has body, spleen, and none is named as" in said(measured(root, by_either), "error")[0]
+    assert (
+        "has body, spleen, and none has a class's name"
+        in said(measured(root, by_either), "error")[0]
+    )
     write_site(root, (1, 2), (1, 2), names=("Segment_1", "Segment_2"))
     assert_array_equal(trained_masks(measured(root, by_either), 0)["liver"], blocks(0) == 1)
 
@@ -212,7 +215,9 @@ KIDNEYS = [coded("Kidney", "Kidney", "R"), coded("Kidney", "Kidney", "L")]
         ([coded("Lesion", "Mass")] * 2, [], ["Lesion", "Lesion"]),
     ],
 )
-def test_a_segs_codes_tell_apart_what_its_labels_do_not(tmp_path, segments, classes, expected):
+def test_dicom_seg_codes_distinguish_segments_with_the_same_label(
+    tmp_path, segments, classes, expected
+):
     scan = read_scan(builders.save_series(tmp_path / "ct", builders.ramp()))
     numbers = range(1, len(segments) + 1)
     frames = [(n, builders.to_lps((0, 0, n)), np.ones((6, 5))) for n in numbers]

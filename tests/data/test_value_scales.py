@@ -46,7 +46,7 @@ def test_a_ct_model_refuses_what_is_not_in_hounsfield_units(ct_plan, image):
         refuse_other_than_hounsfield(image[None], ct_plan)
 
 
-def test_it_takes_a_ct_however_it_is_padded_or_clipped(ct_plan):
+def test_a_ct_model_accepts_any_padding_or_clipping(ct_plan):
     for image in (CT, padded(CT, -2048), padded(CT, -3024), CT.clip(-160, 240)):
         refuse_other_than_hounsfield(image[None], ct_plan)
 
@@ -68,7 +68,7 @@ def test_phase_sensitive_mr_has_no_air(gain):
     assert not intensities(gain * shells(-1600, 700, -1600, 1600, 0)).has_air
 
 
-def test_it_has_none_if_it_is_skull_stripped_either():
+def test_skull_stripped_phase_sensitive_mr_has_no_air():
     assert not intensities(shells(-1600, 700, -1600, 200, 0) * (RADIUS < 11)).has_air
 
 
@@ -123,7 +123,7 @@ def test_a_format_1_model_gets_a_scan_at_the_size_of_its_own(tmp_path, trained_m
     assert_allclose(grid.spacing_mm, np.multiply([0.8, 1.2, 2.5], scale))
 
 
-def test_one_that_keeps_each_scans_spacing_gets_metres_as_millimetres(tmp_path):
+def test_a_format_1_model_without_resampling_gets_metres_as_millimetres(tmp_path):
     path = save_nrrd(
         tmp_path / "a.nrrd", 'sizes: 5 6 4\nspacings: .001 .002 .003\nunits: "m" "m" "m"'
     )

@@ -110,7 +110,9 @@ def test_masks_are_nnunets(tmp_path, tiny, spacing, tta):
     ("reader", "orientation", "flipped"),
     [("NibabelIOWithReorient", None, ()), ("SimpleITKIO", "lps", (1, 2))],
 )
-def test_a_scan_is_turned_as_the_reader_or_the_user_says(tmp_path, reader, orientation, flipped):
+def test_a_scan_is_reoriented_as_the_reader_or_the_user_says(
+    tmp_path, reader, orientation, flipped
+):
     tiny, in_ras = Tiny(reader=reader), scan()
     stored = np.flip(in_ras, 3).transpose(0, 3, 1, 2)  # towards I, R and A
     run = imported(tiny, tmp_path, orientation)

@@ -112,7 +112,7 @@ def test_what_is_missing_or_broken_is_named(model, tmp_path):
     assert "such as RAS or LPS" in refusal(model, tmp_path, "RLS")
     assert "does not exist" in refusal(tmp_path / "absent", tmp_path)
     (model / CHECKPOINT).write_bytes((model / CHECKPOINT).read_bytes()[:2000])
-    assert "cut short" in refusal(model, tmp_path)
+    assert "truncated" in refusal(model, tmp_path)
     torch.save({"state_dict": {}}, model / CHECKPOINT)
     assert "bare PyTorch checkpoint" in refusal(model, tmp_path)
     (model / "plans.json").unlink()

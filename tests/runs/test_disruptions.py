@@ -1,4 +1,4 @@
-"""Terminals, clusters and careless hands. benchmarks/disruptions.py does the same, at random."""
+"""Signals, closed pipes and damaged files. benchmarks/disruptions.py causes them at random."""
 
 import errno
 import os
@@ -29,7 +29,7 @@ from tests.training.builders import Events, config_of, train_only, write_tiny_jo
 
 @pytest.fixture
 def own_job(tmp_path):
-    """A job whose data and cache may be spoiled."""
+    """A job whose data and cache may be corrupted."""
     return write_tiny_job(tmp_path / "job")
 
 
@@ -58,7 +58,7 @@ def test_every_signal_that_would_end_a_run_saves_it_first(job, unbroken, tmp_pat
 
 
 @needs_posix
-def test_a_closed_pipe_stops_nothing_and_a_full_disk_under_stdout_is_said(tmp_path):
+def test_a_closed_pipe_stops_nothing_and_a_full_disk_under_stdout_is_reported(tmp_path):
     program = (
         "import sys; from segtrain.commands import main, display; sys.stdin.read()\n"
         "def run(_): display.err.print(1); display.out.print('b'); open('end', 'w').close()\n"
@@ -116,16 +116,16 @@ def zero(path):
 
 
 @pytest.mark.parametrize("damage", [zero, lambda path: path.unlink()])
-def test_a_cache_that_is_damaged_in_mid_run_is_made_again(own_job, unbroken, tmp_path, damage):
+def test_a_cache_that_is_damaged_in_mid_run_is_rebuilt(own_job, unbroken, tmp_path, damage):
     def spoil(step):
         for path in (own_job.parent / "cache").glob("*.bin") if step == 3 else ():
             damage(path)
 
     assert outcome(train_only(config_of(own_job, tmp_path), events := Events(spoil))) == unbroken
-    assert events.warnings.count("were deleted or damaged, and are made again") == 1
+    assert events.warnings.count("were deleted or damaged, and are being rebuilt") == 1
 
 
-def test_a_cache_that_lost_its_content_unseen_is_not_trained_on(own_job, unbroken, tmp_path):
+def test_a_silently_corrupted_cache_is_not_trained_on(own_job, unbroken, tmp_path):
     train_only(config_of(own_job, tmp_path, "name=first", "train.steps=1"))
     for path in (own_job.parent / "cache").glob("*.bin"):
         before = path.stat()
@@ -134,7 +134,7 @@ def test_a_cache_that_lost_its_content_unseen_is_not_trained_on(own_job, unbroke
     assert outcome(train_only(config_of(own_job, tmp_path))) == unbroken
 
 
-@pytest.mark.parametrize("cause", ["cannot be made again", "have changed since"])
+@pytest.mark.parametrize("cause", ["cannot be rebuilt", "have changed since"])
 def test_if_the_data_is_lost_too_the_run_saves_and_stops(own_job, unbroken, tmp_path, cause):
     data = own_job.parent / "data"
     shutil.copytree(data, tmp_path / "copy")
@@ -220,7 +220,7 @@ def test_a_model_file_appears_once_it_is_final_and_damaged_results_are_made_agai
     assert read_checkpoint(run.checkpoint).state.step == 8
 
 
-def test_folds_of_unlike_budgets_are_not_pooled_in_silence(job, tmp_path):
+def test_folds_of_different_budgets_are_not_pooled_silently(job, tmp_path):
     folds = ("data.folds=2", "train.steps=1")
     train(config_of(job, tmp_path, *folds), cv=True, on_event=(events := Events()))
     assert "unlike budgets" not in events.warnings

@@ -18,7 +18,7 @@ MIB, STEPS = 2**20, np.arange(200)
     ],
     ids=["flat", "one step up", "spikes", "slight", "settling"],
 )
-def test_what_is_no_leak_is_not_called_one(extra_mib):
+def test_harmless_memory_use_is_not_reported_as_a_leak(extra_mib):
     assert steady_growth_bytes(list(MIB * (1000 + extra_mib))) is None
 
 

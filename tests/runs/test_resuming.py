@@ -1,4 +1,4 @@
-"""Whatever stops a run, the same command goes on, and ends where an unbroken run does."""
+"""However a run is stopped, the same command resumes it and matches an uninterrupted run."""
 
 import errno
 import os
@@ -93,7 +93,7 @@ def train_until_killed(job, output, name, count):
 
 
 @needs_posix
-def test_a_run_killed_again_and_again_ends_on_the_same_bits(job, unbroken, tmp_path):
+def test_a_repeatedly_killed_run_ends_with_identical_weights(job, unbroken, tmp_path):
     run = Run(tmp_path / "tiny")
     moments = [
         ("checkpoint.pt", 1, None),

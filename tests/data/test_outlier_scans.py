@@ -1,4 +1,4 @@
-"""One case that is unlike the rest is named, and the plan is that of the rest."""
+"""An outlier scan is reported, and the plan is made from the other scans."""
 
 import numpy as np
 import pytest
@@ -66,7 +66,7 @@ def root(tmp_path):
         "no spacing",
     ],
 )
-def test_it_is_named_and_does_not_move_the_plan(root, image, affine, how):
+def test_an_outlier_is_reported_and_does_not_change_the_plan(root, image, affine, how):
     before = plan_of(root)[1]
     write(root, 5, image, affine)
     stats, plan = plan_of(root)
@@ -107,7 +107,7 @@ def test_a_declared_ct_without_air_keeps_its_window(root):
     assert plan.preprocessing == before.preprocessing
 
 
-def test_ordinary_variety_is_neither_named_nor_left_out(root):
+def test_ordinary_variation_is_neither_reported_nor_left_out(root):
     write(root, 5, ct(5).clip(-120), THICK)
     write(root, 6, padded(ct(6), -3024), np.diag([0.5, 0.5, 0.5, 1]))
     write(root, 7, padded(ct(7), -32768), THICK)
@@ -126,7 +126,7 @@ def test_mr_may_have_any_scale_but_a_ct_among_it_is_named(root):
 
 
 @pytest.mark.parametrize("value", [-4000, -8192, -32768])
-def test_a_ct_is_one_whatever_it_is_padded_with(root, value):
+def test_a_ct_is_recognised_with_any_padding(root, value):
     before = plan_of(root)[1].preprocessing.channels[0]
     for seed in range(5):
         write(root, seed, padded(ct(seed), value))
@@ -165,7 +165,7 @@ def relabelled(root, *values_by_case):
         ([[1, 2], [1, 2], [1, 2], [1, 2], [2, 3]], "{a: 1}", [], ""),
     ],
 )
-def test_label_values_that_stand_apart(root, values, classes, named, how):
+def test_outlier_label_values(root, values, classes, named, how):
     stats = measured(relabelled(root, *values), "data.fold=all", f"data.classes={classes}")
     warnings = [finding for finding in stats.findings if finding.severity != "note"]
     assert [finding.case for finding in warnings] == named
