@@ -243,7 +243,8 @@ def find_checkpoints(folder: Path, on_event: OnEvent) -> list[Path]:
     if empty:
         on_event(WarningEvent(f"Left out for having no checkpoint: {', '.join(empty)}."))
     fold_all = folder / "fold_all"
-    if len(by_fold) > 1 and by_fold.pop(fold_all, None):
+    if len(by_fold) > 1 and fold_all in by_fold:
+        del by_fold[fold_all]
         remedy = f"To use it as a separate run, import {fold_all}."
         on_event(Note(f"fold_all is left out, as nnU-Net does not ensemble it either. {remedy}"))
     for fold, path in by_fold.items():

@@ -258,10 +258,7 @@ def _stored_orientations(plans: Plans, folder: Path) -> tuple[str, ...]:
 def _mask_files(plans: Plans, folder: Path) -> Iterator[Iterator[Path]]:
     """Yield the places to look for masks: the folds' predictions, then the data set's labels."""
     yield folder.glob("fold_*/validation/*")
-    for name, masks in (
-        ("nnUNet_preprocessed", "gt_segmentations"),
-        ("nnUNet_raw", "labelsTr"),
-    ):
+    for name, masks in (("nnUNet_preprocessed", "gt_segmentations"), ("nnUNet_raw", "labelsTr")):
         for root in (folder.parent.parent.parent / name, os.environ.get(name)):
             if root and _is_same_data(Path(root, plans.dataset_name), folder):
                 yield Path(root, plans.dataset_name, masks).glob("*")

@@ -122,11 +122,17 @@ def test_layers_that_were_cropped_to_the_segments(root, is_old):
     assert len(files) == 2
 
 
-@pytest.mark.parametrize("setting", ["data.classes={a: 1}", "data.ignore=1"])
-def test_a_value_is_ambiguous_in_layers(root, setting):
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("data.classes={a: 1}", "separately numbered layers"),
+        ("data.ignore=1", "each numbered by itself"),
+    ],
+)
+def test_a_value_is_ambiguous_in_layers(root, setting, message):
     layers, segments = [blocks(0) > 0, blocks(0) == 2], [("organs", 1, 0), ("spleen", 1, 1)]
     save_segmentation(mask_path(write_site(root, (1, 2)), 0), layers, segments)
-    assert "separately numbered layers" in said(measured(root, setting), "error")[0]
+    assert message in said(measured(root, setting), "error")[0]
 
 
 @pytest.mark.parametrize("segments", [[], [("liver", 1, 0), ("spleen", 1, 1)]])

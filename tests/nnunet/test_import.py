@@ -235,7 +235,7 @@ def test_the_command_takes_the_folds_that_nnunet_would(tmp_path, monkeypatch, ca
     said = " ".join(capsys.readouterr().err.split())
     assert "fold_all is left out" in said
     assert "its checkpoint_best.pth is taken" in said
-    assert "left out: fold_3" in said
+    assert "Left out for having no checkpoint: fold_3" in said
     heard = []
     models = load_models("runs/Dataset007_Tiny_own", heard.append)
     assert (len(models), heard) == (2, [])

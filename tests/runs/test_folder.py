@@ -18,13 +18,18 @@ def test_the_newest_run_is_the_last_trained_that_was_not_set_aside(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="there is no run"):
         find_run(None, Events())
-    plain, folded, old = (Run(Path("runs", name)) for name in ("plain", "folded", "old"))
-    for path, at in ((folded.plan, 1), (plain.plan, 2), (folded.fold(3).model, 3), (old.plan, 4)):
+    plain, cross_validated, old = (Run(Path("runs", name)) for name in ("plain", "cv", "old"))
+    for path, at in (
+        (cross_validated.plan, 1),
+        (plain.plan, 2),
+        (cross_validated.fold(3).model, 3),
+        (old.plan, 4),
+    ):
         touch(path, at)
     old.set_aside(Events())
     events = Events()
-    assert find_run(None, events) == folded.folder
-    assert str(folded.folder) in events.notes
+    assert find_run(None, events) == cross_validated.folder
+    assert str(cross_validated.folder) in events.notes
 
 
 def test_folds_are_in_order_and_unfinished_ones_are_named(tmp_path):
