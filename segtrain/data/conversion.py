@@ -1,8 +1,6 @@
-"""Where the names of a mask's values come from, if the file has none: the user, or a run.
+"""Converting a mask to a format with named classes: SEG, RTSTRUCT or .seg.nrrd.
 
-A mask as named segments. The names are the file's own, the user's, or those of a run.
-
-Writing named segments as a SEG, an RTSTRUCT or a .seg.nrrd.
+A class takes its name from the mask's file, from `--class`, or from the run given as `--run`.
 """
 
 import re
@@ -21,8 +19,8 @@ from segtrain.events import Note, OnEvent, WarningEvent
 from segtrain.files import name_key
 from segtrain.geometry import Grid
 from segtrain.io import Mask, Scan, Segment
-from segtrain.io.descriptions import UNNAMED, Algorithm, Description
-from segtrain.io.dicom.derived import type_of_name
+from segtrain.io.descriptions import UNNAMED, Algorithm, Description, type_of_name
+from segtrain.io.formats import FORMATS, VOLUME_FORMATS
 from segtrain.io.mask_files import class_name
 from segtrain.io.names import suffix_among, unique_names
 from segtrain.io.origins import is_draft
@@ -31,18 +29,15 @@ from segtrain.plan import Plan, Target
 from segtrain.runs.folder import Run
 from segtrain.runs.provenance import ModelHeader
 
-NAME_THEM = "--class NAME=VALUE"
+Classes = dict[str, set[int]]  # each class's name, and its values in the mask
+Unnamed = Mapping[int, Segment]  # the segments that have no real name, by value
 
-Classes = dict[str, set[int]]  # each one's values in the mask
-
-# What 3D Slicer calls the value N of a file that it opens, and what segtrain does.
+# The default name for the value N: Segment_N in 3D Slicer, and class_N in segtrain.
 PLACEHOLDER = re.compile(r"(?:Segment|class)_(\d{1,9})")
-REMEDY = f"give --run the run that predicted it, or {NAME_THEM}"
-
-Unnamed = Mapping[int, Segment]  # by value
-
-NAMED_FORMATS: tuple[io.MaskFormat, ...] = ("seg.nrrd", "seg", "rtstruct")
-FORMAT_WORDS: dict[str, io.DicomFormat] = {
+CLASS_FLAG = "--class NAME=VALUE"
+REMEDY = f"give --run the run that predicted it, or {CLASS_FLAG}"
+# The words that select a format in a name such as rs.dcm.
+FORMAT_WORDS: dict[str, io.MaskFormat] = {
     "seg": "seg",
     "rtstruct": "rtstruct",
     "rtss": "rtstruct",
@@ -51,7 +46,7 @@ FORMAT_WORDS: dict[str, io.DicomFormat] = {
 
 
 def parse_classes(texts: Sequence[str]) -> Classes:
-    """Of `NAME=VALUE` or `NAME=VALUE,VALUE` each."""
+    """Parse `--class` arguments, each `NAME=VALUE` or `NAME=VALUE,VALUE`."""
     classes: Classes = {}
     for text in texts:
         name, _, listed = (part.strip() for part in text.rpartition("="))
@@ -67,27 +62,27 @@ def parse_classes(texts: Sequence[str]) -> Classes:
 
 @dataclass(frozen=True)
 class NamingRun:
-    """A run whose classes a mask has."""
+    """The run or model file that supplies a mask's class names."""
 
     path: Path
     plan: Plan
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Only the plan is read, so neither torch nor the model's own code is needed."""
+        """Read only the plan, so that neither torch nor a model's custom code is needed."""
         if Run(path).plan.exists():
             return cls(path, Run(path).read_plan())
         header = ModelHeader.read(Run(path).model if path.is_dir() else path)
         if not header:
             raise InputError(
                 f"{path} is neither a run folder nor a model file. Give --run the one that "
-                f"predicted the mask, or name its values with {NAME_THEM}."
+                f"predicted the mask, or name its values with {CLASS_FLAG}."
             )
         return cls(path, header.plan)
 
     @property
     def classes(self) -> Classes:
-        """None have values if they overlap, since each is then predicted as a file of its own."""
+        """Each class's values. Empty if the classes overlap, since each then has its own file."""
         labelling = self.plan.labelling
         if labelling.arrangement == "overlapping":
             return {}
@@ -96,80 +91,88 @@ class NamingRun:
 
 @dataclass(frozen=True)
 class Namer:
-    """Names the classes of the mask at `path`, which is to lie on `scan`."""
+    """Assigns class names to the mask at `path`, which belongs to `scan`."""
 
     path: Path
     scan: Scan
-    given: Classes
+    requested: Classes  # from --class
     run: NamingRun | None
     on_event: OnEvent
 
     def segments(self, mask: Mask) -> list[Segment]:
-        named, unnamed = _split(mask)
+        """Return the mask as named segments. Values that belong to one class are merged."""
+        named, unnamed = _split_by_naming(mask)
         if self.path.is_dir():
-            named = [replace(each, name=self._run_name(each.name) or each.name) for each in named]
+            named = [replace(s, name=self._run_class_of(s.name) or s.name) for s in named]
         if named and not unnamed:
-            if self.given:
+            if self.requested:
                 self.on_event(WarningEvent(f"{self.path} names its classes: --class is not used."))
             return named
         classes = self._classes(unnamed.keys(), is_partly_named=bool(named))
-        if named:  # A class of which no value is left has been renamed.
-            classes = {name: own for name, own in classes.items() if own & unnamed.keys()}
-        rest = {v: s for v, s in unnamed.items() if not any(v in own for own in classes.values())}
-        if not (classes or rest):
+        if named:  # If a class has no unnamed value left, the user has renamed it in a viewer.
+            classes = {name: values for name, values in classes.items() if values & unnamed.keys()}
+        assigned = set().union(*classes.values())
+        unassigned = {value: segment for value, segment in unnamed.items() if value not in assigned}
+        if not (classes or unassigned):
             raise InputError(f"{self.path} is empty and names no class. To write it, {REMEDY}.")
-        self._check_unnamed(rest)
-        parts = {
-            name: [unnamed[value] for value in sorted(values & unnamed.keys())]
-            + [each for each in named if each.name == name]
-            for name, values in classes.items()
-        }
-        united = [self._united(name, own) for name, own in parts.items()]
-        return [*united, *(each for each in named if each.name not in parts), *rest.values()]
+        self._check_unnamed(unassigned)
+        merged = []
+        for name, values in classes.items():
+            parts = [unnamed[value] for value in sorted(values & unnamed.keys())]
+            parts += [segment for segment in named if segment.name == name]
+            merged.append(self._merged(name, parts))
+        others = [segment for segment in named if segment.name not in classes]
+        return [*merged, *others, *unassigned.values()]
 
     def known_classes(self, mask: Mask) -> Sequence[Target]:
-        """The run's classes, or else those that the mask's header lists, in their order."""
+        """Return the run's classes, or else those that the mask's header lists, in order."""
         if self.run:
             return self.run.plan.labelling.classes
-        named = (pair for pair in mask.names if not (self.given and PLACEHOLDER.fullmatch(pair[1])))
-        return [Target(name=name, sources=(), value=value) for value, name in named]
+        return [
+            Target(name=name, sources=(), value=value)
+            for value, name in mask.names
+            if not (self.requested and PLACEHOLDER.fullmatch(name))
+        ]
 
     def _classes(self, values: Collection[int], is_partly_named: bool) -> Classes:
-        if len(values) == 1 and not (self.given or is_partly_named) and (name := self._file_name()):
-            self.on_event(Note(f"The class is {name}, as the file is called."))
-            return {name: set(values)}
-        if self.run:
-            taken = set().union(*self.given.values())
-            others = {name: own for name, own in self.run.classes.items() if not own <= taken}
-            classes = others | self.given
-            self.on_event(Note(f"The classes are {_listed(classes) or 'not told by value'}."))
-            return classes
-        return self.given
+        """Choose classes for unnamed values, from the file's name, the run and `--class`."""
+        if len(values) == 1 and not (self.requested or is_partly_named):
+            name = self._class_from_file_name()
+            if name:
+                self.on_event(Note(f"The class is {name}, from the file's name."))
+                return {name: set(values)}
+        if not self.run:
+            return self.requested
+        taken = set().union(*self.requested.values())
+        classes = {name: held for name, held in self.run.classes.items() if not held <= taken}
+        classes |= self.requested
+        self.on_event(Note(f"The classes are {_describe(classes) or 'not identified by value'}."))
+        return classes
 
-    def _file_name(self) -> str | None:
-        """That of a file of one class, if it is a class of the run or a known structure."""
+    def _class_from_file_name(self) -> str | None:
+        """Return the file's stem if it names a run's class or, with no run, a known structure."""
         name = class_name(self.path)
         if self.run:
-            return self._run_name(name)
+            return self._run_class_of(name)
         return name if type_of_name(name) else None
 
-    def _run_name(self, stem: str) -> str | None:
-        """Where `predict` writes a file a class, its stem is the name, made safe for a file."""
+    def _run_class_of(self, stem: str) -> str | None:
+        """Return the run's class for which `predict` writes a file with this stem, if any."""
         names = self.run.plan.labelling.names if self.run else ()
         return dict(zip(map(name_key, unique_names(names)), names, strict=True)).get(name_key(stem))
 
-    def _check_unnamed(self, rest: Unnamed) -> None:
-        if rest and self.run:
+    def _check_unnamed(self, unassigned: Unnamed) -> None:
+        if unassigned and self.run:
             raise InputError(
-                f"{self.path} holds the value {join_truncated(rest)}, which is in no class of "
-                f"{self.run.path}. To name it, {REMEDY}."
+                f"{self.path} holds the value {join_truncated(unassigned)}, which is in no class "
+                f"of {self.run.path}. To name it, {REMEDY}."
             )
-        if rest:
-            names = join_truncated(each.name for each in rest.values())
-            found = f"{self.path} has no name for what is written as {names}"
-            self.on_event(WarningEvent(f"{found}. To name it, {REMEDY}."))
+        if unassigned:
+            names = join_truncated(segment.name for segment in unassigned.values())
+            problem = f"{self.path} has no name for what is written as {names}"
+            self.on_event(WarningEvent(f"{problem}. To name it, {REMEDY}."))
 
-    def _united(self, name: str, parts: Sequence[Segment]) -> Segment:
+    def _merged(self, name: str, parts: Sequence[Segment]) -> Segment:
         def fill() -> NDArray[np.bool_]:
             inside = np.zeros(self.scan.volume.grid.shape, np.bool_, order="F")
             for part in parts:
@@ -181,8 +184,8 @@ class Namer:
         return Segment(name, min((part.number for part in parts), default=0), fill)
 
 
-def _split(mask: Mask) -> tuple[list[Segment], Unnamed]:
-    """The segments that have real names, and the others."""
+def _split_by_naming(mask: Mask) -> tuple[list[Segment], Unnamed]:
+    """Split a mask into segments with real names, and segments with placeholder names."""
     segments = list(mask.segments)
     if mask.values:
         array, names = mask.values.array, dict(mask.names)
@@ -193,26 +196,31 @@ def _split(mask: Mask) -> tuple[list[Segment], Unnamed]:
         ]
     named, unnamed = [], {}
     for segment in segments:
-        if (found := PLACEHOLDER.fullmatch(segment.name)) and int(found[1]) not in unnamed:
-            unnamed[int(found[1])] = segment
+        placeholder = PLACEHOLDER.fullmatch(segment.name)
+        if placeholder and int(placeholder[1]) not in unnamed:
+            unnamed[int(placeholder[1])] = segment
         else:
             named.append(segment)
     return named, unnamed
 
 
-def _listed(classes: Classes) -> str:
-    return join_truncated(f"{n}={','.join(map(str, sorted(own)))}" for n, own in classes.items())
+def _describe(classes: Classes) -> str:
+    return join_truncated(
+        f"{name}={','.join(map(str, sorted(values)))}" for name, values in classes.items()
+    )
 
 
 def named_format(output: Path) -> tuple[io.MaskFormat, str] | None:
-    """The format and the suffix of a file that names its classes. None for any other file."""
-    for format in NAMED_FORMATS:
-        if suffix := suffix_among(output, [io.SUFFIXES[format]]):
+    """Return the format and suffix of an output that stores class names, or None for any other."""
+    for format in FORMATS:
+        suffix = suffix_among(output, [io.SUFFIXES[format]])
+        if suffix and format not in VOLUME_FORMATS:
             return format, suffix
     if not suffix_among(output, [".dcm"]):
         return None
     words = re.findall("[a-z]+", output.name.lower())
-    if len(formats := {FORMAT_WORDS[word] for word in words if word in FORMAT_WORDS}) != 1:
+    formats = {FORMAT_WORDS[word] for word in words if word in FORMAT_WORDS}
+    if len(formats) != 1:
         raise InputError(
             f"{output} could be an RTSTRUCT or a SEG. End its name in .rtstruct.dcm or .seg.dcm."
         )
@@ -227,9 +235,10 @@ def write_segments(
     on: io.Scan,
     known: Sequence[Target],
 ) -> None:
-    """A segment that is one of the `known` classes takes its colour and value.
+    """Write the segments of the mask `source`, which belongs to the scan `on`.
 
-    A mask is a model's work alone only while it is an unchanged draft.
+    A segment that is one of the `known` classes gets that class's colour and value. Segments are
+    recorded as automatic only if `source` is an unedited prediction.
     """
     is_predicted = is_draft(source)
     values = {target.name: target.value for target in known}
@@ -253,12 +262,16 @@ def write_segments(
                 value=values[segment.name],
             )
         )
-    io.write_named_mask(output, _painted(segments, on.volume.grid), descriptions, on.source, format)
+    io.write_named_mask(
+        output, _label_map(segments, on.volume.grid), descriptions, on.source, format
+    )
 
 
-def _painted(segments: Sequence[io.Segment], grid: Grid) -> LabelMap:
+def _label_map(segments: Sequence[io.Segment], grid: Grid) -> LabelMap:
     painter = Painter(np.zeros(grid.shape, np.uint8, order="F"))
     for number, segment in enumerate(segments):
         painter.add(number, segment.fill())
-    members = [[n in own for n in range(len(segments))] for own in painter.combinations]
+    members = [
+        [n in combination for n in range(len(segments))] for combination in painter.combinations
+    ]
     return LabelMap(painter.codes, grid, np.array(members))

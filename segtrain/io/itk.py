@@ -1,6 +1,7 @@
-"""What ITK passes over in a NRRD or MetaImage file: its units, some spaces, and its checksum.
+"""Reading and writing NRRD and MetaImage files.
 
-NRRD and MetaImage files, through SimpleITK.
+SimpleITK handles the voxels. The header is also parsed here, because ITK ignores its units, some of
+its spaces, and the checksum of compressed data.
 """
 
 import os
@@ -21,6 +22,7 @@ from segtrain.errors import InputError
 from segtrain.geometry import Array, Grid, Volume
 from segtrain.io.scan import (
     FLIP_LPS_RAS,
+    GZIP_MAGIC,
     UNKNOWN_ORIENTATION,
     Scan,
     ScanSource,
@@ -32,10 +34,12 @@ from segtrain.io.scan import (
 )
 from segtrain.labels import look_up
 from segtrain.outputs import staged
+from segtrain.outputs.tags import insert_line
 
 MAX_HEADER_LINES = 100_000
 MAX_LINE_BYTES = CHUNK_BYTES = 1 << 20
 FIELD = re.compile(r"([^:=]+)(:=|:|=)(.*)")
+DATA_FILE = re.compile(rb"(?im)^(data ?file: *|ElementDataFile *= *)[^\r\n]*")
 ORIENTATION_FIELDS = {"spacedirections", "transformmatrix", "orientation", "rotation"}
 MM_PER_UNIT = {
     "mm|millimet(er|re)s?": 1.0,
@@ -47,7 +51,7 @@ MM_PER_UNIT = {
     "in|inch(es)?": 25.4,
 }
 NO_UNIT = re.compile("px|pixels?|voxels?|none|unknown", re.IGNORECASE)
-# ITK turns RAS and LAS into LPS, but not if they have a time axis.
+# ITK converts the RAS and LAS spaces to LPS, but not their variants with a time axis.
 SIGNS_TO_LPS = {
     "rast": (-1, -1, 1),
     "rightanteriorsuperiortime": (-1, -1, 1),
@@ -55,20 +59,14 @@ SIGNS_TO_LPS = {
     "leftanteriorsuperiortime": (1, -1, 1),
 }
 ZLIB_OR_GZIP = 32 + isal_zlib.MAX_WBITS
-GZIP_MAGIC = b"\x1f\x8b"
 
 # The NRRD and MetaImage libraries keep their error messages and settings in globals.
 _LIBRARY_LOCK = threading.Lock()
-DATA_FILE = re.compile(rb"(?im)^(data ?file: *|ElementDataFile *= *)[^\r\n]*")
-
-
-def is_nrrd(path: Path) -> bool:
-    return path.suffix.lower() in (".nrrd", ".nhdr")
 
 
 @dataclass(frozen=True)
 class ItkHeader:
-    """The text at the start of a file. Its keys are in lower case, without spaces."""
+    """The text header of a NRRD or MetaImage file. Keys are in lower case, without spaces."""
 
     path: Path
     fields: Mapping[str, str]
@@ -85,10 +83,11 @@ class ItkHeader:
                 line = _decoded(raw).strip()
                 if not raw or (not line and is_nrrd(path)):
                     break
-                if match := FIELD.fullmatch(line):
-                    key, mark, value = match.groups()
+                match = FIELD.fullmatch(line)
+                if match:
+                    key, separator, value = match.groups()
                     key = "".join(key.lower().split())
-                    if mark == ":=":
+                    if separator == ":=":
                         custom[key] = _unescaped(value.strip())
                     else:
                         fields[key] = value.strip()
@@ -102,16 +101,16 @@ class ItkHeader:
 
     @property
     def voxel_file(self) -> Path | None:
-        """The one file that holds the voxels. None if they are in several, or it is missing."""
+        """The file that holds the voxels, or None if it is missing or there are several."""
         name = self.fields.get("datafile" if is_nrrd(self.path) else "elementdatafile", "LOCAL")
         path = self.path if name.upper() == "LOCAL" else self.path.parent / name
         return path if path.is_file() else None
 
     def to_lps_mm(self) -> tuple[Array, tuple[str, ...]]:
-        """Along each axis, the factor from ITK's positions to LPS millimetres; and any warnings."""
+        """Return the per-axis factors that convert ITK's positions to LPS mm, and any warnings."""
         text = self.fields.get("spaceunits") or self.fields.get("distanceunits", "")
         units = re.findall(r'[^\s"?]+', text)[:3]
-        if not units:  # These go by array axis, and such an axis may be of channels or of time.
+        if not units:  # `units` has an entry per array axis, including channel and time axes.
             units = list(filter(_mm_per, re.findall(r'[^\s"]+', self.fields.get("units", ""))))
         space = re.sub(r"[\s_-]", "", self.fields.get("space", "").lower())
         signs = np.array(SIGNS_TO_LPS.get(space, (1, 1, 1)), np.float64)
@@ -126,14 +125,18 @@ class ItkHeader:
         return signs * np.resize(factors or [1.0], 3), ()
 
     def verify_checksum(self) -> None:
-        """ITK stops once it has enough voxels, whatever a damaged stream has made of them."""
+        """Decompress the whole stream to verify its checksum.
+
+        ITK stops as soon as it has enough voxels, so it would accept a corrupt stream.
+        """
         is_gzip = self.fields.get("encoding", "").lower() in ("gz", "gzip")
         is_zlib = self.fields.get("compresseddata", "").lower().startswith(("t", "1"))
-        if not (is_gzip or is_zlib) or not (path := self.voxel_file):
+        path = self.voxel_file if is_gzip or is_zlib else None
+        if not path:
             return
         with path.open("rb") as file:
-            own_bytes = self.size_bytes if path == self.path else 0
-            file.seek(max(own_bytes, self.number(self.fields, "headersize")))
+            header_bytes = self.size_bytes if path == self.path else 0
+            file.seek(max(header_bytes, self.number(self.fields, "headersize")))
             for _ in range(self.number(self.fields, "lineskip")):
                 file.readline()
             stream, pending = isal_zlib.decompressobj(ZLIB_OR_GZIP), b""
@@ -145,7 +148,7 @@ class ItkHeader:
                     raise damaged(self.path, "its compressed data is corrupt") from error
                 if stream.eof:
                     pending = stream.unused_data + file.read(len(GZIP_MAGIC))
-                    if not pending.startswith(GZIP_MAGIC):  # or another member follows
+                    if not pending.startswith(GZIP_MAGIC):  # Otherwise another gzip member follows.
                         return
                     stream = isal_zlib.decompressobj(ZLIB_OR_GZIP)
                 elif pending or inflated:
@@ -154,49 +157,23 @@ class ItkHeader:
                     raise damaged(self.path, "its compressed data is truncated or corrupt")
 
     def number(self, texts: Mapping[str, str], key: str, default: int = 0) -> int:
+        """Read an integer from `texts`, which is either `fields` or `custom`."""
         try:
             return int(texts.get(key, default))
         except ValueError:
             raise damaged(self.path, f"its header's {key} is no whole number") from None
 
 
-def _mm_per(unit: str) -> float | None:
-    return next((mm for name, mm in MM_PER_UNIT.items() if re.fullmatch(name, unit.lower())), None)
-
-
-def _unescaped(value: str) -> str:
-    """NRRD escapes a newline and a backslash, and nothing else."""
-    return re.sub(r"\\([n\\])", lambda found: "\n" if found[1] == "n" else "\\", value)
-
-
-def _decoded(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.decode("latin-1")
-
-
 @dataclass(frozen=True, eq=False)
 class ItkSource(ScanSource):
     header: ItkHeader
     dimensions: int
-    itk_grid: Grid  # where ITK puts the voxels
-    to_mm: Array | None  # by axis, the factor from there to the scan's grid; None if left there
+    itk_grid: Grid  # the grid as ITK reads it, without units
+    to_mm: Array | None  # per-axis factors from `itk_grid` to the scan's grid; None if not applied
 
     @property
     def is_flat(self) -> bool:
         return self.dimensions == 2
-
-
-class _Voxels:
-    """Lends an image's buffer to numpy, and keeps the image alive for as long as the array."""
-
-    def __init__(self, image: Any) -> None:
-        import SimpleITK as sitk
-
-        self.image = image
-        interface = sitk.GetArrayViewFromImage(image).__array_interface__
-        self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
 
 
 def read_itk(path: Path) -> Scan:
@@ -229,22 +206,70 @@ def read_itk(path: Path) -> Scan:
     return Scan(Volume(array, Grid((i, j, k), affine)), source, warnings=warnings)
 
 
+def write_itk(path: Path, volume: Volume, source: ScanSource, table: Array | None) -> None:
+    import SimpleITK as sitk
+
+    array = volume.array if table is None else look_up(table, volume.array)
+    affine, spacing_mm = FLIP_LPS_RAS @ volume.grid.affine, volume.grid.spacing_mm
+    spacing, origin = spacing_mm.tolist(), affine[:3, 3].tolist()
+    direction = np.eye(4)
+    direction[:3, :3] = affine[:3, :3] / spacing_mm
+    # A 4D mask stores its frames as its scan does: on a fourth axis, or as a vector per voxel.
+    is_4d_mask = table is not None and array.ndim == 4
+    time = source.time_axis
+    if is_4d_mask and isinstance(source, ItkSource) and time:
+        image = sitk.GetImageFromArray(array.transpose(0, 3, 2, 1), isVector=False)
+        spacing, origin = [*spacing, time.step], [*origin, time.start]
+    else:
+        image = sitk.GetImageFromArray(array.T, isVector=array.ndim == 4)
+    image.SetSpacing(spacing)
+    image.SetOrigin(origin)
+    image.SetDirection(direction[: len(spacing), : len(spacing)].ravel().tolist())
+    if isinstance(source, ItkSource) and source.is_flat:
+        image = image[:, :, 0]
+    with staged(path) as partial, ExitStack() as stack:
+        # ITK writes the header and the voxels to one file only if the suffix is in lower case.
+        written = partial.with_suffix(partial.suffix.lower())
+        if not str(written.absolute()).isascii():
+            written = stack.enter_context(_ascii_folder()) / f"scan{written.suffix}"
+        try:
+            with _LIBRARY_LOCK:
+                sitk.WriteImage(image, str(written), useCompression=True, compressionLevel=1)
+        except RuntimeError as error:
+            written.unlink(missing_ok=True)
+            raise OSError("the write failed") from error
+        shutil.move(written, partial)
+
+
+def insert_tag(head: bytes, tag: bytes) -> bytes:
+    """Put the provenance tag in a comment on the header's second line."""
+    return insert_line(head, b"# " + tag if head.startswith(b"NRRD") else b"Comment = " + tag)
+
+
 def at_itk_positions(scan: Scan) -> Scan:
-    """The scan as older models were trained on it, with its header's units and RAST unheeded."""
-    if not isinstance(source := scan.source, ItkSource):
+    """Return the scan on ITK's grid, which ignores the header's units and spaces such as RAST.
+
+    Models from earlier releases were trained on scans that were read this way.
+    """
+    source = scan.source
+    if not isinstance(source, ItkSource):
         return scan
     volume = Volume(scan.volume.array, source.itk_grid)
     return replace(scan, volume=volume, source=replace(source, to_mm=None))
 
 
 def itk_files(path: Path) -> list[Path]:
-    """The header's file, and the file of voxels that a detached header names."""
+    """Return the header's file and the voxels' file. They differ only for a detached header."""
     return [path, ItkHeader.read(path).voxel_file or path]
+
+
+def is_nrrd(path: Path) -> bool:
+    return path.suffix.lower() in (".nrrd", ".nhdr")
 
 
 @contextmanager
 def _ascii_folder() -> Iterator[Path]:
-    """On Windows, ITK opens no path that is not ASCII, and the user's own folder may not be."""
+    """Yield a temporary folder with an ASCII path, since ITK on Windows can open no other."""
     parent = tempfile.gettempdir()
     if not parent.isascii() and "SYSTEMROOT" in os.environ:
         parent = str(Path(os.environ["SYSTEMROOT"], "Temp"))
@@ -254,7 +279,7 @@ def _ascii_folder() -> Iterator[Path]:
 
 @contextmanager
 def _under_ascii_name(header: ItkHeader) -> Iterator[Path]:
-    """The file itself, or if need be a link to it or a copy of it."""
+    """Yield an ASCII path to the file: the file itself, a link to it, or a copy of it."""
     path, voxel_file = header.path, header.voxel_file
     if voxel_file is None or f"{path.absolute()}{voxel_file}".isascii():
         yield path
@@ -266,7 +291,7 @@ def _under_ascii_name(header: ItkHeader) -> Iterator[Path]:
             readable.write_bytes(DATA_FILE.sub(rb"\1voxels", path.read_bytes()))
         try:
             link.symlink_to(voxel_file.absolute())
-        except OSError:  # Windows lets few users make links.
+        except OSError:  # On Windows, creating a link needs a privilege.
             shutil.copyfile(voxel_file, link)
         yield readable
 
@@ -298,34 +323,28 @@ def _affine(image: Any) -> Array:
     return FLIP_LPS_RAS @ affine
 
 
-def write_itk(path: Path, volume: Volume, source: ScanSource, table: Array | None) -> None:
-    import SimpleITK as sitk
+class _Voxels:
+    """Exposes an image's buffer to NumPy without a copy, and keeps the image alive meanwhile."""
 
-    array = volume.array if table is None else look_up(table, volume.array)
-    affine, spacing_mm = FLIP_LPS_RAS @ volume.grid.affine, volume.grid.spacing_mm
-    spacing, origin, direction = spacing_mm.tolist(), affine[:3, 3].tolist(), np.eye(4)
-    direction[:3, :3] = affine[:3, :3] / spacing_mm
-    # A mask's frames lie as its scan's do: along an axis of the grid, or as a list in each voxel.
-    is_4d_mask = table is not None and array.ndim == 4
-    if is_4d_mask and isinstance(source, ItkSource) and (time := source.time_axis):
-        image = sitk.GetImageFromArray(array.transpose(0, 3, 2, 1), isVector=False)
-        spacing, origin = [*spacing, time.step], [*origin, time.start]
-    else:
-        image = sitk.GetImageFromArray(array.T, isVector=array.ndim == 4)
-    image.SetSpacing(spacing)
-    image.SetOrigin(origin)
-    image.SetDirection(direction[: len(spacing), : len(spacing)].ravel().tolist())
-    if isinstance(source, ItkSource) and source.is_flat:
-        image = image[:, :, 0]
-    with staged(path) as partial, ExitStack() as stack:
-        # ITK chooses by a lower-case suffix whether the header and the voxels share a file.
-        written = partial.with_suffix(partial.suffix.lower())
-        if not str(written.absolute()).isascii():
-            written = stack.enter_context(_ascii_folder()) / f"scan{written.suffix}"
-        try:
-            with _LIBRARY_LOCK:
-                sitk.WriteImage(image, str(written), useCompression=True, compressionLevel=1)
-        except RuntimeError as error:
-            written.unlink(missing_ok=True)
-            raise OSError("the write failed") from error
-        shutil.move(written, partial)
+    def __init__(self, image: Any) -> None:
+        import SimpleITK as sitk
+
+        self.image = image
+        interface = sitk.GetArrayViewFromImage(image).__array_interface__
+        self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
+
+
+def _mm_per(unit: str) -> float | None:
+    return next((mm for name, mm in MM_PER_UNIT.items() if re.fullmatch(name, unit.lower())), None)
+
+
+def _unescaped(value: str) -> str:
+    """NRRD escapes a newline and a backslash, and nothing else."""
+    return re.sub(r"\\([n\\])", lambda match: "\n" if match[1] == "n" else "\\", value)
+
+
+def _decoded(line: bytes) -> str:
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.decode("latin-1")

@@ -1,7 +1,4 @@
-"""Reading a mask of any format, and putting it on its image's grid.
-
-A mask that is a folder with a file for each class.
-"""
+"""Reading a mask onto its image's grid, from a file of any format or a folder of class files."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,26 +13,25 @@ from segtrain.files import name_key
 from segtrain.geometry import AXES, Array, Grid, Orientation, Volume
 from segtrain.io.dicom.sniffing import dicom_files
 from segtrain.io.dicom.source import DicomSource, nearest
-from segtrain.io.finding import is_scan
-from segtrain.io.formats import read_scan, volume_format
 from segtrain.io.itk import ItkSource, at_itk_positions
 from segtrain.io.names import mask_stem, split_selector
 from segtrain.io.nifti import slabs
 from segtrain.io.nrrd_segments import NrrdSegment, is_empty_segmentation, nrrd_segments
+from segtrain.io.reading import is_scan, read_scan, volume_format
 from segtrain.io.scan import RESAMPLED, Mask, Scan, ScanSource, Segment, describe_shape, reading
 from segtrain.plan import Align
 
 MAX_DISTINCT_VALUES = 255
-# With more values than this, a sample of the middle slices is tested for being an image.
+# A mask with more values than this could be an 8-bit image, so its middle slices are tested.
 FEW_VALUES = 64
 MIN_RUN_VOXELS = 1.5
 SAMPLE_SLICES = 16
 MIN_SAMPLE_VOXELS = 5000
 MAX_LABEL_VALUE = 2**32 - 1
-NEGATIVE_IGNORE = 2**16 - 1  # what an ignore value such as -1 is read as
+NEGATIVE_IGNORE = 2**16 - 1  # the label that replaces a negative ignore value, such as -1
 WHOLE_NUMBER_TOLERANCE = 0.01
 MAX_LABEL_STEP = 0.9  # with a larger scale, any value is within half a step of a whole number
-# Direction cosines that were rounded move a far corner by up to this share of the scan's length.
+# Rounded direction cosines can move a far corner by up to this fraction of the scan's length.
 ROUNDED_COSINE = 2e-3
 
 
@@ -48,7 +44,7 @@ def read_mask(
 ) -> Mask:
     """Read the mask of the image that has this grid and source.
 
-    No label is negative but `ignore`, which comes back as `as_label(ignore)`.
+    Labels must not be negative, except for `ignore`, which is returned as `as_label(ignore)`.
     """
     with reading(path):
         if not volume_format(path):
@@ -60,18 +56,119 @@ def read_mask(
         if is_empty_segmentation(scan):
             mask = Mask(Volume(np.zeros(grid.shape, np.uint8, order="F"), grid))
         elif segments and len(scan.volume.array) > 1:
-            layers = (Volume(layer[None], scan.volume.grid) for layer in scan.volume.array)
-            scans = (replace(scan, volume=layer) for layer in layers)
-            masks = [_volume_mask(path, each, grid, source, align, ignore) for each in scans]
+            masks = []
+            for array in scan.volume.array:
+                layer = replace(scan, volume=Volume(array[None], scan.volume.grid))
+                masks.append(_volume_mask(path, layer, grid, source, align, ignore))
             return _layered_mask(path, masks, segments, ignore)
         else:
             mask = _volume_mask(path, scan, grid, source, align, ignore)
     return replace(mask, names=tuple((segment.value, segment.name) for segment in segments))
 
 
+def align_labels(
+    path: Path, scan: Scan, grid: Grid, source: ScanSource, align: Align = "world"
+) -> Mask:
+    """Put a file's values on an image's grid by nearest neighbour, without validating them."""
+    labels = Volume(scan.volume.array, _corrected_for_units(scan, grid, source))
+    same = _same_voxels(labels, grid) if align == "world" else None
+    if same is not None:
+        return Mask(same, warnings=scan.warnings)
+    by_slice = _on_uneven_slices(labels, grid, source, align)
+    if by_slice is not None:
+        return Mask(by_slice, notes=("The mask was matched to an uneven series slice by slice.",))
+    if align == "index":
+        return Mask(_by_index(path, labels, grid))
+    _check_placement(path, labels.grid, grid)
+    resampled = labels.resampled(grid, "nearest")
+    warnings = scan.warnings
+    annotated_ml = np.count_nonzero(labels.array) * labels.grid.voxel_ml
+    kept_ml = np.count_nonzero(resampled.array) * resampled.grid.voxel_ml
+    if kept_ml < annotated_ml / 2:
+        share = "Under half" if kept_ml else "None"
+        warnings += (f"{share} of the mask's labelled volume falls on a voxel of the image.",)
+    return Mask(resampled, warnings=warnings, notes=(RESAMPLED,))
+
+
+def class_files(path: Path) -> dict[str, Path]:
+    """Map class names to files. The result is empty unless `path` is a folder without DICOM."""
+    with reading(path):
+        if not path.is_dir() or dicom_files(path, nested=False):
+            return {}
+        files = [file for file in sorted(path.iterdir()) if file.is_file() and is_scan(file)]
+    by_key: dict[str, Path] = {}
+    for file in files:
+        other = by_key.setdefault(name_key(class_name(file)), file)
+        if other != file:
+            raise InputError(
+                f"{path} has two files of one class, {other.name} and {file.name}. "
+                "Move the older one out."
+            )
+    return {class_name(file): file for file in files}
+
+
+def class_name(file: Path) -> str:
+    """Return a class file's stem: "liver" for liver.nii.gz and for liver.nii.seg.nrrd."""
+    return mask_stem(file).removesuffix(".seg")
+
+
+def read_class_files(files: Mapping[str, Path], grid: Grid, source: ScanSource) -> Mask:
+    """Read a segment from each file. To save memory, `Segment.fill` reads its file again."""
+
+    def fill(file: Path) -> NDArray[np.bool_]:
+        values = read_mask(file, grid, source).values
+        assert values is not None
+        return np.asarray(values.array != 0)
+
+    warnings: list[str] = []
+    notes: list[str] = []
+    for file in files.values():
+        mask = read_mask(file, grid, source)
+        array = mask.values.array if mask.values else None
+        if array is None or array.min(where=array > 0, initial=array.max()) != array.max():
+            raise InputError(
+                f"{file} holds several classes, and a folder is read as one scan's mask with a "
+                "file for each class. Convert that file by itself."
+            )
+        warnings += [f"{file.name}: {warning}" for warning in mask.warnings]
+        notes += mask.notes
+    segments = (Segment(name, n, partial(fill, files[name])) for n, name in enumerate(files, 1))
+    return Mask(None, tuple(segments), tuple(warnings), tuple(dict.fromkeys(notes)))
+
+
+def as_label(ignore: int | None) -> int | None:
+    """Return the value that `read_mask` gives to ignored voxels."""
+    return NEGATIVE_IGNORE if ignore is not None and ignore < 0 else ignore
+
+
+def holds_labels(scan: Scan) -> bool:
+    """Whether `read_mask` would accept this file's values as labels."""
+    try:
+        _distinct_values(Path(), scan.volume.array[0], _tolerance(scan))
+    except InputError:
+        return False
+    return len(scan.volume.array) == 1 or bool(nrrd_segments(scan))
+
+
+def is_label_map(scan: Scan) -> bool:
+    """Whether the values are integers that form regions, even if `read_mask` would reject them."""
+    array = scan.volume.array
+    values, voxels = np.unique(array, return_counts=True)
+    finite = values[np.isfinite(values)]
+    if not (np.abs(finite - np.rint(finite)) <= _tolerance(scan)).all():
+        return False
+    if len(values) <= FEW_VALUES:
+        return True
+    # In an image, neighbours usually differ, so most values occur in runs of a single voxel.
+    flat = array.ravel(order="K")
+    runs = np.unique(flat[np.append(True, flat[1:] != flat[:-1])], return_counts=True)[1]
+    return bool(np.median(voxels / runs) >= MIN_RUN_VOXELS)
+
+
 def _layered_mask(
     path: Path, layers: Sequence[Mask], segments: Sequence[NrrdSegment], ignore: int | None
 ) -> Mask:
+    """Combine a NRRD's layers into named segments. An unlisted value N becomes `class_N`."""
     arrays = [layer.values.array for layer in layers if layer.values]
     if ignore is not None and any((array == as_label(ignore)).any() for array in arrays):
         raise InputError(
@@ -87,8 +184,8 @@ def _layered_mask(
     ]
     return Mask(
         segments=tuple(
-            Segment(each.name, each.value, partial(np.equal, arrays[each.layer], each.value))
-            for each in (*segments, *unlisted)
+            Segment(entry.name, entry.value, partial(np.equal, arrays[entry.layer], entry.value))
+            for entry in (*segments, *unlisted)
         ),
         warnings=tuple(dict.fromkeys(warning for layer in layers for warning in layer.warnings)),
         notes=layers[0].notes,
@@ -106,77 +203,32 @@ def _volume_mask(
     return align_labels(path, replace(scan, volume=labels), grid, source, align)
 
 
-def align_labels(
-    path: Path, scan: Scan, grid: Grid, source: ScanSource, align: Align = "world"
-) -> Mask:
-    """Put a file's values on an image's grid without blending them, whatever they are."""
-    labels = Volume(scan.volume.array, _in_units_of(scan, grid, source))
-    if align == "world" and (same := _same_voxels(labels, grid)) is not None:
-        return Mask(same, warnings=scan.warnings)
-    if (by_slice := _on_uneven_slices(labels, grid, source, align)) is not None:
-        return Mask(by_slice, notes=("The mask was matched to an uneven series slice by slice.",))
-    if align == "index":
-        return Mask(_by_index(path, labels, grid))
-    _check_placement(path, labels.grid, grid)
-    resampled = labels.resampled(grid, "nearest")
-    warnings = scan.warnings
-    drawn_ml, kept_ml = (np.count_nonzero(v.array) * v.grid.voxel_ml for v in (labels, resampled))
-    if kept_ml < drawn_ml / 2:
-        share = "Under half" if kept_ml else "None"
-        warnings += (f"{share} of the mask's labelled volume falls on a voxel of the image.",)
-    return Mask(resampled, warnings=warnings, notes=(RESAMPLED,))
-
-
-def as_label(ignore: int | None) -> int | None:
-    """The value that `read_mask` gives to the voxels that are to be ignored."""
-    return NEGATIVE_IGNORE if ignore is not None and ignore < 0 else ignore
-
-
-def holds_labels(scan: Scan) -> bool:
-    """Whether a file has values that `read_mask` would accept."""
-    try:
-        _distinct_values(Path(), scan.volume.array[0], _tolerance(scan))
-    except InputError:
-        return False
-    return len(scan.volume.array) == 1 or bool(nrrd_segments(scan))
-
-
-def is_label_map(scan: Scan) -> bool:
-    """Whether its values are whole numbers that fill regions, be they valid in a mask or not."""
-    array = scan.volume.array
-    values, voxels = np.unique(array, return_counts=True)
-    finite = values[np.isfinite(values)]
-    if not (np.abs(finite - np.rint(finite)) <= _tolerance(scan)).all():
-        return False
-    if len(values) <= FEW_VALUES:
-        return True
-    # Most of an image's values differ from their neighbours, and occur one voxel at a time.
-    flat = array.ravel(order="K")
-    runs = np.unique(flat[np.append(True, flat[1:] != flat[:-1])], return_counts=True)[1]
-    return bool(np.median(voxels / runs) >= MIN_RUN_VOXELS)
-
-
 def _tolerance(scan: Scan) -> float:
-    """A writer that scales labels into integers stores the nearest step to each."""
+    """Return how far a label may be from an integer, allowing for the file's quantisation."""
     step = scan.source.value_step
     return WHOLE_NUMBER_TOLERANCE + (step / 2 if step < MAX_LABEL_STEP else 0)
 
 
-def _in_units_of(mask: Scan, grid: Grid, source: ScanSource) -> Grid:
-    """The mask's grid. Tools that ignore units copy an image's positions without its unit."""
+def _corrected_for_units(mask: Scan, grid: Grid, source: ScanSource) -> Grid:
+    """Return the mask's grid, read in the image's unit if that fits the image's voxel size better.
+
+    Tools that ignore units copy an image's positions into the mask's header without the unit.
+    """
+
+    def unit_mm(header: ScanSource) -> Array:
+        to_mm = header.to_mm if isinstance(header, ItkSource) else None
+        return np.ones(3) if to_mm is None else np.abs(to_mm)
+
     if isinstance(source, ItkSource) and source.to_mm is None:
         mask = at_itk_positions(mask)
-    own = mask.volume.grid
-    image_mm, mask_mm = (
-        np.abs(each.to_mm) if isinstance(each, ItkSource) and each.to_mm is not None else np.ones(3)
-        for each in (source, mask.source)
-    )
-    copied = Grid(own.shape, np.diag([*(image_mm / mask_mm), 1]) @ own.affine)
-    return min(own, copied, key=lambda each: abs(np.log(each.voxel_ml / grid.voxel_ml)))
+    stated = mask.volume.grid
+    scale = np.diag([*(unit_mm(source) / unit_mm(mask.source)), 1])
+    in_image_unit = Grid(stated.shape, scale @ stated.affine)
+    return min(stated, in_image_unit, key=lambda g: abs(np.log(g.voxel_ml / grid.voxel_ml)))
 
 
 def _label_values(path: Path, channels: Array, tolerance: float) -> Array:
-    """A one-channel image as (i, j, k) labels in the smallest unsigned type, or a refusal."""
+    """Validate a one-channel image as labels, and return it in the smallest unsigned type."""
     if len(channels) > 1:
         raise InputError(
             f"{path} has {len(channels)} channels, but a mask has one. "
@@ -190,18 +242,20 @@ def _label_values(path: Path, channels: Array, tolerance: float) -> Array:
 
 
 def _distinct_values(path: Path, array: Array, tolerance: float) -> Array:
+    """Return the sorted labels, always including 0. Raise if a value cannot be a label."""
     remedy = "Check that it is the mask and not an image, and that it was never interpolated."
     distinct = np.zeros(1)
     for slab in slabs(array):
         flat = slab.ravel(order="K")
-        # Masks are long runs of one value, so the ends of the runs are far fewer to sort.
+        # Masks are long runs of one value, so sorting only the ends of the runs is much faster.
         found = np.unique(np.append(flat[:-1][flat[:-1] != flat[1:]], flat[-1])).astype(np.float64)
         whole = np.rint(found)
         with np.errstate(invalid="ignore"):
             valid = np.abs(found - whole) <= tolerance
         valid &= (whole >= 0) & (whole <= MAX_LABEL_VALUE)
         if not valid.all():
-            if whole[0] < 0 <= whole[1:].min(initial=0) and abs(whole - found)[0] <= tolerance:
+            has_one_negative = whole[0] < 0 <= whole[1:].min(initial=0)
+            if has_one_negative and abs(whole - found)[0] <= tolerance:
                 remedy = (
                     f"If it marks voxels that were not labelled, set data.ignore: {whole[0]:g}."
                 )
@@ -215,7 +269,7 @@ def _distinct_values(path: Path, array: Array, tolerance: float) -> Array:
                 f"{path} holds over {MAX_DISTINCT_VALUES} different values, too many for a mask. "
                 f"{remedy}"
             )
-    if len(distinct) > FEW_VALUES and _is_shaded(array):
+    if len(distinct) > FEW_VALUES and _looks_like_image(array):
         raise InputError(
             f"{path} holds {len(distinct)} values that shade into one another as an image's do. "
             f"{remedy}"
@@ -223,8 +277,8 @@ def _distinct_values(path: Path, array: Array, tolerance: float) -> Array:
     return distinct
 
 
-def _is_shaded(array: Array) -> bool:
-    """Tell an 8-bit image from an atlas: most voxels differ from the next, but only a little."""
+def _looks_like_image(array: Array) -> bool:
+    """Tell an 8-bit image from an atlas: in an image, most neighbours differ, but only slightly."""
     middle = array.shape[2] // 2
     sample = array[:, :, max(0, middle - SAMPLE_SLICES // 2) :][:, :, :SAMPLE_SLICES]
     labelled = (sample[:-1] > 0) & (sample[1:] > 0)
@@ -246,22 +300,24 @@ def _by_index(path: Path, labels: Volume, grid: Grid) -> Volume:
 
 
 def _same_voxels(labels: Volume, grid: Grid) -> Volume | None:
-    """A view on `grid`, if the two differ only in axis order and in their headers' rounding."""
-    own, orientation = labels.oriented(AXES), Orientation.towards(grid, AXES)
+    """Return a view on `grid` if the grids differ only in axis order and rounding, or else None."""
+    reoriented = labels.oriented(AXES)
+    orientation = Orientation.towards(grid, AXES)
     target = orientation.apply_to_grid(grid)
-    if own.grid.shape != target.shape:
+    if reoriented.grid.shape != target.shape:
         return None
-    moved = target.to_index(own.grid.corners_mm()) - target.to_index(target.corners_mm())
+    moved = target.to_index(reoriented.grid.corners_mm()) - target.to_index(target.corners_mm())
     drift_voxels = np.abs(moved).max(axis=1)
     if drift_voxels.min() >= 0.5 or drift_voxels.max() >= 0.5 + ROUNDED_COSINE * max(grid.shape):
         return None
-    return Volume(orientation.undo(own.array), grid)
+    return Volume(orientation.undo(reoriented.array), grid)
 
 
 def _on_uneven_slices(labels: Volume, grid: Grid, source: ScanSource, align: str) -> Volume | None:
-    """Place a mask that has a plane for each original slice of an uneven series.
+    """Place a mask that has one plane per original slice of an unevenly spaced series.
 
-    Its affine cannot say so: the tools that draw such masks space the slices evenly, end to end.
+    Annotation tools spread such slices evenly from the first to the last, so the mask's affine is
+    wrong for the slices between. Returns None for any other mask.
     """
     if not isinstance(source, DicomSource) or source.is_even:
         return None
@@ -274,20 +330,21 @@ def _on_uneven_slices(labels: Volume, grid: Grid, source: ScanSource, align: str
     return Volume(planes.array[..., nearest(np.arange(grid.shape[2]), source.slice_k)], grid)
 
 
-def _check_placement(path: Path, own: Grid, grid: Grid) -> None:
-    places = f"The mask has {_describe(own)}; the image has {_describe(grid)}."
-    if own.shape == grid.shape:
+def _check_placement(path: Path, mask_grid: Grid, grid: Grid) -> None:
+    """Raise if the grids suggest that the mask's geometry is wrong, so resampling would be too."""
+    places = f"The mask has {_describe(mask_grid)}; the image has {_describe(grid)}."
+    if mask_grid.shape == grid.shape:
         raise InputError(
             f"{path} has its image's shape but another affine. {places} If it was saved without "
             "its geometry, set data.align: index to match the voxels one to one."
         )
-    upright = {Orientation.towards(each, AXES).apply_to_grid(each).shape for each in (own, grid)}
-    if sorted(own.shape) == sorted(grid.shape) and len(upright) > 1:
+    ras_shapes = {Orientation.towards(g, AXES).apply_to_grid(g).shape for g in (mask_grid, grid)}
+    if sorted(mask_grid.shape) == sorted(grid.shape) and len(ras_shapes) > 1:
         raise InputError(
             f"{path} has its image's shape in another axis order, and an affine that does not say "
             f"so. {places} Save it in the image's axis order, with the image's affine."
         )
-    if not own.overlaps(grid):
+    if not mask_grid.overlaps(grid):
         raise InputError(
             f"{path} does not overlap its image in patient space. {places} "
             "Check that the two belong together."
@@ -298,48 +355,3 @@ def _describe(grid: Grid) -> str:
     spacing = "x".join(f"{step:.3g}" for step in grid.spacing_mm)
     centre = ", ".join(f"{position:.1f}" for position in grid.corners_mm().mean(axis=0))
     return f"{describe_shape(grid.shape)} voxels of {spacing} mm around ({centre})"
-
-
-def class_files(path: Path) -> dict[str, Path]:
-    """Each class's name and file. Empty for anything but a folder of volume files and no DICOM."""
-    with reading(path):
-        if not path.is_dir() or dicom_files(path, nested=False):
-            return {}
-        files = [file for file in sorted(path.iterdir()) if file.is_file() and is_scan(file)]
-    by_key: dict[str, Path] = {}
-    for file in files:
-        if (other := by_key.setdefault(name_key(class_name(file)), file)) != file:
-            raise InputError(
-                f"{path} has two files of one class, {other.name} and {file.name}. "
-                "Move the older one out."
-            )
-    return {class_name(file): file for file in files}
-
-
-def class_name(file: Path) -> str:
-    """3D Slicer saves liver.nii.gz as liver.seg.nrrd, or as liver.nii.seg.nrrd."""
-    return mask_stem(file).removesuffix(".seg")
-
-
-def read_class_files(files: Mapping[str, Path], grid: Grid, source: ScanSource) -> Mask:
-    """The files as segments. Each is read once to be checked, and again when it is drawn."""
-
-    def fill(file: Path) -> NDArray[np.bool_]:
-        values = read_mask(file, grid, source).values
-        assert values is not None
-        return np.asarray(values.array != 0)
-
-    warnings: list[str] = []
-    notes: list[str] = []
-    for file in files.values():
-        mask = read_mask(file, grid, source)
-        array = mask.values.array if mask.values else None
-        if array is None or array.min(where=array > 0, initial=array.max()) != array.max():
-            raise InputError(
-                f"{file} holds several classes, and a folder is read as one scan's mask with a "
-                "file for each class. Convert that file by itself."
-            )
-        warnings += [f"{file.name}: {warning}" for warning in mask.warnings]
-        notes += mask.notes
-    segments = (Segment(name, n, partial(fill, files[name])) for n, name in enumerate(files, 1))
-    return Mask(None, tuple(segments), tuple(warnings), tuple(dict.fromkeys(notes)))

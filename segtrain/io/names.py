@@ -1,4 +1,4 @@
-"""What a path's name says: its format, its stem and its selector."""
+"""Names: a path's suffix, stem and selector, and class names that a file or DICOM can hold."""
 
 import os
 import re
@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from segtrain.files import name_key, safe_name
+from segtrain.io.formats import VOLUME_FORMATS
 
-NIFTI_SUFFIXES = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img")
-ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
-VOLUME_SUFFIXES = NIFTI_SUFFIXES + ITK_SUFFIXES
-# 3D Slicer saves the mask a.nii.gz under one of these.
+VOLUME_SUFFIXES = tuple(suffix for format in VOLUME_FORMATS.values() for suffix in format.readable)
+ITK_SUFFIXES = VOLUME_FORMATS["nrrd"].readable
+# When 3D Slicer saves a mask that it loaded from a.nii.gz, it writes "a" and one of these.
 SLICER_SUFFIXES = (".nii.gz.seg.nrrd", ".nii.seg.nrrd", ".seg.nrrd")
 DICOM_SUFFIXES = (".seg.dcm", ".rtstruct.dcm", ".dcm", ".dicom", ".ima")
 
@@ -22,7 +22,7 @@ JUNK_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 
 def suffix_among(path: Path, suffixes: Iterable[str]) -> str:
-    """The first of `suffixes` that ends the name, in any case; else an empty string."""
+    """Return the first of `suffixes` that the name ends with, ignoring case, or "" if none does."""
     return next((suffix for suffix in suffixes if path.name.lower().endswith(suffix)), "")
 
 
@@ -31,25 +31,25 @@ def volume_suffix(path: Path) -> str:
 
 
 def is_junk(name: str) -> bool:
-    """True of hidden files, and of those that operating systems leave in folders."""
+    """Whether this is the name of a hidden file, or of an operating system's metadata file."""
     return name.startswith(".") or name.lower() in JUNK_NAMES
 
 
 def split_selector(path: Path) -> tuple[Path, str | None]:
-    """`PATH#SELECTOR` as its two parts. A path that exists has no selector."""
+    """Split `PATH#SELECTOR` into its two parts. A path that exists as written has no selector."""
     text = str(path)
-    marks = [match.start() for match in re.finditer("#", text)]
+    positions = [match.start() for match in re.finditer("#", text)]
     # Unlike Path.exists, this does not raise for a name that is too long or out of reach.
     exists = os.path.exists
-    if marks and not exists(text):
-        for mark in reversed(marks):
-            if exists(text[:mark] or "."):
-                return Path(text[:mark]), text[mark + 1 :] or None
+    if positions and not exists(text):
+        for position in reversed(positions):
+            if exists(text[:position] or "."):
+                return Path(text[:position]), text[position + 1 :] or None
     return path, None
 
 
 def scan_stem(path: Path) -> str:
-    """A scan's name without its suffix, and with its selector."""
+    """Return a scan's file name without its suffix, followed by its selector if it has one."""
     base, selector = split_selector(path)
     name = base.resolve().name if base.name in ("", "..") else base.name
     suffix = suffix_among(base, VOLUME_SUFFIXES + DICOM_SUFFIXES)
@@ -58,13 +58,13 @@ def scan_stem(path: Path) -> str:
 
 
 def mask_stem(path: Path) -> str:
-    """`scan_stem`, without what 3D Slicer adds to a mask's name."""
+    """Like `scan_stem`, but also remove the suffixes that 3D Slicer adds to a mask's name."""
     suffix = suffix_among(path, SLICER_SUFFIXES)
     return path.name[: -len(suffix)] if suffix else scan_stem(path)
 
 
 def unique_names(texts: Iterable[str]) -> list[str]:
-    """Safe names that differ even where the file system ignores case or Unicode's forms."""
+    """Return safe file names that differ even where case and Unicode normalisation are ignored."""
     names: dict[str, str] = {}
     for text in texts:
         name, copy = safe_name(text), 1
@@ -76,14 +76,15 @@ def unique_names(texts: Iterable[str]) -> list[str]:
 
 
 def dicom_text(text: str) -> str:
-    """`text`, with only the characters that a DICOM Long String may hold."""
+    """Replace the characters that a DICOM Long String may not contain with underscores."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\\\ud800-\udfff]", "_", text).strip()
 
 
 def dicom_labels(names: Sequence[str]) -> list[str]:
-    """Classes' names as DICOM Long Strings that all differ. A valid name stays as it is."""
+    """Turn class names into distinct DICOM Long Strings. A name that is valid stays unchanged."""
     plain = [dicom_text(name) or "_" for name in names]
     labels: dict[int, str] = {}
+    # Valid names go first, so that it is the altered names that get a number after a collision.
     for index in sorted(range(len(names)), key=lambda n: _shortened(plain[n]) != names[n]):
         label, copy = _shortened(plain[index]), 1
         while label.casefold() in map(str.casefold, labels.values()):
@@ -94,7 +95,7 @@ def dicom_labels(names: Sequence[str]) -> list[str]:
 
 
 def _shortened(label: str) -> str:
-    """The middle goes, since a side or a number often stands at the end."""
+    """Drop the middle of a label that is too long, since the end often holds a side or a number."""
     if len(label) <= MAX_LABEL_CHARACTERS:
         return label
     start = label[: MAX_LABEL_CHARACTERS - LABEL_END_CHARACTERS - 3]

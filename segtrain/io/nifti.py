@@ -1,11 +1,13 @@
-"""The geometry in a NIfTI header: which form to believe, and how to write one.
+"""Reading and writing NIfTI files.
 
-NIfTI voxels, streamed: nibabel's own reading and writing each hold a second copy of them.
+nibabel parses the header. The voxels are streamed here, because nibabel's reading and writing each
+hold a second copy of the volume.
 """
 
 import gzip
 import io
 import math
+import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,8 +21,8 @@ from numpy.typing import DTypeLike
 
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Grid, Shape, Volume
-from segtrain.io.names import NIFTI_SUFFIXES, suffix_among
 from segtrain.io.scan import (
+    GZIP_MAGIC,
     UNKNOWN_ORIENTATION,
     Scan,
     ScanSource,
@@ -39,7 +41,7 @@ NiftiHeader = Any  # nibabel's Nifti1Header or Nifti2Header, which are untyped
 MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres and microns; any other code means millimetres
 SPACE_UNIT_BITS = 0b111
 MAX_NIFTI1_SIZE = 2**15 - 1
-# A qform holds no shear, and its quaternion is rounded to 32 bits.
+# Tolerances for comparing the qform, whose quaternion is rounded to 32 bits, with the sform.
 FORMS_AGREE_COSINE = 5e-3
 FORMS_AGREE_VOXELS = 0.1
 GEOMETRY_FIELDS = (
@@ -47,7 +49,6 @@ GEOMETRY_FIELDS = (
     *("sform_code", "srow_x", "srow_y", "srow_z", "pixdim", "xyzt_units"),
 )
 
-GZIP_MAGIC = b"\x1f\x8b"
 MAX_DEFLATE_RATIO = 1032
 CHUNK_BYTES = 1 << 20
 SLAB_VOXELS = 1 << 22
@@ -65,138 +66,19 @@ class NiftiSource(ScanSource):
         return bool(self.header["dim"][0] == 2)
 
     def pixdim(self, heeds_units: bool) -> Array:
-        """The spacing that other programs take, whatever the affine's."""
+        """Return pixdim, which other programs use as the spacing even if the affine differs."""
         return _pixdim(self.header) * (_mm_per_unit(self.header) if heeds_units else 1)
 
     @property
     def value_step(self) -> float:
-        return abs(scaling(self.header)[0]) if self.header.get_data_dtype().kind in "iu" else 0.0
-
-
-def scaling(header: NiftiHeader) -> tuple[float, float]:
-    """The slope and the intercept."""
-    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
-    if slope == 0 or not math.isfinite(slope):
-        return 1.0, 0.0
-    return slope, intercept if math.isfinite(intercept) else 0.0
-
-
-def read_grid(path: Path, header: NiftiHeader, shape: Shape) -> tuple[Grid, tuple[str, ...]]:
-    """The grid, and warnings of what had to be assumed."""
-    affine, warnings = _choose_affine(header)
-    if not is_invertible(affine):
-        raise InputError(
-            f"{path} has an affine that is not invertible, so its voxels have no positions. "
-            "Export it again with a valid qform or sform."
-        )
-    affine[:3] *= _mm_per_unit(header)
-    return Grid(shape, affine), warnings
-
-
-def _mm_per_unit(header: NiftiHeader) -> float:
-    return MM_PER_UNIT.get(int(header["xyzt_units"]) & SPACE_UNIT_BITS, 1.0)
-
-
-def _choose_affine(header: NiftiHeader) -> tuple[Array, tuple[str, ...]]:
-    qform = _qform(header) if header["qform_code"] > 0 else None
-    sform = header.get_sform() if header["sform_code"] > 0 else None
-    pixdim = _pixdim(header)
-    if sform is None:
-        if qform is None:
-            return np.diag([*pixdim, 1.0]), (UNKNOWN_ORIENTATION,)
-        return qform, ()
-    if qform is None:
-        unit_length = np.allclose(np.linalg.norm(sform[:3, :3], axis=0), 1, atol=1e-3)
-        if unit_length and not np.allclose(pixdim, 1, atol=1e-3):
-            warning = "The sform has axes of unit length, so the spacing is taken from pixdim."
-            return sform * [*pixdim, 1.0], (warning,)
-        return sform, ()
-    if not is_invertible(sform):
-        return qform, ("The sform is not invertible, so the qform is used.",)
-    if not _forms_agree(qform, sform):
-        return sform, ("The qform and the sform disagree. The sform is used.",)
-    return sform, ()
-
-
-def _pixdim(header: NiftiHeader) -> Array:
-    pixdim = np.abs(header["pixdim"][1:4].astype(np.float64))
-    return np.where(np.isfinite(pixdim) & (pixdim > 0), pixdim, 1.0)
-
-
-def _qform(header: NiftiHeader) -> Array:
-    """As the standard computes it. nibabel's own refuses a qfac of 0 and a rounded quaternion."""
-    from nibabel.quaternions import quat2mat
-
-    vector = np.array([header[f"quatern_{part}"] for part in "bcd"], np.float64)
-    real_squared = 1 - vector @ vector
-    real = np.sqrt(real_squared) if real_squared > 1e-7 else 0.0
-    handedness = -1 if header["pixdim"][0] < 0 else 1
-    affine = np.eye(4)
-    with np.errstate(invalid="ignore"):
-        affine[:3, :3] = quat2mat([real, *vector]) * _pixdim(header) * [1, 1, handedness]
-    affine[:3, 3] = [header[f"qoffset_{axis}"] for axis in "xyz"]
-    return affine
-
-
-def _forms_agree(qform: Array, sform: Array) -> bool:
-    change = np.abs(qform - sform)[:3]
-    spacing = np.linalg.norm(sform[:3, :3], axis=0)
-    return bool(
-        (change[:, :3] <= FORMS_AGREE_COSINE * spacing).all()
-        and (change[:, 3] <= FORMS_AGREE_VOXELS * spacing.min()).all()
-    )
-
-
-def new_header(
-    grid: Grid, source: ScanSource, dtype: DTypeLike, further_axes: Sequence[int] = ()
-) -> NiftiHeader:
-    """A header with a NIfTI source's own geometry, or else the grid's, and nothing more."""
-    import nibabel
-
-    original = source.header if isinstance(source, NiftiSource) else None
-    large = isinstance(original, nibabel.Nifti2Header) or max(grid.shape) > MAX_NIFTI1_SIZE
-    header = nibabel.Nifti2Header() if large else nibabel.Nifti1Header()
-    header.set_data_dtype(dtype)
-    shape = grid.shape[:2] if source.is_flat else grid.shape
-    header.set_data_shape((*grid.shape, *further_axes) if further_axes else shape)
-    header.set_data_offset(header.single_vox_offset)
-    if original is not None:
-        for field in GEOMETRY_FIELDS:
-            header[field] = original[field]
-        if further_axes and original["dim"][0] > 3:
-            header["toffset"] = original["toffset"]
-        return header
-    header.set_xyzt_units("mm")
-    header.set_sform(grid.affine, code="scanner")
-    header.set_qform(grid.affine, code="scanner")
-    if further_axes and (time := source.time_axis):
-        header.set_xyzt_units("mm", time.unit)
-        header["pixdim"][4], header["toffset"] = time.step, time.start
-    if not _forms_agree(_qform(header), grid.affine):
-        header["qform_code"] = 0
-    return header
-
-
-def shear_warnings(path: Path, grid: Grid, source: ScanSource) -> tuple[str, ...]:
-    """A warning if the file that is written to `path` will be a NIfTI that only an sform places.
-
-    ITK would read a qform too, but that holds no shear, so it would misplace the voxels unsaid.
-    """
-    if not suffix_among(path, NIFTI_SUFFIXES) or isinstance(source, NiftiSource):
-        return ()
-    if new_header(grid, source, np.uint8)["qform_code"]:
-        return ()
-    return (
-        "The scan's grid is sheared, as by gantry tilt. The NIfTI file holds that exactly, but "
-        "programs built on ITK, such as 3D Slicer and nnU-Net, may refuse it. For them write NRRD.",
-    )
+        return abs(_scaling(self.header)[0]) if self.header.get_data_dtype().kind in "iu" else 0.0
 
 
 def read_nifti(path: Path) -> Scan:
     header_path, voxel_path = nifti_files(path)
     header = _read_header(header_path)
     i, j, k, channels = _shape(path, header)
-    grid, warnings = read_grid(path, header, (i, j, k))
+    grid, warnings = _read_grid(path, header, (i, j, k))
     offset = float(header["vox_offset"])
     if not 0 <= offset < 2**31:
         raise damaged(path, f"its header puts the voxels at byte {offset:g}")
@@ -207,40 +89,81 @@ def read_nifti(path: Path) -> Scan:
     if dtype.names:  # RGB or RGBA, which are never scaled
         array = planes.view(np.uint8).reshape(k, j, i, -1).T
     else:
-        slope, intercept = scaling(header)
+        slope, intercept = _scaling(header)
         planes = rescaled(planes, [slope] * len(planes), [intercept] * len(planes))
         array = planes.reshape(channels, k, j, i).transpose(0, 3, 2, 1)
     return Scan(Volume(array, grid), NiftiSource(header), warnings=warnings)
 
 
+def write_nifti(path: Path, volume: Volume, source: ScanSource, table: Array | None) -> None:
+    array = volume.array
+    dtype = (array if table is None else table).dtype
+    header = _new_header(volume.grid, source, dtype, array.shape[:-3])
+    channels = array if array.ndim == 4 else [array]
+    parts = (slab for channel in channels for slab in slabs(channel))
+    _write(path, header, parts if table is None else (look_up(table, slab) for slab in parts))
+
+
+def write_channels(
+    path: Path,
+    channels: Iterable[Array],
+    further_axes: Sequence[int],
+    grid: Grid,
+    source: ScanSource,
+    slope: float,
+    description: str = "",
+) -> None:
+    """Write (i, j, k) uint16 arrays one at a time, as one NIfTI file with this scale `slope`.
+
+    `further_axes` gives the sizes of the axes after k. The arrays fill them with the first axis
+    varying fastest.
+    """
+    header = _new_header(grid, source, np.uint16, further_axes)
+    header.set_slope_inter(slope, 0)
+    header["descrip"] = description.encode(errors="replace")[:DESCRIPTION_BYTES]
+    _write(path, header, (slab for channel in channels for slab in slabs(channel)))
+
+
+def read_description(path: Path) -> str:
+    with reading(path):
+        return str(_read_header(path)["descrip"].item().decode(errors="ignore"))
+
+
 def nifti_files(path: Path) -> tuple[Path, Path]:
-    """The file with the header and the file with the voxels: one and the same but for a pair."""
-    suffix = suffix_among(path, NIFTI_SUFFIXES)
-    if suffix.startswith(".nii"):
+    """Return the header's file and the voxels' file. They differ only for a .hdr and .img pair."""
+    pair = re.fullmatch(r"(.*)\.(hdr|img)(\.gz)?", path.name, re.IGNORECASE | re.DOTALL)
+    if not pair:
         return path, path
 
-    def half(ending: str) -> Path:
-        endings = (ending, ending.upper(), f"{ending}.gz", f"{ending}.gz".upper())
-        names = [path.with_name(path.name[: -len(suffix)] + each) for each in endings]
-        return next((name for name in names if name.exists()), names[0])
+    def partner(suffix: str) -> Path:
+        spellings = (suffix, suffix.upper(), f"{suffix}.gz", f"{suffix}.gz".upper())
+        candidates = [path.with_name(pair[1] + spelling) for spelling in spellings]
+        return next((candidate for candidate in candidates if candidate.exists()), candidates[0])
 
-    return (path, half(".img")) if suffix.startswith(".hdr") else (half(".hdr"), path)
-
-
-def _is_gzip(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(2) == GZIP_MAGIC
+    return (path, partner(".img")) if pair[2].lower() == "hdr" else (partner(".hdr"), path)
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
-    try:
-        with _GzipFile(path, "rb") if _is_gzip(path) else path.open("rb") as file:
-            yield file
-    except EOFError as error:
-        raise damaged(path, "it is truncated") from error
-    except (gzip.BadGzipFile, igzip_lib.IsalError) as error:  # type: ignore[misc]
-        raise damaged(path, "its compressed data is corrupt") from error
+def needs_sform(grid: Grid, source: ScanSource) -> bool:
+    """Whether a new header for this grid would have no qform, because the grid is sheared."""
+    if isinstance(source, NiftiSource):
+        return False
+    return not _new_header(grid, source, np.uint8)["qform_code"]
+
+
+def insert_tag(head: bytes, tag: bytes) -> bytes:
+    """Put the provenance tag in the gzip comment, or else in the header's `descrip` field."""
+    if head.startswith(GZIP_MAGIC):
+        comment_flag = b"\x10"
+        return head[:3] + comment_flag + head[4:10] + tag + b"\0" + head[10:]
+    is_nifti2 = head[4:7] == b"n+2"
+    start = 240 if is_nifti2 else 148
+    return head[:start] + tag + head[start + len(tag) :]
+
+
+def slabs(array: Array) -> Iterator[Array]:
+    """Split an (i, j, k) array along k into views of about `SLAB_VOXELS` voxels each."""
+    depth = max(1, SLAB_VOXELS // (array.shape[0] * array.shape[1]))
+    return (array[:, :, start : start + depth] for start in range(0, array.shape[2], depth))
 
 
 def _read_header(path: Path) -> NiftiHeader:
@@ -252,20 +175,20 @@ def _read_header(path: Path) -> NiftiHeader:
         raise damaged(path, "it is empty")
     kinds: list[NiftiHeader] = [nibabel.Nifti1Header, nibabel.Nifti2Header]
     for kind in kinds:
-        for mark in "<>":
-            if block[:4] != struct.pack(f"{mark}i", kind.sizeof_hdr):
+        for byte_order in "<>":
+            if block[:4] != struct.pack(f"{byte_order}i", kind.sizeof_hdr):
                 continue
             if len(block) < kind.sizeof_hdr:
                 raise damaged(path, "it is truncated")
-            header = kind(block[: kind.sizeof_hdr], mark, check=False)
+            header = kind(block[: kind.sizeof_hdr], byte_order, check=False)
             if header["magic"].item() not in (kind.single_magic, kind.pair_magic):
-                _forget_analyze_fields(header)
+                _clear_analyze_fields(header)
             return header
     raise InputError(f"{path} has no NIfTI header. Check its format, or export it again.")
 
 
-def _forget_analyze_fields(header: NiftiHeader) -> None:
-    """Analyze 7.5 keeps other things in the bytes where NIfTI has its geometry."""
+def _clear_analyze_fields(header: NiftiHeader) -> None:
+    """Analyze 7.5 stores unrelated data in the bytes where NIfTI has its geometry."""
     for field in set(GEOMETRY_FIELDS) - {"pixdim"}:
         header[field] = 0
 
@@ -318,42 +241,129 @@ def _read_voxels(
     return array if dtype.isnative else array.byteswap(inplace=True)
 
 
-def slabs(array: Array) -> Iterator[Array]:
-    """Views that cover an (i, j, k) array, in the order of a NIfTI file."""
-    depth = max(1, SLAB_VOXELS // (array.shape[0] * array.shape[1]))
-    return (array[:, :, start : start + depth] for start in range(0, array.shape[2], depth))
+@contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
+    try:
+        with _GzipFile(path, "rb") if _is_gzip(path) else path.open("rb") as file:
+            yield file
+    except EOFError as error:
+        raise damaged(path, "it is truncated") from error
+    except (gzip.BadGzipFile, igzip_lib.IsalError) as error:  # type: ignore[misc]
+        raise damaged(path, "its compressed data is corrupt") from error
 
 
-def write_nifti(path: Path, volume: Volume, source: ScanSource, table: Array | None) -> None:
-    array = volume.array
-    dtype = (array if table is None else table).dtype
-    header = new_header(volume.grid, source, dtype, array.shape[:-3])
-    parts = (slab for channel in (array if array.ndim == 4 else [array]) for slab in slabs(channel))
-    _write(path, header, parts if table is None else (look_up(table, slab) for slab in parts))
+def _is_gzip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == GZIP_MAGIC
 
 
-def write_channels(
-    path: Path,
-    channels: Iterable[Array],
-    further_axes: Sequence[int],
-    grid: Grid,
-    source: ScanSource,
-    slope: float,
-    description: str = "",
-) -> None:
-    """Write (i, j, k) uint16 arrays, one at a time, as a NIfTI that is scaled by `slope`.
+def _scaling(header: NiftiHeader) -> tuple[float, float]:
+    """Return the slope and the intercept, with the identity in place of invalid values."""
+    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
+    if slope == 0 or not math.isfinite(slope):
+        return 1.0, 0.0
+    return slope, intercept if math.isfinite(intercept) else 0.0
 
-    They fill `further_axes`, of which the first runs fastest.
+
+def _read_grid(path: Path, header: NiftiHeader, shape: Shape) -> tuple[Grid, tuple[str, ...]]:
+    """Return the grid, and a warning for each assumption that was needed to get it."""
+    affine, warnings = _choose_affine(header)
+    if not is_invertible(affine):
+        raise InputError(
+            f"{path} has an affine that is not invertible, so its voxels have no positions. "
+            "Export it again with a valid qform or sform."
+        )
+    affine[:3] *= _mm_per_unit(header)
+    return Grid(shape, affine), warnings
+
+
+def _mm_per_unit(header: NiftiHeader) -> float:
+    return MM_PER_UNIT.get(int(header["xyzt_units"]) & SPACE_UNIT_BITS, 1.0)
+
+
+def _choose_affine(header: NiftiHeader) -> tuple[Array, tuple[str, ...]]:
+    qform = _qform(header) if header["qform_code"] > 0 else None
+    sform = header.get_sform() if header["sform_code"] > 0 else None
+    pixdim = _pixdim(header)
+    if sform is None:
+        if qform is None:
+            return np.diag([*pixdim, 1.0]), (UNKNOWN_ORIENTATION,)
+        return qform, ()
+    if qform is None:
+        unit_length = np.allclose(np.linalg.norm(sform[:3, :3], axis=0), 1, atol=1e-3)
+        if unit_length and not np.allclose(pixdim, 1, atol=1e-3):
+            warning = "The sform has axes of unit length, so the spacing is taken from pixdim."
+            return sform * [*pixdim, 1.0], (warning,)
+        return sform, ()
+    if not is_invertible(sform):
+        return qform, ("The sform is not invertible, so the qform is used.",)
+    if not _forms_agree(qform, sform):
+        return sform, ("The qform and the sform disagree. The sform is used.",)
+    return sform, ()
+
+
+def _pixdim(header: NiftiHeader) -> Array:
+    pixdim = np.abs(header["pixdim"][1:4].astype(np.float64))
+    return np.where(np.isfinite(pixdim) & (pixdim > 0), pixdim, 1.0)
+
+
+def _qform(header: NiftiHeader) -> Array:
+    """Compute the qform by the standard. nibabel rejects a qfac of 0 and a rounded quaternion."""
+    from nibabel.quaternions import quat2mat
+
+    vector = np.array([header[f"quatern_{part}"] for part in "bcd"], np.float64)
+    real_squared = 1 - vector @ vector
+    real = np.sqrt(real_squared) if real_squared > 1e-7 else 0.0
+    handedness = -1 if header["pixdim"][0] < 0 else 1
+    affine = np.eye(4)
+    with np.errstate(invalid="ignore"):
+        affine[:3, :3] = quat2mat([real, *vector]) * _pixdim(header) * [1, 1, handedness]
+    affine[:3, 3] = [header[f"qoffset_{axis}"] for axis in "xyz"]
+    return affine
+
+
+def _forms_agree(qform: Array, sform: Array) -> bool:
+    change = np.abs(qform - sform)[:3]
+    spacing = np.linalg.norm(sform[:3, :3], axis=0)
+    return bool(
+        (change[:, :3] <= FORMS_AGREE_COSINE * spacing).all()
+        and (change[:, 3] <= FORMS_AGREE_VOXELS * spacing.min()).all()
+    )
+
+
+def _new_header(
+    grid: Grid, source: ScanSource, dtype: DTypeLike, further_axes: Sequence[int] = ()
+) -> NiftiHeader:
+    """Return a header that has only a shape, a type and geometry.
+
+    The geometry fields are copied from `source` if that is a NIfTI file, and else come from `grid`.
     """
-    header = new_header(grid, source, np.uint16, further_axes)
-    header.set_slope_inter(slope, 0)
-    header["descrip"] = description.encode(errors="replace")[:DESCRIPTION_BYTES]
-    _write(path, header, (slab for channel in channels for slab in slabs(channel)))
+    import nibabel
 
-
-def read_description(path: Path) -> str:
-    with reading(path):
-        return str(_read_header(path)["descrip"].item().decode(errors="ignore"))
+    original = source.header if isinstance(source, NiftiSource) else None
+    large = isinstance(original, nibabel.Nifti2Header) or max(grid.shape) > MAX_NIFTI1_SIZE
+    header = nibabel.Nifti2Header() if large else nibabel.Nifti1Header()
+    header.set_data_dtype(dtype)
+    shape = grid.shape[:2] if source.is_flat else grid.shape
+    header.set_data_shape((*grid.shape, *further_axes) if further_axes else shape)
+    header.set_data_offset(header.single_vox_offset)
+    if original is not None:
+        for field in GEOMETRY_FIELDS:
+            header[field] = original[field]
+        if further_axes and original["dim"][0] > 3:
+            header["toffset"] = original["toffset"]
+        return header
+    header.set_xyzt_units("mm")
+    header.set_sform(grid.affine, code="scanner")
+    header.set_qform(grid.affine, code="scanner")
+    time = source.time_axis
+    if further_axes and time:
+        header.set_xyzt_units("mm", time.unit)
+        header["pixdim"][4], header["toffset"] = time.step, time.start
+    # A qform cannot hold shear. ITK would use it all the same, and silently misplace the voxels.
+    if not _forms_agree(_qform(header), grid.affine):
+        header["qform_code"] = 0
+    return header
 
 
 def _write(path: Path, header: NiftiHeader, parts: Iterable[Array]) -> None:

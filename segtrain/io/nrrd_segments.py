@@ -1,4 +1,4 @@
-"""The segments that 3D Slicer and MITK list in a NRRD file's header, and writing Slicer's."""
+"""Named segments in NRRD files: reading 3D Slicer's and MITK's, and writing Slicer's .seg.nrrd."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from segtrain.labels import LabelMap, look_up
 from segtrain.outputs import staged
 
 MITK_GROUPS = "org.mitk.multilabel.segmentation.labelgroups"
-MITK_LABEL = re.compile(r"org\.mitk\.label_(\d+)_\d+")  # of its older format, by layer
+MITK_LABEL = re.compile(r"org\.mitk\.label_(\d+)_\d+")  # MITK's older format; captures the layer
 
 
 @dataclass(frozen=True)
@@ -29,31 +29,35 @@ class NrrdSegment:
 
 
 def nrrd_segments(scan: Scan) -> list[NrrdSegment]:
-    """Empty for any other file, or if another tool kept the header and merged the layers."""
-    segments = _listed(scan.source.header) if isinstance(scan.source, ItkSource) else []
+    """Return the segments that a NRRD header lists, or none for any other file.
+
+    The list is also ignored if it names a missing layer, which happens when a tool merges the
+    layers but keeps the header.
+    """
+    segments = _listed_segments(scan.source.header) if isinstance(scan.source, ItkSource) else []
     return segments if all(0 <= s.layer < len(scan.volume.array) for s in segments) else []
 
 
 def is_empty_segmentation(scan: Scan) -> bool:
-    """NRRD cannot hold no voxels, so Slicer saves one, whose position means nothing."""
-    is_slicers = isinstance(scan.source, ItkSource) and _is_slicers(scan.source.header)
-    return is_slicers and scan.volume.grid.shape == (1, 1, 1) and not scan.volume.array.any()
+    """Whether this is Slicer's empty segmentation: one zero voxel at an arbitrary position."""
+    is_from_slicer = isinstance(scan.source, ItkSource) and _is_from_slicer(scan.source.header)
+    return is_from_slicer and scan.volume.grid.shape == (1, 1, 1) and not scan.volume.array.any()
 
 
 def lists_segments(path: Path) -> bool:
-    """Told from the header alone."""
+    """Whether the file is a Slicer or MITK segmentation. Only its header is read."""
     with reading(path):
         if not (is_nrrd(path) and path.is_file()):
             return False
         header = ItkHeader.read(path)
-    return _is_slicers(header) or MITK_GROUPS in header.custom or bool(_listed(header))
+    return _is_from_slicer(header) or MITK_GROUPS in header.custom or bool(_listed_segments(header))
 
 
-def _is_slicers(header: ItkHeader) -> bool:
+def _is_from_slicer(header: ItkHeader) -> bool:
     return any(re.match(r"segment(ation|\d+)_", key) for key in header.custom)
 
 
-def _listed(header: ItkHeader) -> list[NrrdSegment]:
+def _listed_segments(header: ItkHeader) -> list[NrrdSegment]:
     try:
         segments = list(_slicer_segments(header)) or list(_mitk_labels(header))
     except (ValueError, TypeError, KeyError, AttributeError, ElementTree.ParseError) as error:
@@ -64,11 +68,12 @@ def _listed(header: ItkHeader) -> list[NrrdSegment]:
 def _slicer_segments(header: ItkHeader) -> Iterator[NrrdSegment]:
     texts = header.custom
     for key, name in texts.items():
-        if match := re.fullmatch(r"segment(\d+)_name", key):
+        match = re.fullmatch(r"segment(\d+)_name", key)
+        if match:
             prefix = f"segment{match[1]}_"
-            # Before version 4.11, each segment had a layer of ones to itself.
-            own_layer = 0 if prefix + "labelvalue" in texts else int(match[1])
-            layer = header.number(texts, prefix + "layer", own_layer)
+            # Before version 4.11, Slicer stored each segment as a separate binary layer.
+            default_layer = 0 if prefix + "labelvalue" in texts else int(match[1])
+            layer = header.number(texts, prefix + "layer", default_layer)
             value = header.number(texts, prefix + "labelvalue", 1)
             yield NrrdSegment(name.strip() or f"Segment_{value}", layer, value)
 
@@ -81,27 +86,30 @@ def _mitk_labels(header: ItkHeader) -> Iterator[NrrdSegment]:
                 yield NrrdSegment(label.get("name", "").strip() or f"Segment_{value}", layer, value)
         return
     for key, xml in header.custom.items():
-        if match := MITK_LABEL.fullmatch(key):
+        match = MITK_LABEL.fullmatch(key)
+        if match:
             properties = ElementTree.fromstring(xml)
-            fields = {each.get("key"): own.get("value", "") for each in properties for own in each}
+            fields = {
+                node.get("key"): leaf.get("value", "") for node in properties for leaf in node
+            }
             value = int(fields["value"])
             yield NrrdSegment(fields["name"].strip() or f"Segment_{value}", int(match[1]), value)
 
 
 def write_segmentation(path: Path, labels: LabelMap, descriptions: Sequence[Description]) -> None:
-    """Write a .seg.nrrd with each class whole. Those that share voxels go to different layers."""
-    layers, table = _layered(labels.members, [each.value for each in descriptions])
+    """Write a .seg.nrrd with a segment per class. Classes that overlap go in different layers."""
+    layers, table = _assign_layers(labels.members, [segment.value for segment in descriptions])
     # Slicer crops a layer to its first segment's extent, so each segment claims the whole grid.
     extent = " ".join(f"0 {size - 1}" for size in labels.grid.shape)
     lines = _nrrd_fields(labels, table)
-    for number, (each, layer) in enumerate(zip(descriptions, layers, strict=True)):
+    for number, (segment, layer) in enumerate(zip(descriptions, layers, strict=True)):
         fields = {
             "ID": f"Segment_{number + 1}",
-            "Name": re.sub(r"\r\n?|\n", r"\\n", each.name.replace("\\", "\\\\")),
+            "Name": re.sub(r"\r\n?|\n", r"\\n", segment.name.replace("\\", "\\\\")),
             "NameAutoGenerated": 0,
-            "Color": " ".join(f"{part / 255:.6g}" for part in each.colour),
+            "Color": " ".join(f"{part / 255:.6g}" for part in segment.colour),
             "ColorAutoGenerated": 0,
-            "LabelValue": each.value,
+            "LabelValue": segment.value,
             "Layer": layer,
             "Extent": extent,
             "Tags": "Segmentation.Status:inprogress|",
@@ -116,14 +124,18 @@ def write_segmentation(path: Path, labels: LabelMap, descriptions: Sequence[Desc
         file.write("\n".join([*lines, "\n"]).encode(errors="replace"))
         with igzip.IGzipFile("", "wb", fileobj=file, mtime=0) as voxels:  # type: ignore[no-untyped-call]
             for plane in labels.codes.T:
-                layered = np.stack([look_up(own, plane) for own in table], axis=-1)
+                layered = np.stack([look_up(values, plane) for values in table], axis=-1)
                 voxels.write(layered.tobytes())  # type: ignore[no-untyped-call]
 
 
-def _layered(members: Array, values: Sequence[int]) -> tuple[list[int], Array]:
-    """Each class's layer, the first with room for it; and the (layer, code) table of values."""
+def _assign_layers(members: Array, values: Sequence[int]) -> tuple[list[int], Array]:
+    """Put each class in the first layer where it overlaps nothing and its value is unused.
+
+    Returns each class's layer, and a (layer, code) table of the values to write.
+    """
     dtype = np.min_scalar_type(max(values, default=0)).newbyteorder("<")
-    table, layers = np.zeros((len(values) + 1, len(members)), dtype), list[int]()
+    table = np.zeros((len(values) + 1, len(members)), dtype)
+    layers: list[int] = []
     for is_member, value in zip(members.T, values, strict=True):
         taken = [layer for layer, other in zip(layers, values, strict=False) if other == value]
         is_free = np.asarray(~table[:, is_member].any(axis=1))

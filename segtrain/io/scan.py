@@ -1,7 +1,4 @@
-"""What reading gives, whatever the format, and the checks that every reader shares.
-
-Stored values to true ones, in the stored integers' own memory where they can hold them.
-"""
+"""The `Scan` and `Mask` types that every reader returns, and the helpers that readers share."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +15,10 @@ from segtrain.geometry import Array, Volume
 from segtrain.plan import Modality
 
 MAX_VOXELS = 2**31
-# Axes closer to one plane than this determinant of their unit vectors span no volume.
+# Axes are treated as coplanar if the determinant of their unit vectors is below this.
 MIN_AXIS_INDEPENDENCE = 1e-4
-# Takes an affine from LPS to RAS, and back.
+GZIP_MAGIC = b"\x1f\x8b"
+# Converts an affine from LPS to RAS, or from RAS to LPS.
 FLIP_LPS_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 RESAMPLED = "The mask is on another grid and was resampled."
 UNKNOWN_ORIENTATION = (
@@ -30,7 +28,7 @@ UNKNOWN_ORIENTATION = (
 
 @dataclass(frozen=True)
 class TimeAxis:
-    """When the frames of a 4D scan were taken."""
+    """The timing of the frames of a 4D scan."""
 
     step: float
     start: float = 0.0
@@ -39,23 +37,23 @@ class TimeAxis:
 
 @dataclass(frozen=True, eq=False)
 class ScanSource:
-    """What a mask needs, beside the grid, to be written like its scan. It holds no voxels."""
+    """The header data, other than the grid, that is needed to write a mask to match its scan."""
 
-    time_axis: TimeAxis | None = field(default=None, kw_only=True)  # A NIfTI header has its own.
+    time_axis: TimeAxis | None = field(default=None, kw_only=True)  # NIfTI keeps it in the header.
 
     @property
     def patient_digest(self) -> str | None:
-        """The same for two scans of one patient, where the format says who that is."""
+        """A digest of the patient's ID, or None if the file has none."""
         return None
 
     @property
     def is_flat(self) -> bool:
-        """Whether the file has two dimensions, and not a third of length 1."""
+        """Whether the file is 2D, as opposed to 3D with a third axis of length 1."""
         return False
 
     @property
     def value_step(self) -> float:
-        """The step between the values that the file can hold, if it stores scaled integers."""
+        """The quantisation step, if the file stores scaled integers. Otherwise 0."""
         return 0.0
 
 
@@ -65,31 +63,31 @@ class Scan:
     source: ScanSource
     modality: Modality | None = None
     warnings: tuple[str, ...] = ()
-    units: tuple[str, ...] = ()  # by channel; empty where the header does not say
+    units: tuple[str, ...] = ()  # one per channel; empty if the header gives none
 
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """A SEG segment or an RTSTRUCT ROI. `fill` draws it on the image's grid."""
+    """One named class of a mask, such as a SEG segment or an RTSTRUCT ROI."""
 
     name: str
     number: int
-    fill: Callable[[], NDArray[np.bool_]]
-    roi_type: str = ""  # where the file says
-    algorithm: str | None = None  # its name, which may be empty, if the file says that one drew it
-    is_manual: bool = False  # the file says that a person drew it
-    label: str = ""  # a SEG's own, to which the name may add a side or a type
+    fill: Callable[[], NDArray[np.bool_]]  # rasterises it on the image's grid
+    roi_type: str = ""  # its RT ROI Interpreted Type, if the file gives one
+    algorithm: str | None = None  # the name (possibly "") of the algorithm that made it, if one did
+    is_manual: bool = False  # the file says that a person annotated it
+    label: str = ""  # a SEG's SegmentLabel; `name` may add a side or a type to it
 
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """Label values on the image's grid, or else named segments."""
+    """A mask on its image's grid: either a label map in `values`, or named `segments`."""
 
     values: Volume | None = None
     segments: tuple[Segment, ...] = ()
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    names: tuple[tuple[int, str], ...] = ()  # of the values, where the file gives any
+    names: tuple[tuple[int, str], ...] = ()  # (value, name) pairs, if the file names its values
 
 
 def describe_shape(shape: Sequence[int]) -> str:
@@ -120,7 +118,7 @@ def damaged(path: Path, cause: str) -> InputError:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turn the system's failures to read `path` into messages."""
+    """Turn an `OSError` or a `MemoryError` while reading `path` into an `InputError`."""
     try:
         yield
     except OSError as error:
@@ -133,7 +131,10 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def rescaled(planes: Array, slopes: Sequence[float], intercepts: Sequence[float]) -> Array:
-    """`planes[n] * slopes[n] + intercepts[n]`, as integers or float32. It consumes `planes`."""
+    """Return `planes[n] * slopes[n] + intercepts[n]`, as integers if exact and else as float32.
+
+    To save memory, the result overwrites `planes` if it has the same item size.
+    """
     unscaled = set(slopes) == {1} and set(intercepts) == {0}
     if unscaled and (planes.dtype.kind in "iu" or planes.dtype == np.float32):
         return planes
@@ -145,7 +146,7 @@ def rescaled(planes: Array, slopes: Sequence[float], intercepts: Sequence[float]
             if dtype.kind == "f":
                 result[n] = planes[n] * np.float64(slope) + intercept
             else:
-                # The steps may wrap around, but the result fits, so it is exact.
+                # Intermediate values may wrap around, but the result fits and so is exact.
                 result[n] *= np.int64(slope).astype(dtype)
                 result[n] += np.int64(intercept).astype(dtype)
     return result
@@ -154,14 +155,15 @@ def rescaled(planes: Array, slopes: Sequence[float], intercepts: Sequence[float]
 def _exact_integer_dtype(
     planes: Array, slopes: Sequence[float], intercepts: Sequence[float]
 ) -> np.dtype[np.integer] | None:
+    """Return an integer type of the stored size that holds every rescaled value, or None."""
     if planes.dtype.kind not in "iu":
         return None
     if not all(float(n).is_integer() and abs(n) < 2**31 for n in (*slopes, *intercepts)):
         return None
     stored = np.stack([planes.min(axis=(1, 2)), planes.max(axis=(1, 2))]).astype(np.float64)
-    ends = stored * slopes + intercepts
+    extremes = stored * slopes + intercepts
     for kind in (planes.dtype.kind, "i", "u"):
         dtype = np.dtype(f"{kind}{planes.itemsize}")
-        if np.iinfo(dtype).min <= ends.min() and ends.max() <= np.iinfo(dtype).max:
+        if np.iinfo(dtype).min <= extremes.min() and extremes.max() <= np.iinfo(dtype).max:
             return dtype
     return None

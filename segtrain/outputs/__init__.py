@@ -1,4 +1,4 @@
-"""All that segtrain writes: whole or not at all, tagged, and never over a person's work."""
+"""Writing output files: atomically, with a provenance tag, and never over a person's edits."""
 
 from segtrain.outputs.replacing import ResultFolder, choose_path, deliver, must_keep, numbered
 from segtrain.outputs.staging import (

@@ -1,4 +1,8 @@
-"""A command replaces only what it wrote, for the same input, and that nobody has changed since."""
+"""Deciding whether a new output may replace an existing file.
+
+A command replaces a file only if it wrote that file, for the same input, and the file has not been
+edited since. Any other file is kept, and the new output gets a numbered name.
+"""
 
 import itertools
 import os
@@ -11,38 +15,45 @@ from segtrain.events import OnEvent, WarningEvent
 from segtrain.outputs.staging import check_folder, move_all, rename
 from segtrain.outputs.tags import Tag, is_own, read_tag, write_tag
 
-WHY_KEPT = "not written for this input, or changed since"
+WHY_KEPT = "was not written for this input, or has changed since"
 
 
 def numbered(name: str) -> Iterator[str]:
-    """`name`, `name_2`, `name_3` and so on."""
+    """Yield `name`, `name_2`, `name_3` and so on."""
     return itertools.chain([name], (f"{name}_{copy}" for copy in itertools.count(2)))
 
 
 def must_keep(path: Path, tag: Tag, covering: Sequence[Path] = ()) -> bool:
-    """Whether something lies at `path` that a file with this tag may not replace."""
+    """Whether something exists at `path` that a new file with this tag may not replace."""
     return os.path.lexists(path) and not is_own(path, tag.kind, tag.origin, covering)
 
 
 def choose_path(
     candidates: Iterable[Path], to_keep: Callable[[Path], Sequence[Path]], on_event: OnEvent
 ) -> Path:
-    """The first candidate at which nothing must be kept, with a warning if it is a later one."""
+    """Return the first candidate that would overwrite nothing that must be kept.
+
+    `to_keep` lists such files for a candidate. A warning is sent if the first choice is not used.
+    """
     kept: list[Path] = []
     for candidate in candidates:
-        found = to_keep(candidate)
-        if not found:
+        obstacles = to_keep(candidate)
+        if not obstacles:
             break
-        kept += found
+        kept += obstacles
     if kept:
-        on_event(WarningEvent(f"{kept[0]} is kept: {WHY_KEPT}. The new result is {candidate}."))
+        on_event(WarningEvent(f"{kept[0]} is kept: it {WHY_KEPT}. The new result is {candidate}."))
     return candidate
 
 
 def deliver(
     files: Sequence[Path], stage: Path, output: Path, suffix: str, tag: Tag, on_event: OnEvent
 ) -> list[Path]:
-    """Tag a staged file and move it to `output`, or those of a subfolder to one of its stem."""
+    """Tag staged files and move them to `output`, or to a numbered name if that must be kept.
+
+    `files` is either one file directly in `stage`, or the files of one subfolder. A subfolder's
+    files go to a folder named like `output` without `suffix`. Returns the final paths.
+    """
     stem, ending = output.name[: -len(suffix)], output.name[-len(suffix) :]
     is_folder = files[0].parent != stage
 
@@ -62,13 +73,13 @@ def deliver(
 
 @dataclass(frozen=True)
 class ResultFolder:
-    """The files that a command writes to one folder, and replaces together.
+    """The set of files that a command writes to one folder, and replaces together.
 
     Attributes:
-        tag: What they are, and what they are made from.
+        tag: The kind of the result and its input.
         page: The file whose tag stands for the whole result, if there is one.
-        tables: Files that have no room for a tag. The page's checksum covers them.
-        patterns: Globs for the other files. Those that a new result lacks are removed.
+        tables: Files that cannot hold a tag. The page's checksum covers them.
+        patterns: Globs for the other files. Old matches that a new result lacks are removed.
     """
 
     tag: Tag
@@ -79,9 +90,10 @@ class ResultFolder:
     def choose(
         self, wanted: Path, fallback: Path, on_event: OnEvent, names: Sequence[Path] | None = None
     ) -> Path:
-        """`wanted`, or if something in it must be kept, `fallback` with or without a number.
+        """Return `wanted`, or if it holds files to keep, `fallback`, numbered if necessary.
 
-        `names` are the other files that will be written. By default, any of the patterns may be.
+        `names` lists the files that will be written besides the page and the tables. By default,
+        any file that matches the patterns is assumed to be written.
         """
 
         def to_keep(folder: Path) -> list[Path]:
@@ -96,14 +108,14 @@ class ResultFolder:
         return folder
 
     def deliver(self, stage: Path, folder: Path, on_event: OnEvent) -> None:
-        """Tag the staged files and move them to `folder`, with the first table last.
+        """Tag the staged files and move them to `folder`. The first table is moved last.
 
-        What must be kept there is first moved to `FOLDER.kept`. That is for a folder that cannot
-        take another name, and for a file that was changed while the command ran.
+        Files in the way that must be kept are first moved to `FOLDER.kept`. This happens if the
+        folder's name is fixed, or if a file was edited while the command ran.
         """
         others = [file.relative_to(stage) for file in self._matches(stage)]
         for name in others:
-            if not read_tag(stage / name):  # A copy of another result's file has its tag.
+            if not read_tag(stage / name):  # A file copied from another result is already tagged.
                 write_tag(stage / name, self._tag_of_others)
         tables = [Path(name) for name in self.tables if (stage / name).exists()]
         names = others
@@ -112,7 +124,7 @@ class ResultFolder:
             names = [*others, Path(self.page), *reversed(tables)]
 
         stale = []
-        if not self.page or self._has_own_page(folder):
+        if not self.page or self._has_replaceable_page(folder):
             earlier = set(self._matches(folder)) - {folder / name for name in others}
             stale = [path for path in earlier if not must_keep(path, self._tag_of_others)]
         _set_aside(self._to_keep(folder, [folder / name for name in others]), folder, on_event)
@@ -120,7 +132,7 @@ class ResultFolder:
 
     @property
     def _tag_of_others(self) -> Tag:
-        """A mask may be shared without its page, so it holds no digest of a folder."""
+        """The tag for the other files. It omits folder digests, as a mask may be shared alone."""
         return Tag(self.tag.kind) if self.page else self.tag
 
     def _matches(self, folder: Path) -> list[Path]:
@@ -129,20 +141,21 @@ class ResultFolder:
         )
 
     def _fixed_files(self, folder: Path) -> list[Path]:
-        """The page and the tables, as far as they exist."""
+        """Return those of the page and the tables that exist."""
         paths = (folder / name for name in (self.page, *self.tables) if name)
         return [path for path in paths if os.path.lexists(path)]
 
-    def _has_own_page(self, folder: Path) -> bool:
+    def _has_replaceable_page(self, folder: Path) -> bool:
         page, tables = folder / self.page, self._fixed_files(folder)[1:]
         return is_own(page, self.tag.kind, self.tag.origin, tables)
 
     def _to_keep(self, folder: Path, others: Iterable[Path]) -> list[Path]:
-        fixed = [] if self._has_own_page(folder) else self._fixed_files(folder)
+        fixed = [] if self._has_replaceable_page(folder) else self._fixed_files(folder)
         return [*fixed, *(path for path in others if must_keep(path, self._tag_of_others))]
 
 
 def _set_aside(paths: Sequence[Path], folder: Path, on_event: OnEvent) -> None:
+    """Move files from `folder` to a new sibling `FOLDER.kept`, with a warning."""
     if not paths:
         return
     names = [path.relative_to(folder) for path in paths]
@@ -151,4 +164,4 @@ def _set_aside(paths: Sequence[Path], folder: Path, on_event: OnEvent) -> None:
     aside = next(place for place in places if not os.path.lexists(place))
     for name in names:
         rename(folder / name, aside / name)
-    on_event(WarningEvent(f"Kept in {aside}, as {WHY_KEPT}: {join_truncated(names)}."))
+    on_event(WarningEvent(f"Moved {join_truncated(names)} to {aside}: each {WHY_KEPT}."))

@@ -1,4 +1,4 @@
-"""Writing files whole or not at all."""
+"""Atomic writes: a file, or a set of files, is written either completely or not at all."""
 
 import csv
 import io
@@ -13,13 +13,13 @@ from pathlib import Path
 from segtrain.errors import SegtrainError
 
 PARTIAL_PREFIX = ".partial-"
-PARTIAL_ENDING_CHARACTERS = 50  # so that a name of any valid length leaves room for the prefix
+PARTIAL_ENDING_CHARACTERS = 50  # A long name is trimmed so that the prefix still fits.
 STAGE_PREFIX = ".unfinished-"
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def check_folder(folder: Path) -> Path:
-    """Fail now, as a write to `folder` would after the work. Returns its nearest existing part."""
+    """Check early that `folder` is writable. Return it, or its nearest existing parent."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise SegtrainError(
@@ -30,7 +30,7 @@ def check_folder(folder: Path) -> Path:
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Yield a hidden path with `target`'s suffixes, which replaces it if the block succeeds."""
+    """Yield a temporary path with `target`'s suffixes, which replaces `target` on success."""
     partial = _hidden_beside(target)
     try:
         with _writing(target):
@@ -47,7 +47,7 @@ def staged(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def staging_folder(destination: Path) -> Iterator[Path]:
-    """Yield a hidden folder on `destination`'s disk, for files that have yet to get their names."""
+    """Yield a temporary folder on `destination`'s disk, for files whose names are not yet final."""
     with _writing(destination):
         stage = tempfile.TemporaryDirectory(
             prefix=STAGE_PREFIX, dir=check_folder(destination), ignore_cleanup_errors=True
@@ -57,25 +57,28 @@ def staging_folder(destination: Path) -> Iterator[Path]:
 
 
 def move_all(files: Mapping[Path, Path], removed: Iterable[Path] = ()) -> None:
-    """Move each staged file to its key, and delete `removed`. If a step fails, all is as it was."""
-    # The last file needs no way back, and so is never missing.
+    """Move staged files into place and delete `removed`. If any step fails, undo all of them.
+
+    `files` maps each target to its staged file.
+    """
+    # The last target needs no backup: one atomic rename replaces it, so it is never absent.
     old = [path for path in (*removed, *list(files)[:-1]) if os.path.lexists(path)]
-    hidden = {path: _hidden_beside(path) for path in old}
+    backups = {path: _hidden_beside(path) for path in old}
     with ExitStack() as undo:
-        for path, place in hidden.items():
-            rename(path, place)
-            undo.callback(place.replace, path)
+        for path, backup in backups.items():
+            rename(path, backup)
+            undo.callback(backup.replace, path)
         for target, file in files.items():
             with staged(target) as partial:
                 shutil.move(file, partial)
             undo.callback(target.unlink)
         undo.pop_all()
-    for place in hidden.values():
-        place.unlink(missing_ok=True)
+    for backup in backups.values():
+        backup.unlink(missing_ok=True)
 
 
 def rename(path: Path, target: Path) -> None:
-    """Move a file or a folder to a free name on the same disk."""
+    """Move a file or a folder to an unused name on the same disk."""
     with _renaming(path):
         target.parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
@@ -87,7 +90,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A CSV file, whose text is quoted where a spreadsheet would run it as a formula."""
+    """Write a CSV file. Text that a spreadsheet would run as a formula gets a leading quote."""
 
     def as_text(cell: object) -> object:
         is_formula = isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS)
@@ -117,7 +120,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _renaming(path: Path) -> Iterator[None]:
-    """Windows refuses to move or replace a file that is open, and any folder above it."""
+    """Explain a failed rename. Windows cannot move an open file, or a folder that contains one."""
     with _writing(path):
         try:
             yield

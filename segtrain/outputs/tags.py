@@ -1,8 +1,9 @@
-"""The provenance tag in each written file: what it is, what it was made from, and a checksum.
+"""The provenance tag in each output file: its kind, a digest of its input, and a checksum.
 
-It lies where the format has room for a comment, so it moves with the file. Another program that
-saves the file drops the tag or breaks the checksum. The checksum is of the bytes and not of the
-voxels, so that a change to a header or to a segment's name counts too.
+The tag is stored where the format allows a comment, so it moves with the file. When another program
+saves the file, it either drops the tag or invalidates the checksum. The checksum covers the bytes
+rather than the voxels, so that an edit to a header or a segment's name is detected too. That is why
+the tag is spliced into the finished file, and not set through the format's library.
 """
 
 import os
@@ -19,13 +20,15 @@ from typing import Literal, cast
 from segtrain.hashing import checksum, digest, file_chunks
 from segtrain.outputs.staging import staged, write_table
 
-# The first three are predict's: a mask, one class of a mask, and any other file of a scan.
+# `predict` writes the first three: a mask, one class of a mask, and any other output for a scan.
 Kind = Literal[
     "mask", "class", "extra", "validate", "convert", "export", "check", "demo", "compare", "audit"
 ]
-Origin = frozenset[str]  # digests of an input, of which any one identifies it
+Origin = frozenset[str]  # digests of an input; two origins match if they share any digest
+# Takes a file's first `HEAD_BYTES` and a tag, and returns those bytes with the tag in them.
+TagInserter = Callable[[bytes, bytes], bytes]
 
-HEAD_BYTES = 8192  # A table's tag follows its first row, which may hold a path.
+HEAD_BYTES = 8192  # The tag must be within these. In a CSV file, a long first row precedes it.
 TAG = re.compile(
     rb"segtrain:(?P<kind>[a-z]+):(?P<origin>[0-9a-f,]*)(/(?P<model>[0-9a-f]+))?"
     rb":(?P<checksum>[0-9a-f]{8})"
@@ -45,17 +48,18 @@ class Tag:
 
 
 def origin_of_folders(folders: Sequence[Path | None], output: Path, *settings: object) -> Origin:
-    """Folders are the same if they lie in the same place, or were moved along with the output."""
-    real = [folder and folder.resolve() for folder in folders]
+    """Identify input folders. They match by absolute path, or by path relative to the output."""
+    absolute = [folder and folder.resolve() for folder in folders]
     start = output.resolve()
-    near = [os.path.relpath(f, start) if f and f.drive == start.drive else f for f in real]
-    return frozenset([digest(*real, *settings), digest(*near, *settings)])
+    relative = [os.path.relpath(f, start) if f and f.drive == start.drive else f for f in absolute]
+    return frozenset([digest(*absolute, *settings), digest(*relative, *settings)])
 
 
 def write_tag(path: Path, tag: Tag, covering: Sequence[Path] = ()) -> None:
     """Tag a file that was just written. Its checksum also covers the files in `covering`."""
     text = str(tag).encode()
-    insert = _INSERTERS["." + path.name.lower().rpartition(".")[2]]
+    suffixes = [suffix for suffix in _INSERTERS if path.name.lower().endswith(suffix)]
+    insert = _INSERTERS[max(suffixes, key=len)]
     with staged(path) as partial, path.open("rb") as plain, partial.open("wb") as tagged:
         head = plain.read(HEAD_BYTES)
         value = _checksum_around_tag(insert(head, text + b"0" * 8), [path, *covering], len(head))
@@ -64,45 +68,60 @@ def write_tag(path: Path, tag: Tag, covering: Sequence[Path] = ()) -> None:
 
 
 def write_table_to_tag(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """CSV has no comments, so a last column makes room for the tag. There must be a row."""
+    """Write a CSV file with an empty last column for `write_tag` to fill. It needs a data row."""
     write_table(path, (*header, "mark"), ((*row, "") for row in rows))
 
 
 def read_tag(path: Path) -> Tag | None:
-    """The file's tag, whether or not the file has been changed since."""
-    found = TAG.search(_head_of(path))
-    if not found:
+    """Return the file's tag, or None if it has none. The checksum is not verified."""
+    match = TAG.search(_head_of(path))
+    if not match:
         return None
-    origin = frozenset(found["origin"].decode().split(",")) - {""}
-    return Tag(cast(Kind, found["kind"].decode()), origin, (found["model"] or b"").decode())
+    origin = frozenset(match["origin"].decode().split(",")) - {""}
+    return Tag(cast(Kind, match["kind"].decode()), origin, (match["model"] or b"").decode())
 
 
 def is_own(
     path: Path, kind: Kind, origin: Origin = frozenset(), covering: Sequence[Path] = ()
 ) -> bool:
-    """Whether the file is of this kind, from this input (if one is given), and unchanged."""
+    """Whether the file is an unedited segtrain output of this kind, and of this origin if given."""
     tag = read_tag(path)
     if not tag or tag.kind != kind or (origin and not origin & tag.origin):
         return False
     head = _head_of(path)
-    found = TAG.search(head)
-    with suppress(OSError):
-        if found:
-            stored = int(found["checksum"], 16)
-            return _checksum_around_tag(head, [path, *covering], len(head)) == stored
-    return False
+    match = TAG.search(head)
+    if not match:
+        return False
+    stored = int(match["checksum"], 16)
+    try:
+        return _checksum_around_tag(head, [path, *covering], len(head)) == stored
+    except OSError:
+        return False
+
+
+def register_inserter(suffixes: Iterable[str], insert: TagInserter) -> None:
+    """Tell `write_tag` how to tag files with these suffixes. `io.formats` calls this."""
+    _INSERTERS.update(dict.fromkeys(suffixes, insert))
+
+
+def insert_line(head: bytes, line: bytes) -> bytes:
+    """Insert a second line, since the first often identifies the format."""
+    return head.replace(b"\n", b"\n" + line + b"\n", 1)
 
 
 def _checksum_around_tag(head: bytes, files: Sequence[Path], skipped_bytes: int) -> int:
-    """It leaves out its own digits, and the next four bytes, which in a PNG depend on them."""
-    found = TAG.search(head)
-    assert found
-    start, end = found.span("checksum")
+    """Checksum `head`, followed by the files from `skipped_bytes` into the first.
+
+    It omits the tag's checksum digits and the next four bytes, which in a PNG are the chunk's CRC.
+    """
+    match = TAG.search(head)
+    assert match
+    start, end = match.span("checksum")
     return checksum(chain([head[:start], head[end + 4 :]], file_chunks(files, skipped_bytes)))
 
 
 def _head_of(path: Path) -> bytes:
-    """A file's first bytes, or none of what is not a readable file."""
+    """Return a file's first bytes, or no bytes if it is not a readable file."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
@@ -110,50 +129,25 @@ def _head_of(path: Path) -> bytes:
     return b""
 
 
-def _in_gzip_comment(head: bytes, text: bytes) -> bytes:
-    has_comment = b"\x10"
-    return head[:3] + has_comment + head[4:10] + text + b"\0" + head[10:]
-
-
-def _in_nifti_description(head: bytes, text: bytes) -> bytes:
-    start = 240 if head[4:7] == b"n+2" else 148
-    return head[:start] + text + head[start + len(text) :]
-
-
-def _in_dicom_preamble(head: bytes, text: bytes) -> bytes:
-    return text + head[len(text) :]
-
-
 def _in_onnx_doc_string(head: bytes, text: bytes) -> bytes:
-    """Field 6 of the model, after the two bytes of its first field."""
+    """Insert protobuf field 6, the model's `doc_string`, after the two-byte first field."""
     return head[:2] + bytes([6 << 3 | 2, len(text)]) + text + head[2:]
 
 
 def _in_png_comment(head: bytes, text: bytes) -> bytes:
-    """A tEXt chunk, after the 33 bytes of the signature and the header."""
+    """Insert a tEXt chunk after the 33 bytes of the signature and the IHDR chunk."""
     content = b"Comment\0" + text
     chunk = struct.pack(">I", len(content)) + b"tEXt" + content
     return head[:33] + chunk + struct.pack(">I", checksum([chunk[4:]])) + head[33:]
 
 
-def _in_first_rows_last_cell(head: bytes, text: bytes) -> bytes:
-    return head.replace(b",\r\n", b',"%s"\r\n' % text, 1)
-
-
-def _in_second_line(template: bytes) -> Callable[[bytes, bytes], bytes]:
-    return lambda head, text: head.replace(b"\n", b"\n" + template % text + b"\n", 1)
-
-
-_INSERTERS: dict[str, Callable[[bytes, bytes], bytes]] = {
-    ".gz": _in_gzip_comment,
-    ".nii": _in_nifti_description,
-    ".nrrd": _in_second_line(b"# %s"),
-    ".mha": _in_second_line(b"Comment = %s"),
-    ".dcm": _in_dicom_preamble,
+# The formats of scans and masks are added from the table in `io/formats.py`.
+_INSERTERS: dict[str, TagInserter] = {
     ".png": _in_png_comment,
-    ".html": _in_second_line(b"<!-- %s -->"),
-    ".svg": _in_second_line(b"<!-- %s -->"),
-    ".txt": _in_second_line(b"# %s"),
-    ".csv": _in_first_rows_last_cell,
     ".onnx": _in_onnx_doc_string,
+    ".html": lambda head, text: insert_line(head, b"<!-- %s -->" % text),
+    ".svg": lambda head, text: insert_line(head, b"<!-- %s -->" % text),
+    ".txt": lambda head, text: insert_line(head, b"# " + text),
+    # The empty last cell of the first data row, which `write_table_to_tag` leaves.
+    ".csv": lambda head, text: head.replace(b",\r\n", b',"%s"\r\n' % text, 1),
 }

@@ -1,6 +1,7 @@
-"""What must not travel with a shared file, and so is kept in the user's own account.
+"""State that must not travel with a shared file, and so is stored in the user's account.
 
-Without it, as in a new container, nothing is lost: a result only gets a new name more often.
+Losing it, as in a new container, loses no work: a result is then more often written under a new
+name instead of replacing the old one.
 """
 
 import os
@@ -15,12 +16,12 @@ from segtrain.outputs.staging import staged
 
 
 def private_digest(*parts: object) -> str:
-    """A digest that only this account can compute, so that nobody can test a guess against it."""
+    """Return a digest keyed by this account's secret, so others cannot test a guess against it."""
     return digest(_key(_state_folder()), *parts)
 
 
 def record_input(path: Path, input_digest: str) -> None:
-    """Remember what a file was written for, since a viewer that saves it drops its tag."""
+    """Record which input a file was written for, since a viewer drops the tag when it saves."""
     with suppress(OSError):
         record = _record_of(path)
         record.parent.mkdir(parents=True, exist_ok=True)
@@ -29,7 +30,7 @@ def record_input(path: Path, input_digest: str) -> None:
 
 
 def recorded_input(path: Path) -> str | None:
-    """What `record_input` was last told of this path."""
+    """Return the digest that `record_input` last recorded for this path, if any."""
     with suppress(OSError, ValueError):
         lines = _record_of(path).read_text("ascii").splitlines()
         return dict(line.split() for line in lines).get(digest(path.name))
@@ -48,7 +49,9 @@ def _state_folder() -> Path:
 
 @cache
 def _key(folder: Path) -> str:
-    path, key = folder / "key", secrets.token_hex(16)
+    """Return the account's secret key, or a key for this process if none can be stored."""
+    path = folder / "key"
+    key = secrets.token_hex(16)
     with suppress(OSError, SegtrainError):
         if not path.exists():
             with staged(path) as partial:

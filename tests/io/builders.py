@@ -129,7 +129,7 @@ def images(array, heights_mm=None, direction=(0, 0, 1), **attributes):
 
 
 def pet_attributes(drug=(), **attributes):
-    """Those of a PET in which 1 SUV is 1000 Bq/ml. `drug` changes those of the injection."""
+    """The attributes of a PET in which 1 SUV is 1000 Bq/ml. `drug` overrides the tracer's."""
     injection = {
         "RadiopharmaceuticalStartTime": "110000",
         "RadionuclideTotalDose": 140e6,

@@ -24,13 +24,13 @@ def tree(tmp_path):
     return tmp_path
 
 
-def test_find_scans_gives_paths_that_read(tree):
+def test_find_scans_gives_readable_paths(tree):
     names = ["a.nii.gz", "b.hdr", "one/ct", "split", "two#1.5", "two#1.6"]
     assert io.find_scans(tree) == [tree / name for name in names]
     assert all(io.read_scan(tree / name).volume.grid.shape == (5, 6, 4) for name in names[2:])
 
 
-def test_links_are_followed_but_not_in_a_circle(tree):
+def test_links_are_followed_unless_they_loop(tree):
     expected = io.find_scans(tree)
     (tree / "one" / "up").symlink_to(tree, target_is_directory=True)
     (tree / "z").symlink_to(tree / "one" / "ct", target_is_directory=True)

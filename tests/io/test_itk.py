@@ -85,7 +85,7 @@ def test_a_compressed_file_that_ends_in_zeros_is_refused(tmp_path, name, zeroed)
 
 
 @pytest.mark.parametrize("name", ["a.nrrd", "a.mha"])
-def test_a_stream_that_inflates_to_many_chunks_is_sound(tmp_path, name):
+def test_a_stream_that_inflates_to_many_chunks_is_accepted(tmp_path, name):
     array = np.zeros((200, 200, 100), np.uint8)
     array[-1, -1, -1] = 7
     assert read_scan(save_itk(tmp_path / name, array, compress=True)).volume.array.sum() == 7
@@ -147,7 +147,7 @@ def test_a_space_with_time_keeps_left_and_right(tmp_path, space, x, y):
 
 
 @pytest.mark.parametrize("name", ["m.nrrd", "m.nii"])
-def test_a_mask_aligns_whether_or_not_its_tool_heeded_the_unit(tmp_path, name):
+def test_a_mask_aligns_whether_or_not_its_tool_applied_the_unit(tmp_path, name):
     image = save_nrrd(tmp_path / "a.nrrd", f'{IN_RAS}\nspace units: "um" "um" "um"')
     scan, path = read_scan(image), tmp_path / name
     for write in (

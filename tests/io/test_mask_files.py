@@ -90,7 +90,7 @@ def test_values_are_kept_in_the_smallest_type(read, stored, value, dtype):
 
 
 @pytest.mark.parametrize("value", [0.5, -1, np.nan, np.inf])
-def test_a_value_that_is_no_label_is_refused(read, value):
+def test_an_invalid_label_value_is_refused(read, value):
     array = np.zeros(GRID.shape, np.float32)
     array[-1, -1, -1] = value
     with pytest.raises(InputError, match=f"holds the value {value}"):

@@ -1,4 +1,4 @@
-"""A mask that segtrain predicted, and that nobody changed, is no ground truth."""
+"""An unedited segtrain prediction (a draft) is never used as ground truth."""
 
 import shutil
 from pathlib import Path
@@ -47,7 +47,7 @@ def test_only_the_corrected_drafts_are_cases():
 
 
 @pytest.mark.parametrize("format", ["nifti", "nrrd", "seg", "rtstruct"])
-def test_a_draft_stays_one_through_any_conversions_and_a_correction_does_not(format):
+def test_conversion_keeps_a_draft_a_draft_and_a_correction_a_correction(format):
     series = save_series(Path("ct"), HU)
     [mask] = predicted(series, "out", format)[0].masks
     for name in ("a.nii", "b.seg.dcm", "c.mha", "folder/d.rtstruct.dcm"):
@@ -61,7 +61,7 @@ def test_a_draft_stays_one_through_any_conversions_and_a_correction_does_not(for
     assert not is_draft(convert(Path("a.nii"), Path("e.nrrd"))[0])
 
 
-def test_a_draft_of_one_class_is_never_taken_as_drawn_or_as_absent():
+def test_a_draft_of_one_class_is_never_taken_as_annotated_or_as_absent():
     for name in "ab":
         sites.save(Path(f"data/images/{name}.nii.gz"), HU)
     predicted("data/images", "data/masks", **OVERLAPPING)

@@ -50,7 +50,7 @@ def scans_files():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_patients_mask_is_replaced_by_their_own_alone(format):
+def test_a_mask_is_replaced_only_by_one_of_the_same_patient(format):
     save_series(Path("A/image"), HU)
     save_series(Path("B/image"), -HU)
     options = {"format": format, "probabilities": True, "preview": format == "nifti"}
@@ -199,7 +199,7 @@ def test_a_file_that_appears_during_a_batch_is_kept():
 
 
 @pytest.mark.parametrize("options", [{}, OVERLAPPING], ids=["one file", "a file a class"])
-def test_masks_among_their_scans_are_no_scans(options):
+def test_masks_among_their_scans_are_not_taken_for_scans(options):
     saved(thresholding(**options), Path(MODEL))
     save("s/a.nii.gz", HU)
     names, _ = predict("s", "s", probabilities=True)
@@ -214,7 +214,7 @@ def test_a_mask_among_the_slices_leaves_them_one_scan():
     assert predict("s", "s") == predict("s", "s") == (["s"], [])
 
 
-def test_other_readers_pass_over_the_mark():
+def test_other_readers_ignore_the_tag():
     save("a.nii", HU)
     for format, path in (("nifti", "out/a.nii.gz"), ("nrrd", "out/a.nrrd")):
         predict("a.nii", format=format)
@@ -262,7 +262,7 @@ def test_validate_finds_a_file_for_each_class():
 @pytest.mark.parametrize(
     "name", ["{}_pred.nii", "{}/image.nii", "{}_image.nii", "data/{}/image.nii", "{}/x/y.nii"]
 )
-def test_validate_finds_unmarked_masks_by_the_names_that_predict_gives(name):
+def test_validate_finds_untagged_masks_by_the_names_that_predict_gives(name):
     cases = find_cases(patients().data).cases
     masks = {case: save(Path("out", name.format(case)), HU) for case in "AB"}
     assert find_predictions(Path("out"), cases, make_plan().labelling, ignore_event) == masks
@@ -291,7 +291,7 @@ def test_one_prediction_in_two_formats_is_one_mask_and_two_models_are_not():
         scored(config)
 
 
-def test_a_correction_under_slicers_name_is_a_rival_of_its_draft():
+def test_a_correction_under_slicers_name_conflicts_with_its_draft():
     config = patients()
     predict("data/{id}/image")
     Path("out/A.nii.seg.nrrd").touch()
@@ -299,7 +299,7 @@ def test_a_correction_under_slicers_name_is_a_rival_of_its_draft():
         scored(config)
 
 
-def test_the_references_beside_the_predictions_are_no_rivals():
+def test_references_beside_the_predictions_do_not_conflict_with_them():
     config = patients()
     predict("data/{id}/image", "data")
     assert scored(config, "data")[0].mean_dice == 1

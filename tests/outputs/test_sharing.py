@@ -1,4 +1,4 @@
-"""A model file or a mask holds no folder, and nothing by which a guessed path is confirmed."""
+"""A model file or a mask stores no folder path, and nothing that could confirm a guessed one."""
 
 import shutil
 import zlib

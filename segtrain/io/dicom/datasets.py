@@ -1,8 +1,6 @@
-"""pydicom, made to forgive harmless defects and to report the others as messages.
+"""Reading DICOM headers: their values, the kind of each file, and the geometry of each frame.
 
-What each DICOM file is, from its header alone.
-
-The frames of a DICOM file, classic or enhanced, and where each lies.
+pydicom is wrapped so that harmless defects are tolerated and other defects raise `InputError`.
 """
 
 import re
@@ -33,16 +31,16 @@ SYNTAX_OF_ENCODING = {
     (False, False): uid.ExplicitVRBigEndian,
 }
 
-# A "picture" is an image that is no part of a scan: a screenshot, a report, a colour overlay.
+# A "picture" is an image that is not part of a scan, such as a screenshot or a colour overlay.
 Kind = Literal["image", "localiser", "picture", "annotation", "damaged", "other"]
 
 PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
-# What tells one pass over the patient from another in the same series.
-PASS_KEYWORDS = ("AcquisitionNumber", "EchoNumbers", "TemporalPositionIdentifier")
-PADDING_KEYWORDS = tuple(
-    f"{kind}PixelPadding{end}"
-    for kind in ("", "Float", "DoubleFloat")
-    for end in ("Value", "RangeLimit")
+# The attributes that distinguish the acquisitions within one series.
+ACQUISITION_KEYWORDS = ("AcquisitionNumber", "EchoNumbers", "TemporalPositionIdentifier")
+PADDING_KEYWORDS = (
+    *("PixelPaddingValue", "PixelPaddingRangeLimit"),
+    *("FloatPixelPaddingValue", "FloatPixelPaddingRangeLimit"),
+    *("DoubleFloatPixelPaddingValue", "DoubleFloatPixelPaddingRangeLimit"),
 )
 PET_KEYWORDS = (
     *("Units", "SUVType", "CorrectedImage", "DecayCorrection", "DecayCorrectionDateTime"),
@@ -69,23 +67,23 @@ HEADER_KEYWORDS = (
     *("NominalPercentageOfRespiratoryPhase", "ComplexImageComponent"),
     *PADDING_KEYWORDS,
     *PET_KEYWORDS,
-    *PASS_KEYWORDS,
+    *ACQUISITION_KEYWORDS,
     *PIXEL_KEYWORDS,
     *REQUIRED_IDENTITY,
     *OPTIONAL_IDENTITY,
 )
 HEADER_TAGS = [
     *map(Tag, HEADER_KEYWORDS),
-    *(t for own in PRIVATE_TAGS.values() for t in own.values()),
+    *(tag for by_manufacturer in PRIVATE_TAGS.values() for tag in by_manufacturer.values()),
 ]
-WANTED_CLASS = re.compile("(Image|Segmentation|Structure Set) Storage")
+IMAGE_OR_MASK_CLASS = re.compile("(Image|Segmentation|Structure Set) Storage")
 
-# Direction cosines further than this from unit length and right angles are wrong, not rounded.
+# Direction cosines that are further than this from orthonormal are wrong, not merely rounded.
 ORTHONORMAL_TOLERANCE = 0.02
 
 
 def silence_libraries() -> None:
-    """Their warnings about a value that breaks the standard quote it, a patient's name included."""
+    """Hide pydicom's and highdicom's warnings, which quote invalid values such as patient names."""
     # warnings.catch_warnings is not thread-safe, so the filter is left in place.
     newest = warnings.filters[0][3] if warnings.filters else None
     if getattr(newest, "pattern", None) != LIBRARY_MODULES:
@@ -94,7 +92,10 @@ def silence_libraries() -> None:
 
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """pydicom parses a value on first use, and a corrupt one can raise nearly anything."""
+    """Report any parsing failure in the block as a damaged file.
+
+    pydicom parses each value on first use, and a corrupt value can raise almost any exception.
+    """
     silence_libraries()
     try:
         yield
@@ -106,7 +107,7 @@ def parsing(path: Path) -> Iterator[None]:
 
 
 def read_dataset(path: Path, tags: Sequence[int] | None = None) -> Dataset:
-    """The whole file; or only `tags`, with long values left on disk until they are used."""
+    """Read the whole file, or only `tags`, in which case long values are loaded on first use."""
     with parsing(path):
         if tags is None:
             dataset = pydicom.dcmread(path, force=True)
@@ -119,13 +120,16 @@ def read_dataset(path: Path, tags: Sequence[int] | None = None) -> Dataset:
 
 
 def text(dataset: Dataset, keyword: str) -> str:
+    """Return an attribute as text, with backslashes between values. It is empty if absent."""
     value = dataset.get(keyword)
-    parts = value if isinstance(value, MultiValue) else [] if value is None else [value]
+    if value is None:
+        return ""
+    parts = value if isinstance(value, MultiValue) else [value]
     return "\\".join(str(part) for part in parts).strip()
 
 
 def decimals(dataset: Dataset, keyword: str) -> Array:
-    """A decimal string's numbers, or none. Through pydicom each would cost microseconds."""
+    """Parse a Decimal String into an array. This avoids pydicom's slow object for each number."""
     element = dataset.get_item(keyword)
     raw = element.value if isinstance(element, RawDataElement) else None
     content = text(dataset, keyword) if raw is None else raw.decode("ascii")
@@ -139,22 +143,24 @@ def number(dataset: Dataset, keyword: str, default: float) -> float:
 
 
 def items(dataset: Dataset, *keywords: str) -> list[Dataset]:
-    """Every item at the end of a path of nested sequences, any of which may be absent."""
-    found: list[Any] = [dataset]
+    """Return every item at the end of a path of nested sequences, any of which may be absent."""
+    level: list[Any] = [dataset]
     for keyword in keywords:
-        found = [item for parent in found for item in parent.get(keyword) or ()]
-    return found
+        level = [item for parent in level for item in parent.get(keyword) or ()]
+    return level
 
 
 @dataclass(frozen=True, eq=False)
 class Instance:
+    """One DICOM file, as far as its header describes it."""
+
     path: Path
     kind: Kind
     header: Dataset = field(default_factory=Dataset, repr=False)
     series_uid: str = ""
     modality: str = ""
     description: str = ""
-    study: tuple[str, str] = field(default=("", ""), repr=False)  # the patient's id, the UID
+    study: tuple[str, str] = field(default=("", ""), repr=False)  # patient ID and study UID
 
 
 def read_instances(files: Iterable[Path]) -> Iterator[Instance]:
@@ -196,26 +202,26 @@ def _kind(path: Path, header: Dataset, modality: str) -> Kind:
 def _kind_without_pixels(path: Path, header: Dataset) -> Kind:
     class_uid = text(header.file_meta, "MediaStorageSOPClassUID") or text(header, "SOPClassUID")
     name = uid.UID(class_uid).name
-    if WANTED_CLASS.search(name):
+    if IMAGE_OR_MASK_CLASS.search(name):
         return "damaged"
-    is_whole = "Directory" in name or (class_uid and len(header))
-    return "other" if is_whole else _kind_of_unreadable(path)
+    is_intact = "Directory" in name or (class_uid and len(header))
+    return "other" if is_intact else _kind_of_unreadable(path)
 
 
 def _is_slice_class(header: Dataset) -> bool:
-    """Such an image must have a position, so one without is an error and not a screenshot."""
+    """Whether the SOP class requires a position, so that a missing one means a faulty slice."""
     classes = (uid.CTImageStorage, uid.MRImageStorage, uid.PositronEmissionTomographyImageStorage)
     return is_spect(header) or (text(header, "SOPClassUID") in classes and not is_secondary(header))
 
 
 def is_secondary(header: Dataset) -> bool:
-    """Whether it was made after the examination, as screenshots and some volumes are."""
+    """Whether the image was derived after the examination, like screenshots and some volumes."""
     is_capture = "Secondary Capture" in uid.UID(text(header, "SOPClassUID")).name
     return is_capture or "SECONDARY" in text(header, "ImageType")
 
 
 def is_spect(header: Dataset) -> bool:
-    """Whether it is a reconstructed volume of the nuclear medicine class."""
+    """Whether the file is a reconstructed nuclear medicine volume."""
     is_nuclear = text(header, "SOPClassUID") == uid.NuclearMedicineImageStorage
     return is_nuclear and "RECON" in text(header, "ImageType")
 
@@ -227,49 +233,51 @@ def is_colour(header: Dataset) -> bool:
 
 def made_by(header: Dataset, manufacturer: str) -> bool:
     words = re.findall("[a-z]+", text(header, "Manufacturer").casefold())
-    return manufacturer in words or f"{manufacturer}ms" in words  # GE also signs as GEMS.
+    return manufacturer in words or f"{manufacturer}ms" in words  # GE also writes "GEMS".
 
 
 def private_text(header: Dataset, name: str) -> str:
-    """One of `PRIVATE_TAGS`, or empty. Its private creator is not asked for: exports drop it."""
+    """Return the value of one of `PRIVATE_TAGS`, or an empty string.
+
+    The private creator element is not required, because exports often drop it.
+    """
     for manufacturer, tag in PRIVATE_TAGS[name].items():
         if tag in header and made_by(header, manufacturer):
             value = header.get_item(tag).value or b""
-            return (value.decode("latin-1") if isinstance(value, bytes) else str(value)).strip(
-                " \0"
-            )
+            content = value.decode("latin-1") if isinstance(value, bytes) else str(value)
+            return content.strip(" \0")
     return ""
 
 
 @dataclass(frozen=True, eq=False)
 class DicomFrame:
+    """One 2D image: a classic single-frame file, or one frame of a multi-frame file."""
+
     path: Path
     index: int
     shape: tuple[int, int]  # rows, columns
     slice: Slice
     header: Dataset = field(repr=False)
-    groups: list[Dataset] = field(repr=False)  # the frame's own, then the shared ones
+    groups: list[Dataset] = field(repr=False)  # functional groups: per-frame, then shared
 
     def group(self, keyword: str) -> Dataset:
         return _group(self.header, self.groups, keyword)
 
     def step_mm(self) -> float | None:
-        """The distance between slices that the header claims."""
+        """Return the slice spacing that the header states, or else the slice thickness."""
         measures = self.group("PixelMeasuresSequence")
-        claims = (number(measures, name, 0) for name in ("SpacingBetweenSlices", "SliceThickness"))
-        return next((abs(claim) for claim in claims if claim), None)
+        stated = (number(measures, name, 0) for name in ("SpacingBetweenSlices", "SliceThickness"))
+        return next((abs(value) for value in stated if value), None)
 
 
 def read_frames(path: Path, header: Dataset) -> list[DicomFrame]:
     with parsing(path):
-        shape, count = (
-            (int(header.Rows), int(header.Columns)),
-            int(number(header, "NumberOfFrames", 1)),
-        )
+        shape = (int(header.Rows), int(header.Columns))
+        count = int(number(header, "NumberOfFrames", 1))
         check_size(path, (*shape, count))
         shared = items(header, "SharedFunctionalGroupsSequence")
-        own = items(header, "PerFrameFunctionalGroupsSequence")
-        if not own:
+        per_frame = items(header, "PerFrameFunctionalGroupsSequence")
+        if not per_frame:
             if count > 1 and is_spect(header):
                 return _spect_frames(path, header, shape, count)
             if count > 1 and text(header, "Modality") == "NM":
@@ -278,11 +286,11 @@ def read_frames(path: Path, header: Dataset) -> list[DicomFrame]:
                     "Give the series that was reconstructed from them."
                 )
             if count > 1:
-                raise _unplaced(path, f"position for each of its {count} frames")
+                raise _missing_geometry(path, f"position for each of its {count} frames")
             return [DicomFrame(path, 0, shape, _slice(path, header, shared, None), header, shared)]
-        if len(own) != count:
-            raise damaged(path, f"it has {count} frames but describes {len(own)}")
-        groups = [[item, *shared] for item in own]
+        if len(per_frame) != count:
+            raise damaged(path, f"it has {count} frames but describes {len(per_frame)}")
+        groups = [[item, *shared] for item in per_frame]
         return [
             DicomFrame(path, n, shape, _slice(path, header, groups[n], n + 1), header, groups[n])
             for n in range(count)
@@ -292,24 +300,25 @@ def read_frames(path: Path, header: Dataset) -> list[DicomFrame]:
 def _spect_frames(
     path: Path, header: Dataset, shape: tuple[int, int], count: int
 ) -> list[DicomFrame]:
-    """The detector places the first slice, and a signed step the rest (PS3.3 C.8.4.15)."""
+    """Position the slices from the detector's position and a signed spacing (PS3.3 C.8.4.15)."""
     detector = Dataset()
     if "ImagePositionPatient" not in header:
         detector.PlanePositionSequence = items(header, "DetectorInformationSequence")
         detector.PlaneOrientationSequence = items(header, "DetectorInformationSequence")
     first = _slice(path, header, [detector], None)
-    if not (step_mm := number(header, "SpacingBetweenSlices", 0)):
-        raise _unplaced(path, "SpacingBetweenSlices")
-    places = np.ravel(header.get("SliceVector") or range(1, count + 1)) - 1
-    if len(places) != count:
-        raise damaged(path, f"it has {count} frames but describes {len(places)}")
-    positions = first.position_mm + np.outer(places * step_mm, np.cross(*first.orientation))
+    step_mm = number(header, "SpacingBetweenSlices", 0)
+    if not step_mm:
+        raise _missing_geometry(path, "SpacingBetweenSlices")
+    indices = np.ravel(header.get("SliceVector") or range(1, count + 1)) - 1
+    if len(indices) != count:
+        raise damaged(path, f"it has {count} frames but describes {len(indices)}")
+    positions = first.position_mm + np.outer(indices * step_mm, np.cross(*first.orientation))
     slices = (replace(first, frame_number=n, position_mm=p) for n, p in enumerate(positions, 1))
-    return [DicomFrame(path, n, shape, each, header, []) for n, each in enumerate(slices)]
+    return [DicomFrame(path, n, shape, image, header, []) for n, image in enumerate(slices)]
 
 
 def _group(header: Dataset, groups: list[Dataset], keyword: str) -> Dataset:
-    """A functional group's attributes. A classic file has them at its top level."""
+    """Return a functional group's attributes. A classic file has them at its top level."""
     return next((item for group in groups for item in items(group, keyword)), header)
 
 
@@ -322,17 +331,17 @@ def _slice(path: Path, header: Dataset, groups: list[Dataset], frame_number: int
     ):
         vectors.append(decimals(_group(header, groups, group), keyword))
         if len(vectors[-1]) != length or not np.isfinite(vectors[-1]).all():
-            raise _unplaced(path, keyword)
+            raise _missing_geometry(path, keyword)
     position, orientation, spacing = vectors[0], vectors[1].reshape(2, 3), vectors[2][::-1]
     if np.abs(orientation @ orientation.T - np.eye(2)).max() > ORTHONORMAL_TOLERANCE:
-        raise _unplaced(path, "ImageOrientationPatient")
+        raise _missing_geometry(path, "ImageOrientationPatient")
     if spacing.min() <= 0:
-        raise _unplaced(path, "PixelSpacing")
+        raise _missing_geometry(path, "PixelSpacing")
     class_uid, instance_uid = text(header, "SOPClassUID"), text(header, "SOPInstanceUID")
     return Slice(class_uid, instance_uid, frame_number, position, orientation, spacing)
 
 
-def _unplaced(path: Path, missing: str) -> InputError:
+def _missing_geometry(path: Path, missing: str) -> InputError:
     return InputError(
         f"{path} has no valid {missing}, so its pixels have no place in the patient. "
         "Export it again with its geometry, or convert it to NIfTI."

@@ -1,4 +1,4 @@
-"""What a PET series' values are in, and the factors that take them to body-weight SUV."""
+"""The units of a PET series, and its conversion to body-weight SUV."""
 
 import math
 import re
@@ -33,29 +33,31 @@ MAX_WEIGHT_KG, MAX_HEIGHT_M, MAX_DOSE_MBQ = 1000, 3, 1e4
 
 
 def describe_units(frame: DicomFrame, as_suv: bool) -> str:
-    """Such as `Bq/ml without attenuation correction`; empty if the header does not say."""
-    if not (units := SUV if as_suv else _units(frame)):
+    """Describe the units, such as `Bq/ml without attenuation correction`. Empty if unknown."""
+    units = SUV if as_suv else _units(frame)
+    if not units:
         return ""
     if units == BQ_ML and text(frame.header, "DecayCorrection") == "ADMIN":
         units += " at injection"
-    lacking = _lacking_corrections(frame.header)
-    if as_suv and "decay" in lacking:
-        lacking.remove("decay")
-    return f"{units} without {' or '.join(lacking)} correction" if lacking else units
+    missing = _missing_corrections(frame.header)
+    if as_suv and "decay" in missing:
+        missing.remove("decay")
+    return f"{units} without {' or '.join(missing)} correction" if missing else units
 
 
 def suv_factors(path: Path, frames: Sequence[DicomFrame], true_decay: bool) -> list[float]:
-    """For each frame, after QIBA and the IBSI. A series that lacks what it needs is refused.
+    """Return each frame's factor to body-weight SUV, following QIBA and the IBSI.
 
-    `true_decay` is that of a plan's `FileReading`.
+    Raises `InputError` if the header lacks a value that is needed. For `true_decay`, see
+    `FileReading`.
     """
     header, units = frames[0].header, _units(frames[0])
-    lacking = _lacking_corrections(header)
-    if "attenuation" in lacking:
+    missing = _missing_corrections(header)
+    if "attenuation" in missing:
         raise _no_suv(path, "it has no attenuation correction")
     suv_per_count = float(private_text(header, "SUV factor") or 0) if units == COUNTS else 0
     if units.startswith(SUV) or suv_per_count:
-        if "decay" in lacking:
+        if "decay" in missing:
             raise _no_suv(path, "it has no decay correction")
         return [suv_per_count or _to_body_weight(path, header, units)] * len(frames)
     to_bq_ml = float(private_text(header, "activity factor") or 0) if units == COUNTS else 1
@@ -63,17 +65,17 @@ def suv_factors(path: Path, frames: Sequence[DicomFrame], true_decay: bool) -> l
         raise _no_suv(path, f"its units are {units or 'not given'}")
 
     weight_g = 1000 * _weight_kg(path, header)
-    drug = next(iter(items(header, "RadiopharmaceuticalInformationSequence")), Dataset())
-    dose = _positive(path, drug, "RadionuclideTotalDose")
+    tracer = next(iter(items(header, "RadiopharmaceuticalInformationSequence")), Dataset())
+    dose = _positive(path, tracer, "RadionuclideTotalDose")
     dose_bq = dose * 1e6 if dose < MAX_DOSE_MBQ else dose
-    if text(header, "DecayCorrection") == "ADMIN" and "decay" not in lacking:
+    if text(header, "DecayCorrection") == "ADMIN" and "decay" not in missing:
         return [to_bq_ml * weight_g / dose_bq] * len(frames)
-    half_life_s = _positive(path, drug, "RadionuclideHalfLife")
-    if "decay" in lacking:
-        moments = [_uncorrected_at(path, frame.header, half_life_s) for frame in frames]
+    half_life_s = _positive(path, tracer, "RadionuclideHalfLife")
+    if "decay" in missing:
+        times = [_measurement_time(path, frame.header, half_life_s) for frame in frames]
     else:
-        moments = [_corrected_to(path, frames, half_life_s, true_decay)] * len(frames)
-    half_lives = (_half_lives_since_injection(path, drug, each, half_life_s) for each in moments)
+        times = [_decay_reference_time(path, frames, half_life_s, true_decay)] * len(frames)
+    half_lives = (_half_lives_since_injection(path, tracer, time, half_life_s) for time in times)
     return [to_bq_ml * weight_g / (dose_bq * 0.5**count) for count in half_lives]
 
 
@@ -97,18 +99,20 @@ def _weight_kg(path: Path, header: Dataset) -> float:
 
 
 def _to_body_weight(path: Path, header: Dataset, units: str) -> float:
-    """The factor from another kind of SUV, by the formulas that PS3.3 C.8.9.1 names."""
+    """Return the factor from another kind of SUV, by the formulas that PS3.3 C.8.9.1 names."""
     if units == SUV:
         return 1.0
     height = number(header, "PatientSize", 0)
     if height <= 0:
         raise _no_suv(path, f"its units are {units}, and it has no valid PatientSize")
-    kg, cm = _weight_kg(path, header), 100 * height if height < MAX_HEIGHT_M else height
+    kg = _weight_kg(path, header)
+    cm = 100 * height if height < MAX_HEIGHT_M else height
     if units == "SUV (BSA)":
         surface_cm2 = 71.84 * kg**0.425 * cm**0.725
         return float(1000 * kg / surface_cm2)
-    bmi, female_lean_kg = kg / (cm / 100) ** 2, 1.07 * kg - 148 * (kg / cm) ** 2
-    masses_kg = {  # of a man, and of a woman
+    bmi = kg / (cm / 100) ** 2
+    female_lean_kg = 1.07 * kg - 148 * (kg / cm) ** 2
+    masses_kg = {  # (male, female)
         "SUV (LBM)": (1.1 * kg - 120 * (kg / cm) ** 2, female_lean_kg),
         "SUV (LBMJAMES128)": (1.1 * kg - 128 * (kg / cm) ** 2, female_lean_kg),
         "SUV (LBMJANMA)": (9270 * kg / (6680 + 216 * bmi), 9270 * kg / (8780 + 244 * bmi)),
@@ -126,14 +130,15 @@ def _to_body_weight(path: Path, header: Dataset, units: str) -> float:
 def _units(frame: DicomFrame) -> str:
     code = mapped_units(frame) or text(frame.header, "Units")
     kind = text(frame.header, "SUVType") if code == "GML" else ""
-    if found := SUV_CODE.search(code):
-        kind = re.sub(r"\W", "", found[1]).upper()
+    match = SUV_CODE.search(code)
+    if match:
+        kind = re.sub(r"\W", "", match[1]).upper()
     if kind:
         return SUV if kind == "BW" else f"{SUV} ({kind})"
     return UNIT_NAMES.get(code, code)
 
 
-def _lacking_corrections(header: Dataset) -> list[str]:
+def _missing_corrections(header: Dataset) -> list[str]:
     listed = text(header, "CorrectedImage")
     is_undecayed = text(header, "DecayCorrection") == "NONE"
     return [
@@ -146,72 +151,84 @@ def _lacking_corrections(header: Dataset) -> list[str]:
 
 
 def _half_lives_since_injection(
-    path: Path, drug: Dataset, scanned: datetime, half_life_s: float
+    path: Path, tracer: Dataset, scanned: datetime, half_life_s: float
 ) -> float:
-    injected = _moment(text(drug, "RadiopharmaceuticalStartDateTime"))
+    injected = _parse_datetime(text(tracer, "RadiopharmaceuticalStartDateTime"))
     is_same_day = half_life_s <= SAME_DAY_HALF_LIFE_S
-    if is_same_day and (time := TM(text(drug, "RadiopharmaceuticalStartTime"))):
+    time = TM(text(tracer, "RadiopharmaceuticalStartTime")) if is_same_day else None
+    if time:
         injected = datetime.combine(scanned, time)
     if injected is None:
         raise _no_suv(path, "it has no RadiopharmaceuticalStartDateTime")
     elapsed_s = (scanned - injected).total_seconds()
     if is_same_day:
-        # Anonymisers shift some dates and not others. A dynamic scan starts before the injection.
+        # Anonymisers shift some dates and not others, so only the time of day is used. It may be
+        # up to an hour negative, because a dynamic scan starts before the injection.
         elapsed_s = (elapsed_s + HOUR_S) % DAY_S - HOUR_S
     if not -min(HOUR_S, half_life_s) < elapsed_s < MAX_HALF_LIVES * half_life_s:
         raise _no_suv(path, f"its times put the scan {elapsed_s / HOUR_S:.1f} h after injection")
     return elapsed_s / half_life_s
 
 
-def _corrected_to(
+def _decay_reference_time(
     path: Path, frames: Sequence[DicomFrame], half_life_s: float, true_decay: bool
 ) -> datetime:
-    """The scan's start. A series that was processed later may bear that later time."""
+    """Return the scan's start, which is the time that its values are decay-corrected to.
+
+    SeriesTime is not enough: a series that was reprocessed may carry the time of reprocessing.
+    """
     header = frames[0].header
-    stated = _moment(text(header, "DecayCorrectionDateTime"))
+    stated = _parse_datetime(text(header, "DecayCorrectionDateTime"))
     if true_decay and not stated:
         with suppress(ValueError):  # Anonymisers overwrite private tags with any text.
-            stated = _moment(private_text(header, "scan start"))
+            stated = _parse_datetime(private_text(header, "scan start"))
     if stated:
         return stated
-    series = _start(header, "Series")
-    acquired = min(filter(None, (_start(f.header, "Acquisition") for f in frames)), default=None)
+    series = _start_time(header, "Series")
+    acquired = min(
+        filter(None, (_start_time(f.header, "Acquisition") for f in frames)), default=None
+    )
     if series and (not acquired or series <= acquired):
         return series
     if not acquired:
         raise _no_suv(path, "it has no SeriesTime or AcquisitionTime")
     # FrameReferenceTime runs from the scan's start to the frame's mean activity; GE's to its start.
     is_ge = made_by(header, "ge")
-    measured = _start(header, "Acquisition") if is_ge else _mean_activity_at(header, half_life_s)
+    measured = (
+        _start_time(header, "Acquisition") if is_ge else _mean_activity_time(header, half_life_s)
+    )
     offset_ms = number(header, "FrameReferenceTime", 0)
     if true_decay and measured and offset_ms > 0:
         return measured - timedelta(milliseconds=offset_ms)
     return acquired
 
 
-def _uncorrected_at(path: Path, header: Dataset, half_life_s: float) -> datetime:
-    moment = _mean_activity_at(header, half_life_s)
+def _measurement_time(path: Path, header: Dataset, half_life_s: float) -> datetime:
+    """Return the time that a frame's values refer to, if it has no decay correction."""
+    moment = _mean_activity_time(header, half_life_s)
     if not moment or text(header, "DecayCorrection") != "NONE":
         needs = "DecayCorrection NONE, AcquisitionTime and ActualFrameDuration"
         raise _no_suv(path, f"it has no decay correction, and making one takes {needs}")
     return moment
 
 
-def _mean_activity_at(header: Dataset, half_life_s: float) -> datetime | None:
-    """When the decaying activity equalled its mean over the frame: just before the middle."""
-    start, rate = _start(header, "Acquisition"), math.log(2) / half_life_s
+def _mean_activity_time(header: Dataset, half_life_s: float) -> datetime | None:
+    """Return the time at which the decaying activity equalled its mean over the frame."""
+    start = _start_time(header, "Acquisition")
+    rate = math.log(2) / half_life_s
     decay = rate * number(header, "ActualFrameDuration", 0) / 1000
     if not start or decay <= 0:
         return None
     return start + timedelta(seconds=math.log(decay / -math.expm1(-decay)) / rate)
 
 
-def _start(header: Dataset, of: str) -> datetime | None:
-    days = (text(header, f"{each}Date") for each in (of, "Series", "Acquisition"))
-    time = TM(text(header, f"{of}Time"))
+def _start_time(header: Dataset, prefix: str) -> datetime | None:
+    """Return the start of the "Series" or "Acquisition". A missing date is the other one's."""
+    days = (text(header, f"{name}Date") for name in (prefix, "Series", "Acquisition"))
+    time = TM(text(header, f"{prefix}Time"))
     return datetime.combine(DA(next(filter(None, days), "")) or date.min, time) if time else None
 
 
-def _moment(value: str) -> datetime | None:
+def _parse_datetime(value: str) -> datetime | None:
     moment = DT(value)
     return datetime.combine(moment.date(), moment.time()) if moment else None

@@ -1,6 +1,7 @@
-"""Stored pixel values: copied straight from the file where they are plain, else decoded.
+"""Reading DICOM pixels, and converting them to real-world values.
 
-From stored pixels to true values: the rescale, value mappings and padding.
+Uncompressed pixels are copied straight from the file, and pydicom decodes the rest. The conversion
+covers the rescale, modality look-up tables, real world value mappings and padding.
 """
 
 from collections import defaultdict
@@ -26,7 +27,7 @@ from segtrain.io.dicom.datasets import (
 )
 from segtrain.io.scan import damaged, rescaled
 
-PLAIN_SYNTAXES = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian)
+UNCOMPRESSED_SYNTAXES = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian)
 
 AIR_HU = -1024
 IDENTITY = (1.0, 0.0)
@@ -34,18 +35,69 @@ SAME_SLOPE_RATIO = 1e-3
 MAPPINGS = "RealWorldValueMappingSequence"
 
 
-def read_planes(frames: Sequence[DicomFrame]) -> Array:
-    """The stored values, as (frame, row, column)."""
-    places: dict[Path, list[int]] = defaultdict(list)
+def true_values(frames: Sequence[DicomFrame]) -> Array:
+    """Return real-world values as (frame, row, column). Padding becomes air in CT, and else 0."""
+    planes = read_planes(frames)
+    paddings = {}
     for n, frame in enumerate(frames):
-        places[frame.path].append(n)
-    dtypes = {path: _stored_dtype(frames[ns[0]]) for path, ns in places.items()}
+        with parsing(frame.path):
+            padding = _padding(frame.header, planes[n])
+            if padding is not None:
+                paddings[n] = np.packbits(padding)
+                planes[n][padding] = 0  # Rescaling the padding value could overflow 16 bits.
+    if any(_mappings_to_apply(frame) or "ModalityLUTSequence" in frame.header for frame in frames):
+        values = np.empty(planes.shape, np.float32)
+        for n, frame in enumerate(frames):
+            with parsing(frame.path):
+                values[n] = _mapped(frame, planes[n])
+    else:
+        slopes, intercepts = zip(*map(_rescale, frames), strict=True)
+        values = rescaled(planes, slopes, intercepts)
+    blank = AIR_HU if text(frames[0].header, "Modality") == "CT" else 0
+    if paddings and blank:
+        values = values.astype(np.promote_types(values.dtype, np.int16), copy=False)
+    for n, packed in paddings.items():
+        values[n].ravel()[np.unpackbits(packed, count=values[n].size).view(np.bool_)] = blank
+    return values
+
+
+def rescaled_values(frames: Sequence[DicomFrame]) -> Array:
+    """Return values with only the rescale applied, as models from the first release expect."""
+    slopes, intercepts = zip(*map(_rescale, frames), strict=True)
+    return rescaled(read_planes(frames), slopes, intercepts)
+
+
+def mapped_units(frame: DicomFrame) -> str:
+    """Return the unit code of the values that `true_values` gives, if a mapping states one."""
+    fitting = _mappings_to_apply(frame) or [
+        m for m in _all_mappings(frame) if _is_rescale(m, frame)
+    ]
+    return _units_code(fitting[0]) if fitting else ""
+
+
+def unapplied_mappings(frames: Sequence[DicomFrame]) -> tuple[str, ...]:
+    """Return a warning if a mapping that is not applied would give different values."""
+    for frame in frames:
+        applied = _mappings_to_apply(frame)
+        if not all(m in applied or _is_rescale(m, frame) for m in _all_mappings(frame)):
+            used = "the first" if applied else "the rescale"
+            return (f"The series has several value mappings that differ, and {used} is used.",)
+    return ()
+
+
+def read_planes(frames: Sequence[DicomFrame]) -> Array:
+    """Return the stored values, before any rescale, as (frame, row, column)."""
+    frames_by_file: dict[Path, list[int]] = defaultdict(list)
+    for n, frame in enumerate(frames):
+        frames_by_file[frame.path].append(n)
+    dtypes = {path: _stored_dtype(frames[numbers[0]]) for path, numbers in frames_by_file.items()}
     planes = np.empty((len(frames), *frames[0].shape), np.result_type(*set(dtypes.values())))
-    for path, ns in places.items():
-        header = frames[ns[0]].header
-        targets = {frames[n].index: planes[n] for n in ns}
+    for path, numbers in frames_by_file.items():
+        header = frames[numbers[0]].header
+        targets = {frames[n].index: planes[n] for n in numbers}
         with parsing(path):
-            if dtypes[path] == planes.dtype and (pixels := _plain_pixels(header)):
+            pixels = _uncompressed_pixels(header) if dtypes[path] == planes.dtype else None
+            if pixels:
                 _copy_planes(path, pixels, targets, header.get("BitsStored"))
             else:
                 indices = sorted(targets)
@@ -74,8 +126,8 @@ def _stored_dtype(frame: DicomFrame) -> np.dtype[np.generic]:
         return np.dtype(f"<{kind}{max(1, frame.header.BitsAllocated // 8)}")
 
 
-def _plain_pixels(header: Dataset) -> RawDataElement | None:
-    if header.file_meta.TransferSyntaxUID not in PLAIN_SYNTAXES or header.BitsAllocated % 8:
+def _uncompressed_pixels(header: Dataset) -> RawDataElement | None:
+    if header.file_meta.TransferSyntaxUID not in UNCOMPRESSED_SYNTAXES or header.BitsAllocated % 8:
         return None
     element = header.get_item("PixelData", keep_deferred=True)
     return element if isinstance(element, RawDataElement) else None
@@ -91,67 +143,22 @@ def _copy_planes(
             if not declared or file.readinto(plane.data.cast("B")) < plane.nbytes:
                 raise damaged(path, "its pixels are truncated")
             # The unused bits may hold anything. Shifting them out also extends the sign.
-            if bits_stored and (unused := 8 * plane.itemsize - bits_stored) > 0:
+            unused = 8 * plane.itemsize - bits_stored if bits_stored else 0
+            if unused > 0:
                 plane <<= unused
                 plane >>= unused
 
 
-def rescaled_values(frames: Sequence[DicomFrame]) -> Array:
-    """The values as the first release read them, with nothing but the rescale applied."""
-    slopes, intercepts = zip(*map(_rescale, frames), strict=True)
-    return rescaled(read_planes(frames), slopes, intercepts)
+def _mappings_to_apply(frame: DicomFrame) -> list[Dataset]:
+    """Return the real world value mappings that have the same units as the first.
 
-
-def true_values(frames: Sequence[DicomFrame]) -> Array:
-    """(frame, row, column) values. Padding is air in a CT, and zero in anything else."""
-    planes = read_planes(frames)
-    paddings = {}
-    for n, frame in enumerate(frames):
-        with parsing(frame.path):
-            if (padding := _padding(frame.header, planes[n])) is not None:
-                paddings[n] = np.packbits(padding)
-                planes[n][padding] = 0  # Or its value could overflow 16 bits in the rescale.
-    if any(_mappings(frame) or "ModalityLUTSequence" in frame.header for frame in frames):
-        values = np.empty(planes.shape, np.float32)
-        for n, frame in enumerate(frames):
-            with parsing(frame.path):
-                values[n] = _mapped(frame, planes[n])
-    else:
-        slopes, intercepts = zip(*map(_rescale, frames), strict=True)
-        values = rescaled(planes, slopes, intercepts)
-    blank = AIR_HU if text(frames[0].header, "Modality") == "CT" else 0
-    if paddings and blank:
-        values = values.astype(np.promote_types(values.dtype, np.int16), copy=False)
-    for n, packed in paddings.items():
-        values[n].ravel()[np.unpackbits(packed, count=values[n].size).view(np.bool_)] = blank
-    return values
-
-
-def mapped_units(frame: DicomFrame) -> str:
-    """The code of the units that a mapping gives to the values as they are read, if any."""
-    fitting = _mappings(frame) or [m for m in _all_mappings(frame) if _is_rescale(m, frame)]
-    return _units_code(fitting[0]) if fitting else ""
-
-
-def unapplied_mappings(frames: Sequence[DicomFrame]) -> tuple[str, ...]:
-    """A warning, if a mapping would give other values than those that are read."""
-    for frame in frames:
-        applied = _mappings(frame)
-        if not all(m in applied or _is_rescale(m, frame) for m in _all_mappings(frame)):
-            used = "the first" if applied else "the rescale"
-            return (f"The series has several value mappings that differ, and {used} is used.",)
-    return ()
-
-
-def _mappings(frame: DicomFrame) -> list[Dataset]:
-    """The real world value mappings to apply: those in the first one's units.
-
-    They map stored values, as the rescale does. A frame that has both is read by its rescale.
+    A mapping and the rescale both start from stored values, so only one can apply. If the frame has
+    a rescale other than the identity, the rescale is used and the result is empty.
     """
-    found = _all_mappings(frame)
-    if all(_is_rescale(each, frame) for each in found) or _rescale(frame) != IDENTITY:
+    mappings = _all_mappings(frame)
+    if all(_is_rescale(other, frame) for other in mappings) or _rescale(frame) != IDENTITY:
         return []
-    return [each for each in found if _units_code(each) == _units_code(found[0])]
+    return [other for other in mappings if _units_code(other) == _units_code(mappings[0])]
 
 
 def _is_rescale(mapping: Dataset, frame: DicomFrame) -> bool:
@@ -166,8 +173,8 @@ def _units_code(mapping: Dataset) -> str:
 
 def _all_mappings(frame: DicomFrame) -> list[Dataset]:
     with parsing(frame.path):
-        holders = (each for each in (*frame.groups, frame.header) if MAPPINGS in each)
-        return next((items(each, MAPPINGS) for each in holders), [])
+        holders = (holder for holder in (*frame.groups, frame.header) if MAPPINGS in holder)
+        return next((items(holder, MAPPINGS) for holder in holders), [])
 
 
 def _rescale(frame: DicomFrame) -> tuple[float, float]:
@@ -177,37 +184,38 @@ def _rescale(frame: DicomFrame) -> tuple[float, float]:
 
 
 def _mapped(frame: DicomFrame, stored: Array) -> Array:
-    if not (found := _mappings(frame)):
+    mappings = _mappings_to_apply(frame)
+    if not mappings:
         if "ModalityLUTSequence" in frame.header:
             return np.asarray(apply_modality_lut(stored, frame.header))
         slope, intercept = _rescale(frame)
         return stored * np.float64(slope) + intercept
-    # Writers often state a range too narrow, so the first mapping also serves outside its own.
-    values = _apply(found[0], stored)
-    for mapping in found[1:]:
-        first, last = (
-            mapping.get(f"RealWorldValue{end}ValueMapped", 0) for end in ("First", "Last")
-        )
+    # The stated ranges are often too narrow, so the first mapping also applies outside its range.
+    values = _apply(mappings[0], stored)
+    for mapping in mappings[1:]:
+        first = mapping.get("RealWorldValueFirstValueMapped", 0)
+        last = mapping.get("RealWorldValueLastValueMapped", 0)
         values = np.where((stored >= first) & (stored <= last), _apply(mapping, stored), values)
     return values
 
 
 def _apply(mapping: Dataset, stored: Array) -> Array:
     if "RealWorldValueLUTData" in mapping:
-        places = stored.astype(np.int64) - mapping.RealWorldValueFirstValueMapped
-        return np.asarray(np.take(mapping.RealWorldValueLUTData, places, mode="clip"))
+        indices = stored.astype(np.int64) - mapping.RealWorldValueFirstValueMapped
+        return np.asarray(np.take(mapping.RealWorldValueLUTData, indices, mode="clip"))
     intercept = float(mapping.get("RealWorldValueIntercept") or 0)
     return stored.astype(np.float64) * float(mapping.RealWorldValueSlope) + intercept
 
 
 def _padding(header: Dataset, stored: Array) -> Array | None:
-    """Where a plane is padding, if anywhere."""
-    ends = [header.get(keyword) for keyword in PADDING_KEYWORDS if keyword in header]
-    if not (ends := [end for end in ends if end is not None]):
+    """Return a mask of the plane's padding pixels, or None if it has none."""
+    stated = (header.get(keyword) for keyword in PADDING_KEYWORDS if keyword in header)
+    ends = [end for end in stated if end is not None]
+    if not ends:
         return None
-    # The cast mends a negative value that was written as unsigned.
+    # The cast corrects a negative value that was written as unsigned.
     low, high = np.sort(np.array(ends).astype(stored.dtype))[[0, -1]]
-    # Padding lies outside the image's own range (PS3.3 C.7.5.1.1.2). A value within it is tissue.
+    # Padding lies outside the range of real pixels (PS3.3 C.7.5.1.1.2). A value inside is tissue.
     if not (low <= stored.min() <= high or low <= stored.max() <= high):
         return None
     return np.asarray((stored >= low) & (stored <= high))

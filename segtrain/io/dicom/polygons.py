@@ -1,4 +1,7 @@
-"""Between polygons and pixels, exactly. A pixel is inside if its centre is, even-odd."""
+"""Exact conversion between polygons and pixels.
+
+A pixel is inside a polygon if its centre is, by the even-odd rule.
+"""
 
 from collections import defaultdict
 
@@ -12,7 +15,7 @@ Edges = dict[Corner, list[Corner]]
 
 
 def fill_polygon(points: Array, shape: tuple[int, int]) -> NDArray[np.bool_]:
-    """The pixels inside a closed polygon of (i, j) points. Of its path, only some are."""
+    """Return the pixels inside a polygon of (i, j) points. For its edges, add `path_pixels`."""
     crossing, j = _crossings(points, shape[1])
     i = np.ceil(crossing).clip(0, shape[0]).astype(int)
     inside = np.zeros((shape[0] + 1, shape[1]), np.bool_)
@@ -24,12 +27,12 @@ def fill_polygon(points: Array, shape: tuple[int, int]) -> NDArray[np.bool_]:
 
 
 def path_pixels(points: Array, shape: tuple[int, ...]) -> Array:
-    """The (i, j) of the pixels whose centres a closed polygon passes through."""
+    """Return the (i, j) indices of the pixels whose centres lie on a polygon's edges."""
     across = np.column_stack(_crossings(points, shape[1]))
     along = np.column_stack(_crossings(points[:, ::-1], shape[0])[::-1])
-    found = np.concatenate([points.round(6), across, along])
-    is_centre = (found == found.round()) & (found >= 0) & (found < shape)
-    return np.asarray(found[is_centre.all(axis=1)], np.intp)
+    candidates = np.concatenate([points.round(6), across, along])
+    is_centre = (candidates == candidates.round()) & (candidates >= 0) & (candidates < shape)
+    return np.asarray(candidates[is_centre.all(axis=1)], np.intp)
 
 
 def polygon_area(points: Array) -> float:
@@ -38,8 +41,8 @@ def polygon_area(points: Array) -> float:
 
 
 def _crossings(points: Array, count: int) -> tuple[Array, Array]:
-    """The i and j at which the edges cross each of `count` lines of whole j."""
-    # Rounding keeps a vertex that is on a pixel's centre there, whatever the affine's last bits.
+    """Return the i and j at which the edges cross the scan lines j = 0 to `count` - 1."""
+    # Rounding removes the affine's floating-point error from a vertex that is on a pixel centre.
     start = points.round(6)
     end = np.roll(start, -1, axis=0)
     first, stop = np.ceil(np.sort([start[:, 1], end[:, 1]], axis=0)).clip(0, count).astype(int)
@@ -51,10 +54,10 @@ def _crossings(points: Array, count: int) -> tuple[Array, Array]:
 
 
 def trace_outlines(mask: NDArray[np.bool_]) -> list[Array]:
-    """Closed (i, j) polygons along the edges of the pixels.
+    """Trace a mask as closed (i, j) polygons that follow the pixel edges.
 
-    A hole is joined to the outline around it by a channel of no width, so the polygons fill to
-    `mask` whether a reader unites them or applies the even-odd rule.
+    Each hole is joined to the outline around it by a channel of zero width (the keyhole technique).
+    The polygons therefore fill to `mask` whether a reader takes their union or their XOR.
     """
     if not mask.any():
         return []
@@ -68,7 +71,7 @@ def trace_outlines(mask: NDArray[np.bool_]) -> list[Array]:
 
 
 def _boundary_edges(padded: Array) -> Edges:
-    """The pixel edges that face the background, each directed to keep its pixel on one side."""
+    """Return the pixel edges that face the background, directed with the pixel on the same side."""
     edges: Edges = defaultdict(list)
     for outwards, start, end in (
         ((-1, 0), (0, 1), (0, 0)),
@@ -97,10 +100,11 @@ def _join_holes(padded: Array, edges: Edges) -> None:
 
 
 def _circuit(edges: Edges, start: Corner) -> Array:
-    """Use up every edge that can be reached from `start`, in one round (Hierholzer's method)."""
+    """Remove all edges reachable from `start`, and return them as a loop (Hierholzer's method)."""
     trail, circuit = [start], []
     while trail:
-        if onwards := edges[trail[-1]]:
+        onwards = edges[trail[-1]]
+        if onwards:
             trail.append(onwards.pop())
         else:
             circuit.append(trail.pop())

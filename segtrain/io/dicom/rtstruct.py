@@ -1,9 +1,8 @@
-"""The ROIs of an RTSTRUCT. Contours are placed by position: their slice references often rot.
+"""Reading and writing RTSTRUCT files.
 
-The points on a contour's path are in the ROI, those on the edge of a hole included
-(PS3.3 C.8.8.6.3).
-
-Writing an RTSTRUCT whose contours lie on the original slices of a series.
+Contours are placed by position, because their references to slices are often stale. Points on a
+contour's path are inside the ROI, including those on the edge of a hole (PS3.3 C.8.8.6.3). Written
+contours lie on the original slices of the series.
 """
 
 import re
@@ -19,10 +18,10 @@ from numpy.typing import NDArray
 from pydicom import Dataset, FileMetaDataset, uid
 
 from segtrain.geometry import Array, Grid
-from segtrain.io.descriptions import Description
+from segtrain.io.descriptions import Description, roi_types
 from segtrain.io.dicom import derived
 from segtrain.io.dicom.datasets import decimals, items, silence_libraries, text
-from segtrain.io.dicom.derived import PRODUCT, item, roi_types
+from segtrain.io.dicom.derived import PRODUCT, item
 from segtrain.io.dicom.planar_masks import (
     SAME_PLANE_MM,
     Annotation,
@@ -38,16 +37,17 @@ from segtrain.labels import LabelMap
 
 XOR_TYPE = "CLOSEDPLANAR_XOR"
 CLOSED_TYPES = ("CLOSED_PLANAR", XOR_TYPE, "INTERPOLATED_PLANAR", "")
-# Points that are all within this many voxels of voxel centres were there, but for rounding.
+# If every point is within this many voxels of a voxel centre, the offsets are rounding error.
 ON_CENTRE = 0.05
 CODE_STRING = re.compile(r"[A-Z0-9_ ]{1,16}")
-# A hole in a thin wall may cross the outline round it by this share of its pixels.
-STRAY_SHARE = 0.05
-# Contours whose areas are this close are one drawn twice: if one is within the other, and if not.
+# A contour still counts as a hole if this fraction of its pixels is outside the enclosing one.
+MAX_OUTSIDE_FRACTION = 0.05
+# Two contours are duplicates if their areas differ by less than these fractions. The first applies
+# if one is entirely inside the other, and the second if they cross.
 REPEATED_AREA_RATIO = 1e-3
 REDRAWN_AREA_RATIO = 0.1
 
-# Retired as a service, but still what planning systems expect a study to be referred to as.
+# This SOP class is retired, but planning systems still expect it in a reference to a study.
 DETACHED_STUDY_MANAGEMENT = "1.2.840.10008.3.1.2.3.1"
 
 
@@ -57,8 +57,8 @@ class Contour(NamedTuple):
 
 
 def read_rtstruct(path: Path, dataset: Dataset, grid: Grid) -> list[Annotation]:
-    """An annotation for each frame of reference."""
-    contours, types = _contours(path, dataset), _roi_types(dataset)
+    """Return the ROIs, grouped into one annotation per frame of reference."""
+    contours, types = _contours(path, dataset), _stated_roi_types(dataset)
     frames = items(dataset, "ReferencedFrameOfReferenceSequence")
     listed_uids = {text(frame, "FrameOfReferenceUID") for frame in frames}
     groups: dict[str, list[Dataset]] = defaultdict(list)
@@ -77,34 +77,33 @@ def read_rtstruct(path: Path, dataset: Dataset, grid: Grid) -> list[Annotation]:
             )
             for n, roi in by_number.items()
         ]
-        own = [frame for frame in frames if text(frame, "FrameOfReferenceUID") == frame_uid]
-        series = [
-            item
-            for frame in (own if len(groups) > 1 else frames)
-            for item in items(frame, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
-        ]
-        frame_uids = {text(roi, "ReferencedFrameOfReferenceUID") for roi in rois} - {""}
+        series = []
+        for frame in frames:
+            if len(groups) == 1 or text(frame, "FrameOfReferenceUID") == frame_uid:
+                series += items(frame, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
         annotations.append(
             Annotation(
                 regions=regions,
                 step_mm=_step_mm([m for r in regions for m in r.masks if len(m.outline_mm) >= 3]),
                 step_is_stated=False,
-                frame_uids=frame_uids or listed_uids - {""},
+                frame_uids={frame_uid} if frame_uid else listed_uids - {""},
                 series_uids={text(item, "SeriesInstanceUID") for item in series} - {""},
                 has_contours=True,
-                warnings=tuple(_unclosed(regions, contours)),
+                warnings=tuple(_unclosed_warnings(regions, contours)),
             )
         )
     return annotations
 
 
-def _roi_types(dataset: Dataset) -> dict[int, str]:
-    """By ROI number. A damaged observation must not cost the contours, and gives no type."""
-    found = (
-        (text(each, "ReferencedROINumber"), text(each, "RTROIInterpretedType").upper())
-        for each in items(dataset, "RTROIObservationsSequence")
-    )
-    return {int(n): kind for n, kind in found if n.isdecimal() and CODE_STRING.fullmatch(kind)}
+def _stated_roi_types(dataset: Dataset) -> dict[int, str]:
+    """Return the ROI types by ROI number, skipping invalid entries."""
+    types = {}
+    for observation in items(dataset, "RTROIObservationsSequence"):
+        number = text(observation, "ReferencedROINumber")
+        kind = text(observation, "RTROIInterpretedType").upper()
+        if number.isdecimal() and CODE_STRING.fullmatch(kind):
+            types[int(number)] = kind
+    return types
 
 
 def _algorithm(roi: Dataset) -> str | None:
@@ -113,8 +112,8 @@ def _algorithm(roi: Dataset) -> str | None:
 
 
 def _contours(path: Path, dataset: Dataset) -> dict[int, list[Contour]]:
-    # This sequence follows the contours, so a file that was cut among them lacks it.
-    if "RTROIObservationsSequence" not in dataset and not _has_whole_contours(dataset):
+    # This sequence follows the contours, so a file that is truncated within them lacks it.
+    if "RTROIObservationsSequence" not in dataset and not _has_complete_contours(dataset):
         raise damaged(path, "it is truncated")
     contours = defaultdict(list)
     for roi in items(dataset, "ROIContourSequence"):
@@ -129,40 +128,45 @@ def _contours(path: Path, dataset: Dataset) -> dict[int, list[Contour]]:
 
 
 def _structure(name: str, number: int, contours: list[Contour], grid: Grid) -> Structure:
-    outlines = _on_centres([each.points_mm for each in contours if _is_closed(each)], grid)
-    join = join_by_xor if any(each.type == XOR_TYPE for each in contours) else join_by_nesting
+    outlines = _snap_to_centres([c.points_mm for c in contours if _is_closed(c)], grid)
+    join = _join_by_xor if any(c.type == XOR_TYPE for c in contours) else _join_by_nesting
     return Structure(name, number, list(map(_planar_mask, outlines)), join)
 
 
 def _is_closed(contour: Contour) -> bool:
     kind, points = contour
-    returns = len(points) > 3 and np.array_equal(points[0], points[-1])
-    return kind in CLOSED_TYPES or (kind == "OPEN_PLANAR" and returns)
+    ends_at_start = len(points) > 3 and np.array_equal(points[0], points[-1])
+    return kind in CLOSED_TYPES or (kind == "OPEN_PLANAR" and ends_at_start)
 
 
-def _on_centres(outlines: list[Array], grid: Grid) -> list[Array]:
-    """Some writers trace a mask through the centres of its edge voxels. Undo their rounding.
+def _snap_to_centres(outlines: list[Array], grid: Grid) -> list[Array]:
+    """Undo rounding in contours that were traced through the centres of a mask's edge voxels.
 
-    They write a lone voxel as one point and a line as two, which elsewhere are slips of the pen.
+    Such writers store a single voxel as one point and a line as two. In any other contours, fewer
+    than three points are an accidental click, and are dropped.
     """
     if not outlines:
         return []
     indices = [grid.to_index(points) for points in outlines]
-    every = np.concatenate(indices)
-    is_whole = (np.abs(every - every.round()) <= ON_CENTRE).all(axis=0)
-    if is_whole.sum() < 2:
+    all_indices = np.concatenate(indices)
+    is_integer_axis = (np.abs(all_indices - all_indices.round()) <= ON_CENTRE).all(axis=0)
+    if is_integer_axis.sum() < 2:
         return [points for points in outlines if len(points) >= 3]
-    return [grid.to_world(np.where(is_whole, each.round(), each)) for each in indices]
+    return [
+        grid.to_world(np.where(is_integer_axis, outline.round(), outline)) for outline in indices
+    ]
 
 
-def _unclosed(regions: list[Structure], contours: dict[int, list[Contour]]) -> Iterator[str]:
+def _unclosed_warnings(
+    regions: list[Structure], contours: dict[int, list[Contour]]
+) -> Iterator[str]:
     for region in regions:
-        if not region.masks and any(each.type != "POINT" for each in contours[region.number]):
-            yield f"The ROI {region.name} has no contour round an area, so it is empty."
+        if not region.masks and any(c.type != "POINT" for c in contours[region.number]):
+            yield f"The ROI {region.name} has no contour that encloses an area, so it is empty."
 
 
-def _has_whole_contours(dataset: Dataset) -> bool:
-    """pydicom reads a sequence of stated length that was cut short without complaint."""
+def _has_complete_contours(dataset: Dataset) -> bool:
+    """Check the sequence against its stated length, since pydicom accepts a truncated one."""
     element = dataset.get_item("ROIContourSequence")
     if element is None:
         return False
@@ -176,15 +180,15 @@ def _planar_mask(points_mm: Array) -> PlanarMask:
 
 
 def _step_mm(masks: list[PlanarMask]) -> float | None:
-    """The usual distance between contoured planes. A single distance may be just a gap."""
+    """Estimate the spacing of the contoured planes. None for two planes, which may span a gap."""
     if not masks:
         return None
     steps = np.diff(distinct(heights_mm(masks), 5 * SAME_PLANE_MM))
     return float(np.quantile(steps, 0.25, method="lower")) if len(steps) > 1 else None
 
 
-def join_by_xor(contours: Sequence[PlanarMask], grid: Grid) -> NDArray[np.bool_]:
-    """For CLOSEDPLANAR_XOR."""
+def _join_by_xor(contours: Sequence[PlanarMask], grid: Grid) -> NDArray[np.bool_]:
+    """Rasterise CLOSEDPLANAR_XOR contours: a pixel is inside if an odd number contain it."""
     shape, polygons = grid.shape[:2], _polygons(contours, grid)
     inside = np.zeros(shape, np.bool_)
     for points in polygons:
@@ -192,24 +196,26 @@ def join_by_xor(contours: Sequence[PlanarMask], grid: Grid) -> NDArray[np.bool_]
     return _with_paths(inside, polygons)
 
 
-def join_by_nesting(contours: Sequence[PlanarMask], grid: Grid) -> NDArray[np.bool_]:
-    """For CLOSED_PLANAR: a contour within another is a hole, and any others are united."""
+def _join_by_nesting(contours: Sequence[PlanarMask], grid: Grid) -> NDArray[np.bool_]:
+    """Rasterise CLOSED_PLANAR contours: one inside another is a hole, and others form a union."""
     if len(contours) == 1:
-        return join_by_xor(contours, grid)
+        return _join_by_xor(contours, grid)
     shape, polygons = grid.shape[:2], _polygons(contours, grid)
-    depths = np.zeros(shape[0] * shape[1], np.int32)  # how many contours nest round each pixel
-    areas = np.zeros(len(depths))  # of the smallest contour round it
+    depths = np.zeros(shape[0] * shape[1], np.int32)  # the nesting depth at each pixel
+    areas = np.zeros(len(depths))  # the area of the smallest contour around each pixel
     for points in sorted(polygons, key=polygon_area, reverse=True):
-        if not len(pixels := np.flatnonzero(fill_polygon(points, shape))):
+        pixels = np.flatnonzero(fill_polygon(points, shape))
+        if not len(pixels):
             continue
-        area, under = polygon_area(points), np.sort(depths[pixels])
+        area = polygon_area(points)
+        under = np.sort(depths[pixels])
         ratio = REPEATED_AREA_RATIO if under[0] == under[-1] else REDRAWN_AREA_RATIO
         if np.array_equal(points, points.round()):
-            ratio = 0  # Traced through centres, a wall of one pixel has next to no area.
+            ratio = 0  # A one-pixel wall that is traced through its centres has almost no area.
         if 0 < np.median(areas[pixels]) <= area * (1 + ratio):
             depth = under[len(under) // 2]
         else:
-            depth = under[int(STRAY_SHARE * len(under))] + 1
+            depth = under[int(MAX_OUTSIDE_FRACTION * len(under))] + 1
         depths[pixels], areas[pixels] = np.maximum(depths[pixels], depth), area
     return _with_paths(depths.reshape(shape) % 2 == 1, polygons)
 
@@ -232,12 +238,12 @@ def write_rtstruct(
     dataset.SeriesDescription = derived.series_description(descriptions)
     contours: list[list[Dataset]] = [[] for _ in descriptions]
     for class_index, n, mask in derived.class_planes(labels, source):
-        contours[class_index] += [_contour(each, source.slices[n]) for each in trace_outlines(mask)]
+        contours[class_index] += [_contour(line, source.slices[n]) for line in trace_outlines(mask)]
     dataset.StructureSetROISequence = [
-        _roi(n, each, dataset.FrameOfReferenceUID) for n, each in enumerate(descriptions, start=1)
+        _roi(n, roi, dataset.FrameOfReferenceUID) for n, roi in enumerate(descriptions, start=1)
     ]
     dataset.ROIContourSequence = [
-        _roi_contours(n, descriptions[n], own) for n, own in enumerate(contours)
+        _roi_contours(n, descriptions[n], roi_contours) for n, roi_contours in enumerate(contours)
     ]
     dataset.RTROIObservationsSequence = [
         item(
@@ -255,7 +261,8 @@ def _roi(number: int, description: Description, frame_uid: str) -> Dataset:
         ROIName=description.name,
         ROIGenerationAlgorithm=description.generation or "",
     )
-    if algorithm := description.algorithm:
+    algorithm = description.algorithm
+    if algorithm:
         roi.ROIGenerationDescription = derived.algorithm_line(description)
         if algorithm.digest:
             identification = derived.algorithm_identification(algorithm)
@@ -264,7 +271,8 @@ def _roi(number: int, description: Description, frame_uid: str) -> Dataset:
 
 
 def _header(source: DicomSource) -> Dataset:
-    dataset, now = derived.identity(source), datetime.now()
+    dataset = derived.identity(source)
+    now = datetime.now()
     series = item(
         SeriesInstanceUID=source.series_uid,
         ContourImageSequence=[derived.reference(image) for image in source.slices],
@@ -318,6 +326,6 @@ def _contour(outline: Array, image: Slice) -> Dataset:
         NumberOfContourPoints=len(points_mm),
     )
     content = "\\".join(map(str, points_mm.round(5).ravel().tolist())).encode()
-    # Implicit VR records no VR, so the text can go in as bytes and spare an object a number.
+    # Implicit VR records no VR, so the text can be stored as bytes, with no object per number.
     contour.add_new("ContourData", "OB", content + b" " * (len(content) % 2))
     return contour

@@ -1,7 +1,7 @@
 """Writing a binary DICOM SEG on the original slices of a series.
 
-highdicom builds the object, around one empty frame. The real frames are then added one at a time,
-since highdicom takes overlapping classes only as one array of every class of the whole scan.
+highdicom builds the dataset with one empty frame, and the real frames are then added one at a time.
+highdicom itself would need overlapping classes as one array of all classes and slices.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,16 +14,16 @@ from pydicom.sr.coding import Code
 from pydicom.valuerep import format_number_as_ds
 
 from segtrain.geometry import Array, Grid
-from segtrain.io.descriptions import Description
+from segtrain.io.descriptions import Description, type_of_name
 from segtrain.io.dicom import derived
 from segtrain.io.dicom.datasets import silence_libraries
-from segtrain.io.dicom.derived import item, type_of_name
+from segtrain.io.dicom.derived import item
 from segtrain.io.dicom.source import DicomSource, Slice
 from segtrain.labels import LabelMap
 
 TISSUE = Code("85756007", "SCT", "Tissue")
 RT_TARGET = Code("130041", "DCM", "RT Target")
-SEGMENT_CODES = {  # the category and the type that stand for a type of ROI
+SEGMENT_CODES = {  # the segmented property's category and type for each ROI type
     "GTV": (RT_TARGET, Code("228791009", "SCT", "GTV")),
     "CTV": (RT_TARGET, Code("228792002", "SCT", "CTV")),
     "PTV": (RT_TARGET, Code("228793007", "SCT", "PTV")),
@@ -60,7 +60,7 @@ def write_seg(
 
 
 class _Bits:
-    """Frames of one bit a pixel, with no padding between them."""
+    """Packs frames at one bit per pixel, with no padding between frames."""
 
     def __init__(self) -> None:
         self._packed = bytearray()
@@ -86,7 +86,7 @@ def _empty_seg(grid: Grid, descriptions: Sequence[Description], source: DicomSou
         source_images=[_first_image(grid, source)],
         pixel_array=np.zeros((1, grid.shape[1], grid.shape[0]), np.uint8),
         segmentation_type="BINARY",
-        segment_descriptions=[_segment(n, each) for n, each in enumerate(descriptions)],
+        segment_descriptions=[_segment(n, roi) for n, roi in enumerate(descriptions)],
         series_instance_uid=uid.generate_uid(),
         series_number=derived.SERIES_NUMBER,
         sop_instance_uid=uid.generate_uid(),
@@ -107,7 +107,7 @@ def _empty_seg(grid: Grid, descriptions: Sequence[Description], source: DicomSou
 
 
 def _first_image(grid: Grid, source: DicomSource) -> Dataset:
-    """The header of a single-frame image, with just what highdicom takes from one."""
+    """Return a stand-in header for the first slice, with only what highdicom reads from it."""
     first = source.slices[0]
     [step_mm] = _decimals([1 / np.linalg.norm(np.linalg.inv(grid.affine)[2, :3])])
     image = derived.identity(source)
@@ -142,7 +142,7 @@ def _segment(class_index: int, description: Description) -> highdicom.seg.Segmen
         display_color=highdicom.color.CIELabColor.from_rgb(*description.colour),
     )
     if description.generation != "MANUAL":
-        # A SEG has no word for unknown. This one claims neither a person's review nor its absence.
+        # SEG has no "unknown" type. SEMIAUTOMATIC neither claims nor denies a person's review.
         segment.SegmentAlgorithmType = description.generation or "SEMIAUTOMATIC"
         segment.SegmentAlgorithmName = derived.algorithm_line(description)
     if description.algorithm and description.algorithm.digest:
@@ -170,7 +170,7 @@ def _frame(segment_number: int, slice_number: int, image: Slice) -> Dataset:
 
 
 def _number_positions(frames: Sequence[Dataset]) -> None:
-    """The values of each dimension index must count from 1, over the frames that are present."""
+    """Renumber each dimension index to count from 1 over the frames present, as DICOM requires."""
     contents = [frame.FrameContentSequence[0] for frame in frames]
     indices = np.array([list(content.DimensionIndexValues) for content in contents])
     ranks = [np.unique(column, return_inverse=True)[1] + 1 for column in indices.T]

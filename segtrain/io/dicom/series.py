@@ -1,14 +1,10 @@
-"""Sorting the images of a cine or dynamic series into a volume for each time point.
+"""Reading a DICOM series as a scan."""
 
-Reading a DICOM series as a scan.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from pydicom.valuerep import DT, TM
 
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Volume
@@ -36,22 +32,16 @@ from segtrain.io.dicom.stack import (
     interleaved_by,
     regularised,
     stack_frames,
+    time_points,
 )
-from segtrain.io.scan import Scan, TimeAxis
+from segtrain.io.scan import Scan
 from segtrain.plan import FileReading, Modality
-
-HEART, BREATH = "CardiacSynchronizationSequence", "RespiratorySynchronizationSequence"
-CONTENT = "FrameContentSequence"
-DAY_MS = 24 * 3600 * 1000
-# Steps within this share of their mean are even.
-EVEN_STEPS = 0.05
-# How far one trigger delay may waver: a third of itself, within these bounds.
-TRIGGER_JITTER_MS = (10, 100)
 
 MODALITIES: dict[str, Modality] = {"CT": "ct", "MR": "mr", "PT": "pet"}
 TABLE_NOT_APPLIED = "The series has a modality look-up table, which is not applied."
 MAGNITUDE = "magnitude"
-KINDS = {  # and the words for each in ImageType, FrameType and ComplexImageComponent
+# The kinds of MR image, and the words for each in ImageType, FrameType and ComplexImageComponent.
+IMAGE_KINDS = {
     "water": {"W", "WATER"},
     "fat": {"F", "FAT"},
     "in-phase": {"IP", "IN_PHASE"},
@@ -60,107 +50,8 @@ KINDS = {  # and the words for each in ImageType, FrameType and ComplexImageComp
     "real": {"R", "REAL"},
     "imaginary": {"I", "IMAGINARY"},
 }
-# It is a little-endian short, which reads as this text once its zero bytes are stripped.
+# GE's private tag is a little-endian short, which reads as this text without its zero bytes.
 GE_KINDS = {"\x01": "phase", "\x02": "real", "\x03": "imaginary"}
-
-
-def _decimal(value: str) -> float:
-    return float(value.replace(",", "."))
-
-
-def _moment_ms(value: str) -> float:
-    return 1000 * DT(value).timestamp()
-
-
-def _time_of_day_ms(value: str) -> float:
-    time = TM(value.replace(":", ""))
-    return 1000 * (3600 * time.hour + 60 * time.minute + time.second) + time.microsecond / 1000
-
-
-# What can order the images at one position, best first: its functional group, its keyword, how it
-# is read, and whether that gives milliseconds. InstanceNumber would order echoes just as well.
-CLOCKS: tuple[tuple[str, str, Callable[[str], float], bool], ...] = (
-    (HEART, "NominalCardiacTriggerDelayTime", _decimal, True),
-    (HEART, "TriggerTime", _decimal, True),
-    (CONTENT, "FrameReferenceTime", _decimal, True),
-    (CONTENT, "TemporalPositionIndex", _decimal, False),
-    (CONTENT, "TemporalPositionIdentifier", _decimal, False),
-    (HEART, "NominalPercentageOfCardiacPhase", _decimal, False),
-    (BREATH, "NominalPercentageOfRespiratoryPhase", _decimal, False),
-    (CONTENT, "FrameAcquisitionDateTime", _moment_ms, True),
-    (CONTENT, "AcquisitionTime", _time_of_day_ms, True),
-)
-
-
-def time_points(
-    path: Path, frames: Sequence[DicomFrame]
-) -> tuple[list[list[DicomFrame]], TimeAxis | None]:
-    """The images of each time point, earliest first, and their timing if it is known and even.
-
-    Each position is ordered on its own, since slices are acquired in different heartbeats.
-    """
-    positions = at_each_position(path, frames)
-    counts = sorted({len(images) for images in positions})
-    if len(counts) > 1:
-        raise InputError(
-            f"{path} has {counts[0]} images at one position and {counts[-1]} at another, so some "
-            "time points lack a slice. Export the whole series again."
-        )
-    if counts == [1]:
-        return [[images[0] for images in positions]], None
-    has_echoes = len({text(frame.header, "EchoNumbers") for frame in frames}) > 1
-    clock = None if has_echoes else next(_clocks(positions), None)
-    if clock is None:
-        raise InputError(
-            f"{path} has several images at one position that are echoes, or that no trigger time, "
-            "temporal position or acquisition time puts in order. Export one kind of image as its "
-            "own series, or convert it to a 4D NIfTI."
-        )
-    order = clock.times.argsort(axis=1)
-    volumes = [[own[n] for own, n in zip(positions, row, strict=True)] for row in order.T]
-    is_timed = clock.is_ms and clock.is_even
-    return volumes, TimeAxis(float(clock.steps.mean()), unit="msec") if is_timed else None
-
-
-@dataclass(frozen=True, eq=False)
-class _Clock:
-    times: Array  # (position, image)
-    is_ms: bool
-
-    @property
-    def steps(self) -> Array:
-        return np.diff(np.sort(self.times, axis=1), axis=1)
-
-    @property
-    def is_even(self) -> bool:
-        return bool(np.allclose(self.steps.mean(axis=0), self.steps.mean(), EVEN_STEPS))
-
-    @property
-    def spans_a_cycle(self) -> bool:
-        """In a triggered dynamic series, the trigger time only wavers around one delay."""
-        jitter_ms = np.clip(self.times.max(axis=1) / 3, *TRIGGER_JITTER_MS)
-        return bool((np.ptp(self.times, axis=1) > jitter_ms).all())
-
-
-def _clocks(positions: Sequence[Sequence[DicomFrame]]) -> Iterator[_Clock]:
-    """Those that tell all the images at each position apart, best first."""
-    is_dynamic = "DYNAMIC" in text(positions[0][0].header, "SeriesType")
-    doubtful = []
-    for group, keyword, read, is_ms in CLOCKS:
-        texts = [[text(image.group(group), keyword) for image in own] for own in positions]
-        if not all(map(all, texts)):
-            continue
-        times = np.array([list(map(read, own)) for own in texts])
-        if keyword == "AcquisitionTime":  # It starts again at midnight.
-            times += DAY_MS * (times < times.max() - DAY_MS / 2)
-        clock, is_trigger = _Clock(times, is_ms), group == HEART and is_ms
-        if not (clock.steps > 0).all() or (is_trigger and (is_dynamic or not clock.spans_a_cycle)):
-            continue
-        if is_trigger and not clock.is_even:  # The phases of one cycle would be.
-            doubtful.append(clock)
-        else:
-            yield clock
-    yield from doubtful
 
 
 def read_series(path: Path, selector: str | None, reading: FileReading, in_time: bool) -> Scan:
@@ -168,18 +59,20 @@ def read_series(path: Path, selector: str | None, reading: FileReading, in_time:
     with parsing(path):
         for instance in instances:
             _check_supported(instance)
-        frames = [frame for each in instances for frame in read_frames(each.path, each.header)]
-        frames, of_kinds = of_one_kind(path, frames)
+        frames = [frame for file in instances for frame in read_frames(file.path, file.header)]
+        frames, kind_warnings = _keep_magnitude(path, frames)
         volumes, time_axis = time_points(path, frames) if in_time else ([frames], None)
-        stacks = [stack_frames(path, own) for own in volumes]
-        stack, source = stacks[0], replace(_source(instances[0], stacks[0]), time_axis=time_axis)
+        stacks = [stack_frames(path, volume_frames) for volume_frames in volumes]
+        stack = stacks[0]
+        source = replace(_source(instances[0], stack), time_axis=time_axis)
         if not all(other.grid.matches(stack.grid) for other in stacks):
             raise InputError(
                 f"{path} has time points that lie in different places. "
                 "Export each as its own series."
             )
-        planes, units, of_values = _values(path, [f for own in stacks for f in own.frames], reading)
-        warnings = of_kinds + _warnings(path, stack, source) + of_values
+        ordered = [frame for time_point in stacks for frame in time_point.frames]
+        planes, units, value_warnings = _values(path, ordered, reading)
+        warnings = kind_warnings + _warnings(path, stack, source) + value_warnings
     planes = planes.reshape(len(stacks), -1, *planes.shape[1:])
     if not source.is_even:
         planes = regularised(planes.swapaxes(0, 1), stack.slice_k).swapaxes(0, 1)
@@ -214,7 +107,7 @@ def _source(instance: Instance, stack: Stack) -> DicomSource:
 def _values(
     path: Path, frames: Sequence[DicomFrame], reading: FileReading
 ) -> tuple[Array, str, tuple[str, ...]]:
-    """The planes, their units if the header gives any, and warnings."""
+    """Return the (frame, row, column) values, their units if known, and any warnings."""
     first = frames[0]
     is_pet = text(first.header, "Modality") == "PT"
     if not reading.true_values:
@@ -236,7 +129,8 @@ def _warnings(path: Path, stack: Stack, source: DicomSource) -> tuple[str, ...]:
             f"{stack.steps_mm.max():.3g} mm, so slices may be missing. "
             "The series was resampled by their true positions."
         )
-    if keyword := interleaved_by(stack.frames):
+    keyword = interleaved_by(stack.frames)
+    if keyword:
         warnings.append(
             f"The slices of several acquisitions (by {keyword}) lie between one another, and are "
             "read as one volume, each at its own position."
@@ -246,11 +140,13 @@ def _warnings(path: Path, stack: Stack, source: DicomSource) -> tuple[str, ...]:
     return tuple(warnings)
 
 
-def of_one_kind(path: Path, frames: list[DicomFrame]) -> tuple[list[DicomFrame], tuple[str, ...]]:
-    """All the frames, or of an MR series with several kinds, the magnitude images and a warning."""
+def _keep_magnitude(
+    path: Path, frames: list[DicomFrame]
+) -> tuple[list[DicomFrame], tuple[str, ...]]:
+    """If an MR series mixes kinds of image, keep only the magnitude images and add a warning."""
     if text(frames[0].header, "Modality") != "MR":
         return frames, ()
-    kinds = {frame: _kind(frame) for frame in frames}
+    kinds = {frame: _image_kind(frame) for frame in frames}
     if len(set(kinds.values())) == 1:
         return frames, ()
     found = " and ".join(sorted(set(kinds.values())))
@@ -264,10 +160,12 @@ def of_one_kind(path: Path, frames: list[DicomFrame]) -> tuple[list[DicomFrame],
     return magnitudes, (f"The series holds {found} images. Only the magnitude images are read.",)
 
 
-def _kind(frame: DicomFrame) -> str:
-    """An image that does not say is a magnitude image."""
-    own = frame.group("MRImageFrameTypeSequence")
-    image_type = text(own, "FrameType") or text(own, "ImageType")
-    words = {*image_type.upper().split("\\")[2:], text(own, "ComplexImageComponent")}
-    named = next((kind for kind, own_words in KINDS.items() if words & own_words), MAGNITUDE)
+def _image_kind(frame: DicomFrame) -> str:
+    """Return the kind of an MR image, which is magnitude unless the header says otherwise."""
+    group = frame.group("MRImageFrameTypeSequence")
+    image_type = text(group, "FrameType") or text(group, "ImageType")
+    words = {*image_type.upper().split("\\")[2:], text(group, "ComplexImageComponent")}
+    named = next(
+        (kind for kind, kind_words in IMAGE_KINDS.items() if words & kind_words), MAGNITUDE
+    )
     return GE_KINDS.get(private_text(frame.header, "complex component"), named)

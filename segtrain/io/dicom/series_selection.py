@@ -1,9 +1,9 @@
-"""Choosing one series, SEG or RTSTRUCT among DICOM files."""
+"""Finding the series in a set of DICOM files, and choosing one series, SEG or RTSTRUCT."""
 
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -30,35 +30,21 @@ SKIPPED_KINDS = {
     "picture": "colour images or images with no position in a volume",
 }
 NOT_A_SCAN = "Give a NIfTI, NRRD or MHA file, or a folder of DICOM images. Unpack an archive first."
-# Whole scans have these words in their descriptions too, so a word alone decides nothing.
+# Full scans can have these words in their descriptions too, so the geometry is also checked.
 LOCALISER_WORD = re.compile(r"locali[sz]er|scout|topogram|^survey", re.IGNORECASE)
 FEW_SLICES = 5
-# With more of its slices than this in one plane, a series is a scan with reference images.
+# If more than this fraction of its slices are parallel, a series is a scan and not a localiser.
 MAIN_PLANE_SHARE = 2 / 3
 
 
-def select(instances: Sequence[Instance], selector: str | None) -> list[Instance]:
-    """Those with this series UID; else modality; else description; else part of a description."""
-    if selector is None:
-        return list(instances)
-    wanted = selector.strip().casefold()
-    tests: list[Callable[[Instance], bool]] = [
-        lambda each: each.series_uid == selector,
-        lambda each: each.modality.casefold() == {"pet": "pt", "mri": "mr"}.get(wanted, wanted),
-        lambda each: each.description.casefold() == wanted,
-        lambda each: wanted in each.description.casefold(),
-    ]
-    return next((found for test in tests if (found := list(filter(test, instances)))), [])
-
-
 def choose_series(path: Path, selector: str | None) -> list[Instance]:
-    """The files of the one series that is meant."""
+    """Return the files of the one series at `path` that matches, or raise `InputError`."""
     instances = list(read_instances(dicom_files(path)))
-    if _count_series(each for each in instances if each.kind == "image") > 1:
-        instances = with_series_kinds(instances)
-    images = [each for each in instances if each.kind in ("image", "localiser", "picture")]
-    selected = select(images, selector)
-    chosen = [each for each in selected if each.kind == "image"]
+    if _count_series(file for file in instances if file.kind == "image") > 1:
+        instances = _reclassified(instances)
+    images = [file for file in instances if file.kind in ("image", "localiser", "picture")]
+    selected = _select(images, selector)
+    chosen = [file for file in selected if file.kind == "image"]
     if not chosen and (selector or path.is_file()):
         chosen = selected
     _refuse_damaged(instances, chosen)
@@ -70,40 +56,22 @@ def choose_series(path: Path, selector: str | None) -> list[Instance]:
             f"Choose one as {path}#SELECTOR, by its UID, modality or description."
         )
     if images:
-        found = f"no series that matches #{selector}" if selector else _only(images)
+        found = f"no series that matches #{selector}" if selector else _describe_skipped(images)
         raise InputError(
             f"{path} holds {found}:\n{_listing(images)}\n"
             "Give the folder of a scan, or choose a series by its UID, modality or description."
         )
-    if any(each.kind == "annotation" for each in instances):
+    if any(file.kind == "annotation" for file in instances):
         raise InputError(
             f"{path} is a DICOM mask and not an image. Give the series that it labels."
         )
     raise InputError(f"{path} holds no image in a known format. {NOT_A_SCAN}")
 
 
-def _count_series(instances: Iterable[Instance]) -> int:
-    return len({each.series_uid for each in instances})
-
-
-def _only(images: Sequence[Instance]) -> str:
-    return "only " + " and ".join(sorted({SKIPPED_KINDS[each.kind] for each in images}))
-
-
-def _refuse_damaged(instances: Sequence[Instance], chosen: Sequence[Instance]) -> None:
-    """A damaged file that may be a slice of the chosen series must not just go missing."""
-    uids, folders = {each.series_uid for each in chosen}, {each.path.parent for each in chosen}
-    for each in (each for each in instances if each.kind == "damaged"):
-        # The file may end in the middle of its UID.
-        named = any(series_uid.startswith(each.series_uid) for series_uid in uids)
-        if not chosen or (named and (each.series_uid or each.path.parent in folders)):
-            raise damaged(each.path, "it is empty, truncated, or has no pixels")
-
-
 def choose_annotation(path: Path, selector: str | None) -> Instance:
     instances = list(read_instances(dicom_files(path)))
-    annotations = [each for each in instances if each.kind == "annotation"]
-    chosen = select(annotations, selector)
+    annotations = [file for file in instances if file.kind == "annotation"]
+    chosen = _select(annotations, selector)
     if len(chosen) == 1:
         return chosen[0]
     if annotations:
@@ -116,105 +84,144 @@ def choose_annotation(path: Path, selector: str | None) -> Instance:
     raise InputError(f"{path} holds no mask. Give a NIfTI, NRRD, MHA, DICOM SEG or RTSTRUCT file.")
 
 
+def find_annotations(files: Sequence[Path], selector: str | None) -> list[Instance]:
+    return _select([file for file in read_instances(files) if file.kind == "annotation"], selector)
+
+
+def holds_images(files: Sequence[Path], selector: str | None) -> bool:
+    """Whether any of these files, which are all in one folder, is an image of a scan."""
+    possible_localisers = set()
+    for file in read_instances(files):
+        if file.kind == "image" and _select([file], selector):
+            if not _is_called_localiser(file):
+                return True
+            possible_localisers.add(file.series_uid)
+    if not possible_localisers:
+        return False
+    in_folder = _reclassified(read_instances(dicom_files(files[0].parent, nested=False)))
+    return any(
+        file.kind == "image" and file.series_uid in possible_localisers for file in in_folder
+    )
+
+
+def series_paths(files: Sequence[Path], on_event: OnEvent) -> list[Path]:
+    """Return a path for each series: its folder, with a selector if other series share it."""
+    # The slice positions of each series, by folder.
+    positions: dict[str, dict[Path, set[str]]] = defaultdict(lambda: defaultdict(set))
+    damaged_folders: set[Path] = set()
+    instances = _reclassified(read_instances(files))
+    _report_skipped(instances, on_event)
+    for file in instances:
+        if file.kind == "image":
+            with parsing(file.path):
+                position = text(file.header, "ImagePositionPatient")
+            positions[file.series_uid][file.path.parent].add(position)
+        elif file.kind == "damaged":
+            damaged_folders.add(file.path.parent)
+    series_below: dict[Path, set[str]] = defaultdict(set)
+    for series_uid, folders in positions.items():
+        for parent in {parent for folder in folders for parent in (folder, *folder.parents)}:
+            series_below[parent].add(series_uid)
+    paths = [
+        Path(f"{folder}#{series_uid}") if len(series_below[folder]) > 1 else folder
+        for series_uid, folders in positions.items()
+        for folder in _series_folders(folders)
+    ]
+    # A folder of only damaged files is listed too, so that reading it reports the damage.
+    return paths + [folder for folder in damaged_folders if folder not in series_below]
+
+
+def _select(instances: Sequence[Instance], selector: str | None) -> list[Instance]:
+    """Filter by series UID, modality, description or part of a description, trying each in turn."""
+    if selector is None:
+        return list(instances)
+    wanted = selector.strip().casefold()
+    modality = {"pet": "pt", "mri": "mr"}.get(wanted, wanted)
+    return (
+        [file for file in instances if file.series_uid == selector]
+        or [file for file in instances if file.modality.casefold() == modality]
+        or [file for file in instances if file.description.casefold() == wanted]
+        or [file for file in instances if wanted in file.description.casefold()]
+    )
+
+
+def _count_series(instances: Iterable[Instance]) -> int:
+    return len({file.series_uid for file in instances})
+
+
+def _describe_skipped(images: Sequence[Instance]) -> str:
+    return "only " + " and ".join(sorted({SKIPPED_KINDS[file.kind] for file in images}))
+
+
+def _refuse_damaged(instances: Sequence[Instance], chosen: Sequence[Instance]) -> None:
+    """Raise if a damaged file may be a slice of the chosen series, so that no slice is lost."""
+    uids = {file.series_uid for file in chosen}
+    folders = {file.path.parent for file in chosen}
+    for file in instances:
+        if file.kind != "damaged":
+            continue
+        # A truncated file may end in the middle of its series UID, or before it.
+        uid_matches = any(series_uid.startswith(file.series_uid) for series_uid in uids)
+        if not chosen or (uid_matches and (file.series_uid or file.path.parent in folders)):
+            raise damaged(file.path, "it is empty, truncated, or has no pixels")
+
+
 def _listing(instances: Iterable[Instance]) -> str:
-    counts = Counter((each.series_uid, each.modality, each.description) for each in instances)
+    counts = Counter((file.series_uid, file.modality, file.description) for file in instances)
     lines = [
-        f"  {series_uid}  {modality}  {description!r}  {count} file{'s' * (count > 1)}"
+        f"  {series_uid}  {modality}  {description!r}  {count} {'files' if count > 1 else 'file'}"
         for (series_uid, modality, description), count in counts.items()
     ]
     more = [f"  and {len(lines) - MAX_LISTED} more"] if len(lines) > MAX_LISTED else []
     return "\n".join(lines[:MAX_LISTED] + more)
 
 
-def holds_images(files: Sequence[Path], selector: str | None) -> bool:
-    """Whether any of these files, which are in one folder, is an image of a scan."""
-    doubtful = set()
-    for each in read_instances(files):
-        if each.kind == "image" and select([each], selector):
-            if not is_called_localiser(each):
-                return True
-            doubtful.add(each.series_uid)
-    if not doubtful:
-        return False
-    whole = with_series_kinds(read_instances(dicom_files(files[0].parent, nested=False)))
-    return any(each.kind == "image" and each.series_uid in doubtful for each in whole)
-
-
-def find_annotations(files: Sequence[Path], selector: str | None) -> list[Instance]:
-    return select([each for each in read_instances(files) if each.kind == "annotation"], selector)
-
-
-def series_paths(files: Sequence[Path], on_event: OnEvent) -> list[Path]:
-    """For each series, the path that reads it: its folder, with a selector if that is shared."""
-    places: dict[str, dict[Path, set[str]]] = defaultdict(lambda: defaultdict(set))
-    broken: set[Path] = set()
-    instances = with_series_kinds(read_instances(files))
-    _report_skipped(instances, on_event)
-    for each in instances:
-        if each.kind == "image":
-            with parsing(each.path):
-                places[each.series_uid][each.path.parent].add(
-                    text(each.header, "ImagePositionPatient")
-                )
-        elif each.kind == "damaged":
-            broken.add(each.path.parent)
-    series_below: dict[Path, set[str]] = defaultdict(set)
-    for series_uid, folders in places.items():
-        for parent in {parent for folder in folders for parent in (folder, *folder.parents)}:
-            series_below[parent].add(series_uid)
-    paths = [
-        Path(f"{folder}#{series_uid}") if len(series_below[folder]) > 1 else folder
-        for series_uid, folders in places.items()
-        for folder in _series_folders(folders)
-    ]
-    # Listed so that reading them fails aloud.
-    return paths + [folder for folder in broken if folder not in series_below]
-
-
 def _report_skipped(instances: Sequence[Instance], on_event: OnEvent) -> None:
-    """Name the images that are no scans: with a warning, if their study then has none."""
-    served = {each.study for each in instances if each.kind == "image"}
-    skipped = [each for each in instances if each.kind in SKIPPED_KINDS]
-    beside = [each for each in skipped if each.study in served]
-    alone = [each for each in skipped if each.study not in served]
-    if beside:
-        on_event(Note(f"Skipped localisers and pictures in {_folders(beside)}."))
-    if alone:
-        found = f"Found no scan in {_folders(alone)}, {_only(alone)}"
+    """Report skipped images: as a note if their study has a scan, and otherwise as a warning."""
+    studies_with_scans = {file.study for file in instances if file.kind == "image"}
+    skipped = [file for file in instances if file.kind in SKIPPED_KINDS]
+    with_scan = [file for file in skipped if file.study in studies_with_scans]
+    without_scan = [file for file in skipped if file.study not in studies_with_scans]
+    if with_scan:
+        on_event(Note(f"Skipped localisers and pictures in {_folders(with_scan)}."))
+    if without_scan:
+        found = f"Found no scan in {_folders(without_scan)}, {_describe_skipped(without_scan)}"
         on_event(WarningEvent(f"{found}. If one is a scan, give it as FOLDER#SELECTOR."))
 
 
 def _folders(instances: Iterable[Instance]) -> str:
-    return join_truncated(sorted({each.path.parent for each in instances}))
+    return join_truncated(sorted({file.path.parent for file in instances}))
 
 
 def _series_folders(positions: dict[Path, set[str]]) -> list[Path]:
-    """One folder for a series that is split over several; each folder, if they hold copies."""
+    """Return the common parent of a series split over folders, or each folder of a copied one."""
     distinct = set().union(*positions.values())
-    if len(distinct) == sum(len(each) for each in positions.values()):
+    if len(distinct) == sum(len(in_folder) for in_folder in positions.values()):
         return [Path(os.path.commonpath(list(positions)))]
     return [folder for folder in positions if not any(p in positions for p in folder.parents)]
 
 
-def is_called_localiser(instance: Instance) -> bool:
+def _is_called_localiser(instance: Instance) -> bool:
     return bool(LOCALISER_WORD.search(instance.description))
 
 
-def with_series_kinds(instances: Iterable[Instance]) -> list[Instance]:
-    """Some localisers and screenshots show in no single header, but in how their images lie."""
+def _reclassified(instances: Iterable[Instance]) -> list[Instance]:
+    """Mark the localisers and screenshots that only the geometry of a whole series reveals."""
     instances = list(instances)
     series: dict[str, list[Instance]] = defaultdict(list)
-    for each in instances:
-        if each.kind == "image":
-            series[each.series_uid].append(each)
+    for file in instances:
+        if file.kind == "image":
+            series[file.series_uid].append(file)
     kinds = {series_uid: _series_kind(images) for series_uid, images in series.items()}
-    served = {series[series_uid][0].study for series_uid, kind in kinds.items() if kind == "image"}
+    studies_with_scans = {
+        series[series_uid][0].study for series_uid, kind in kinds.items() if kind == "image"
+    }
     for series_uid, images in series.items():
-        if kinds[series_uid] == "picture" and images[0].study not in served:
+        if kinds[series_uid] == "picture" and images[0].study not in studies_with_scans:
             kinds[series_uid] = "image"  # It may be a scan of one slice.
     return [
-        replace(each, kind=kinds[each.series_uid]) if each.kind == "image" else each
-        for each in instances
+        replace(file, kind=kinds[file.series_uid]) if file.kind == "image" else file
+        for file in instances
     ]
 
 
@@ -223,13 +230,13 @@ def _series_kind(images: Sequence[Instance]) -> Kind:
     sizes = [len(positions) for positions in stacks.values()]
     if max(sizes, default=0) <= 1 and is_secondary(images[0].header):
         return "picture"
-    if not stacks:  # Reading it will say what it lacks.
+    if not stacks:  # Reading the series will report the missing geometry.
         return "image"
     planes = {int(np.abs(normal).argmax()) for normal in stacks}
     if len(planes) == 3 and max(sizes) <= MAIN_PLANE_SHARE * sum(sizes):
         return "localiser"
     is_volume = len(stacks) == 1 and sizes[0] > FEW_SLICES
-    return "localiser" if is_called_localiser(images[0]) and not is_volume else "image"
+    return "localiser" if _is_called_localiser(images[0]) and not is_volume else "image"
 
 
 def _positions_by_normal(images: Sequence[Instance]) -> dict[tuple[float, ...], set[bytes]]:

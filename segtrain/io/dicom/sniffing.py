@@ -13,20 +13,20 @@ BARE_STARTS = (b"\x02\x00", b"\x08\x00")
 
 
 def walk_files(folder: Path) -> Iterator[Path]:
-    """The files of a tree in order, junk aside. Links are followed, but never in a circle."""
+    """Yield a tree's files in sorted order, skipping junk. Links are followed unless they loop."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = sorted(
-            n for n in folders if not is_junk(n) and not _leads_back(Path(parent, n))
+            n for n in folders if not is_junk(n) and not _is_link_to_ancestor(Path(parent, n))
         )
         yield from (Path(parent, name) for name in sorted(names) if not is_junk(name))
 
 
-def _leads_back(folder: Path) -> bool:
+def _is_link_to_ancestor(folder: Path) -> bool:
     return folder.is_symlink() and any(map(folder.samefile, folder.absolute().parents))
 
 
 def dicom_files(path: Path, nested: bool = True) -> list[Path]:
-    """`path` if it may be a DICOM file, or such files in it if it is a folder."""
+    """List the files at or under `path` that may be DICOM. `nested` includes subfolders."""
     if not path.is_dir():
         files = [path]
     elif nested:
@@ -48,7 +48,7 @@ def _may_be_dicom(path: Path) -> bool:
 
 
 def was_dicom(path: Path) -> bool:
-    """Whether an unreadable file starts as DICOM does, or as a copy that failed at once does."""
+    """Whether an unreadable file starts like DICOM, or with zeros as after a failed copy."""
     start = _first_bytes(path)
     return start[PREAMBLE_BYTES:] == MAGIC or not any(start[:PREAMBLE_BYTES])
 

@@ -1,4 +1,4 @@
-"""What is kept of a DICOM series: where its slices really lie, and what identifies them."""
+"""The geometry and identifiers of a DICOM series, which are kept in order to write its masks."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from segtrain.geometry import Array
 from segtrain.hashing import sha256
 from segtrain.io.scan import ScanSource
 
-# The attributes that a SEG or an RTSTRUCT must have, if only empty, and takes from its series.
+# A SEG or an RTSTRUCT copies these from its series. They must be present, even if empty.
 REQUIRED_IDENTITY = (
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "ReferringPhysicianName"),
     *("StudyInstanceUID", "StudyID", "StudyDate", "StudyTime", "AccessionNumber"),
@@ -23,7 +23,7 @@ class Slice:
 
     class_uid: str
     instance_uid: str
-    frame_number: int | None  # from 1, in a multi-frame file
+    frame_number: int | None  # counted from 1; None unless the file is multi-frame
     position_mm: Array
     orientation: Array  # (2, 3): along a row, then down a column
     spacing_mm: Array  # along a row, then down a column
@@ -34,7 +34,7 @@ class DicomSource(ScanSource):
     series_uid: str
     modality: str
     slices: tuple[Slice, ...]  # in order along the grid's last axis
-    slice_k: Array  # where each lies on that axis: 0, 1, 2, ... unless the steps are uneven
+    slice_k: Array  # each slice's index on that axis: 0, 1, 2, ... unless the spacing is uneven
     lossy: bool
     identity: dict[str, str] = field(repr=False)
 
@@ -52,10 +52,10 @@ class DicomSource(ScanSource):
         return bool(self.series_uid) and all(s.class_uid and s.instance_uid for s in self.slices)
 
     def grid_slices(self) -> list[int]:
-        """For each original slice, the nearest slice of the grid."""
+        """Return the index of the nearest grid slice for each original slice."""
         return [round(k) for k in self.slice_k.tolist()]
 
 
 def nearest(wanted: Array, available: Array) -> Array:
-    """For each wanted position, the index of the nearest available one; the first of equals."""
+    """Return the index of the nearest available position to each wanted one; the first if tied."""
     return np.asarray(np.abs(wanted[:, None] - available).round(3).argmin(axis=1))

@@ -184,7 +184,7 @@ def test_slices_that_an_roi_skips_are_filled(read, heights, series_uid):
     rois["dense"] = [rectangle((7, 9), (1, 4), k) for k in range(8)]
     mask = read(rtstruct(rois, series_uid=series_uid))
     assert_array_equal(mask.segments[0].fill(), box((2, 6), (1, 4), (0, 7)))
-    assert mask.notes == ("The ROI a skips slices, which are filled by shape.",)
+    assert mask.notes == ("The ROI a skips slices, which are filled by interpolation.",)
 
 
 def test_skipped_slices_follow_the_shape_and_keep_its_hole(read):

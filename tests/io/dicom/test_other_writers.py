@@ -111,11 +111,11 @@ def test_an_open_contour_that_returns_to_its_start_is_closed(read):
 @pytest.mark.parametrize(
     ("dataset", "warning"),
     [
-        (typed([edges(2, 8)], "OPEN_PLANAR"), "no contour round an area"),
-        (rtstruct({"a": [edges(2.7, 3.3)]}), "no voxel's centre"),
+        (typed([edges(2, 8)], "OPEN_PLANAR"), "no contour that encloses an area"),
+        (rtstruct({"a": [edges(2.7, 3.3)]}), "no voxel centre"),
     ],
 )
-def test_an_roi_that_was_drawn_is_never_empty_unsaid(read, dataset, warning):
+def test_an_annotated_roi_that_comes_out_empty_gives_a_warning(read, dataset, warning):
     mask = read(dataset)
     assert not mask.segments[0].fill().any()
     assert warning in mask.warnings[0]

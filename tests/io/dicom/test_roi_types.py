@@ -1,7 +1,6 @@
 import pytest
 
-from segtrain.io.descriptions import Description
-from segtrain.io.dicom.derived import roi_types, type_of_name
+from segtrain.io.descriptions import Description, roi_types, type_of_name
 
 NAMES = {
     "GTV": ["GTV", "gtv_mass", "GTVp", "GTV_Mass_CT", "IGTV", "GTV-1"],
@@ -15,7 +14,7 @@ NAMES = {
 
 
 @pytest.mark.parametrize("expected", NAMES)
-def test_a_name_gives_a_type_only_if_it_is_plain(expected):
+def test_a_name_gives_a_type_only_if_it_is_unambiguous(expected):
     names = NAMES[expected]
     assert {name: type_of_name(name) for name in names} == dict.fromkeys(names, expected)
 

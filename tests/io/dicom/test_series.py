@@ -28,7 +28,7 @@ def assert_refused(path, cause):
     assert builders.BIRTH_DATE not in str(refusal.value)
 
 
-def test_slices_are_sorted_by_position_among_stray_files(tmp_path):
+def test_slices_are_sorted_by_position_among_unrelated_files(tmp_path):
     for image, name, n in zip(
         images(ramp()), ["z", "b/a", "b/c/d", "a"], [2, 4, 1, 3], strict=True
     ):
@@ -58,12 +58,12 @@ def test_slices_are_sorted_by_position_among_stray_files(tmp_path):
         {"SOPClassUID": uid.RTDoseStorage, "Modality": "RTDOSE"},
     ],
 )
-def test_what_is_no_scan_is_skipped(tmp_path, other):
+def test_files_that_are_not_scans_are_skipped(tmp_path, other):
     save_all(images(ramp((3, 3, 2)), **{"SeriesInstanceUID": "1.5"} | other), tmp_path, "other")
     assert_plain(save_series(tmp_path, ramp()))
 
 
-def test_a_real_choice_is_made_with_a_selector(tmp_path):
+def test_a_selector_chooses_among_several_series(tmp_path):
     save_series(tmp_path, ramp(), SeriesDescription="Venous")
     pet = images(-ramp(), SeriesInstanceUID="1.5", Modality="PT", SeriesDescription="Venous late")
     save_all(pet, tmp_path, "pet")
@@ -222,7 +222,7 @@ def test_a_wrong_series_is_refused(tmp_path, attributes, cause):
     assert_refused(save_series(tmp_path, ramp(), **attributes), cause)
 
 
-def test_a_last_slice_cut_anywhere_is_never_dropped_silently(tmp_path):
+def test_a_last_slice_truncated_anywhere_is_never_dropped_silently(tmp_path):
     file = save_series(tmp_path, ramp((5, 6, 2))) / "1.dcm"
     content = file.read_bytes()
     for length in range(0, len(content), 5):
@@ -236,12 +236,12 @@ def test_corrupt_compressed_pixels_are_refused(tmp_path):
     assert_refused(save(image, tmp_path / "IM"), "RLE Lossless")
 
 
-def test_what_is_no_image_is_refused(tmp_path):
+def test_a_file_that_is_not_an_image_is_refused(tmp_path):
     assert_refused(tmp_path, "holds no image")
     assert_refused(save(builders.rtstruct({"a": []}), tmp_path / "RS"), "is a DICOM mask")
 
 
-def test_threads_read_side_by_side(tmp_path):
+def test_threads_can_read_concurrently(tmp_path):
     folders = [save_series(tmp_path / str(n), ramp() + n) for n in range(8)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(assert_plain, folders, [ramp() + n for n in range(8)]))

@@ -59,7 +59,7 @@ def spect(pixels, kind="RECON TOMO", **attributes):
         [spect(VOLUME.T, "TOMO")],
     ],
 )
-def test_what_is_no_volume_is_skipped_and_named(tmp_path, other):
+def test_a_series_that_is_not_a_volume_is_skipped_and_reported(tmp_path, other):
     save_series(tmp_path / "scan", VOLUME)
     save_all(other, tmp_path / "other")
     scan, heard = io.read_scan(tmp_path), Heard()
@@ -70,7 +70,7 @@ def test_what_is_no_volume_is_skipped_and_named(tmp_path, other):
 
 
 @pytest.mark.parametrize("other", [images(VOLUME, **CAPTURE), in_planes((8, 1, 1))])
-def test_a_captured_volume_or_one_with_reference_images_is_a_real_choice(tmp_path, other):
+def test_a_captured_volume_or_one_with_reference_images_counts_as_a_scan(tmp_path, other):
     save_all(other, save_series(tmp_path, VOLUME), "other")
     with pytest.raises(InputError, match="several series"):
         io.read_scan(tmp_path)
@@ -93,7 +93,7 @@ def test_a_volume_is_a_scan_whatever_it_is_called(tmp_path, description):
         ([spect(-VOLUME.T)], "NM"),
     ],
 )
-def test_a_spect_or_a_volume_called_scout_is_a_real_choice(tmp_path, other, name):
+def test_a_spect_or_a_volume_called_scout_counts_as_a_scan(tmp_path, other, name):
     save_all(other, save_series(tmp_path / "study", VOLUME), "other")
     with pytest.raises(InputError, match=f"(?s)several series.*{name}"):
         io.read_scan(tmp_path / "study")
@@ -120,7 +120,7 @@ def test_predict_is_warned_of_a_study_with_no_scan(tmp_path, ending):
 @pytest.mark.parametrize(
     ("passes", "warned"), [([1, 2, 1, 2], True), ([1, 1, 2, 2], False), ([1, 3, 2, 4], False)]
 )
-def test_passes_that_lie_between_one_another_are_warned_of(tmp_path, keyword, passes, warned):
+def test_interleaved_acquisitions_give_a_warning(tmp_path, keyword, passes, warned):
     series = holders = images(ramp())
     if keyword == "StackID":
         series, holders = [builders.enhanced(ramp(), [0, 1, 2, 3])], [item() for _ in passes]
@@ -152,12 +152,12 @@ def test_spect_slices_are_stacked_by_their_signed_step(tmp_path, sign, order):
         ({"DetectorInformationSequence": []}, "no valid ImagePositionPatient"),
     ],
 )
-def test_spect_that_is_no_single_volume_is_refused_with_the_cause(tmp_path, attributes, cause):
+def test_spect_that_is_not_one_volume_is_refused_with_the_cause(tmp_path, attributes, cause):
     with pytest.raises(InputError, match=cause):
         io.read_scan(save(spect(ramp().T, **attributes), tmp_path / "NM"))
 
 
-def test_echoes_that_lie_between_one_another_are_refused(tmp_path):
+def test_interleaved_echoes_are_refused(tmp_path):
     series = images(ramp())
     for k, image in enumerate(series):
         image.EchoNumbers = 1 + k % 2
@@ -223,7 +223,7 @@ def in_time(folder, triggers_ms, has_clock=True, **attributes):
         ([300, 100, 200, 0], {"SeriesType": ["DYNAMIC", "IMAGE"]}),
     ],
 )
-def test_a_wavering_trigger_does_not_order_a_dynamic_series(tmp_path, triggers_ms, attributes):
+def test_a_jittering_trigger_does_not_order_a_dynamic_series(tmp_path, triggers_ms, attributes):
     scan = in_time(tmp_path, triggers_ms, **attributes)
     assert scan.volume.array[:, 0, 0, 0].tolist() == [0, 1, 2, 3]
     assert scan.source.time_axis.step == 60_000

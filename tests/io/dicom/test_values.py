@@ -185,7 +185,7 @@ def test_suv_by_a_manufacturers_private_tag(tmp_path, attributes, tag, vr, value
     assert_allclose(values(save_all(series, tmp_path), AS_SUV), ramp() * factor, rtol=1e-6)
 
 
-def test_a_later_bed_gives_the_scans_start_but_not_to_a_model_that_had_it_otherwise(tmp_path):
+def test_a_later_bed_gives_the_scans_start_only_with_true_decay(tmp_path):
     timing = {"SeriesTime": "180000", "AcquisitionTime": "130000", "ActualFrameDuration": 2000}
     save_series(tmp_path, ramp(), FrameReferenceTime=3_601_000, **pet_attributes(**timing))
     assert_allclose(values(tmp_path, AS_SUV), ramp() * 1e-3, rtol=1e-6)
