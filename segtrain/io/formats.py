@@ -4,19 +4,15 @@ To add a format, write its functions in a module of this package, then add a row
 its name to `MaskFormat`. Finding scans, `predict --format` and `convert` all follow the table.
 """
 
-import pkgutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Volume
-from segtrain.io import itk, nifti, nrrd_segments
-from segtrain.io.descriptions import Description
-from segtrain.io.dicom.source import DicomSource
+from segtrain.io import itk, nifti
 from segtrain.io.scan import Scan, ScanSource
-from segtrain.labels import LabelMap
 from segtrain.outputs.tags import TagInserter, register_inserter
 
 
@@ -27,10 +23,12 @@ class Format:
     Attributes:
         written: The suffixes that segtrain can write. A predicted mask gets the first.
         insert_tag: Puts the provenance tag into the first bytes of a finished file.
+        is_dicom: A file refers to the slices of a DICOM series, and has no grid of its own.
     """
 
     written: tuple[str, ...]
     insert_tag: TagInserter
+    is_dicom: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -52,22 +50,15 @@ class VolumeFormat(Format):
 
 
 @dataclass(frozen=True)
-class SegmentationFormat(Format):
-    """A format that stores named classes with their grid. A volume format reads its files."""
+class NamedMaskFormat(Format):
+    """A format that stores a mask as named classes, which may overlap.
 
-    write: Callable[[Path, LabelMap, Sequence[Description]], None]
+    Attributes:
+        writer: The "module:function" that takes a path, a `LabelMap`, a `Description` of each class
+            and the scan's source. It is imported on use, because highdicom and pydicom load slowly.
+    """
 
-
-@dataclass(frozen=True)
-class DicomMaskFormat(Format):
-    """A format that stores named classes on the slices of a DICOM series."""
-
-    writer: str  # "module:function", imported on use because highdicom and pydicom load slowly
-
-    def write(
-        self, path: Path, labels: LabelMap, descriptions: Sequence[Description], source: DicomSource
-    ) -> None:
-        pkgutil.resolve_name(self.writer)(path, labels, descriptions, source)
+    writer: str
 
 
 def _insert_in_dicom_preamble(head: bytes, tag: bytes) -> bytes:
@@ -92,19 +83,21 @@ FORMATS: dict[MaskFormat, Format] = {
         files=itk.itk_files,
         insert_tag=itk.insert_tag,
     ),
-    "seg.nrrd": SegmentationFormat(
+    "seg.nrrd": NamedMaskFormat(
         written=(".seg.nrrd",),
-        write=nrrd_segments.write_segmentation,
+        writer="segtrain.io.nrrd_segments:write_segmentation",
         insert_tag=itk.insert_tag,
     ),
-    "seg": DicomMaskFormat(
+    "seg": NamedMaskFormat(
         written=(".seg.dcm", ".dcm"),
         writer="segtrain.io.dicom.seg_writer:write_seg",
+        is_dicom=True,
         insert_tag=_insert_in_dicom_preamble,
     ),
-    "rtstruct": DicomMaskFormat(
+    "rtstruct": NamedMaskFormat(
         written=(".rtstruct.dcm", ".dcm"),
         writer="segtrain.io.dicom.rtstruct:write_rtstruct",
+        is_dicom=True,
         insert_tag=_insert_in_dicom_preamble,
     ),
 }

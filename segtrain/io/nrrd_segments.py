@@ -13,7 +13,7 @@ from isal import igzip
 from segtrain.geometry import Array
 from segtrain.io.descriptions import Description
 from segtrain.io.itk import ItkHeader, ItkSource, is_nrrd
-from segtrain.io.scan import FLIP_LPS_RAS, Scan, damaged, reading
+from segtrain.io.scan import FLIP_LPS_RAS, Scan, ScanSource, damaged, reading
 from segtrain.labels import LabelMap, look_up
 from segtrain.outputs import staged
 
@@ -96,7 +96,9 @@ def _mitk_labels(header: ItkHeader) -> Iterator[NrrdSegment]:
             yield NrrdSegment(fields["name"].strip() or f"Segment_{value}", int(match[1]), value)
 
 
-def write_segmentation(path: Path, labels: LabelMap, descriptions: Sequence[Description]) -> None:
+def write_segmentation(
+    path: Path, labels: LabelMap, descriptions: Sequence[Description], source: ScanSource
+) -> None:
     """Write a .seg.nrrd with a segment per class. Classes that overlap go in different layers."""
     layers, table = _assign_layers(labels.members, [segment.value for segment in descriptions])
     # Slicer crops a layer to its first segment's extent, so each segment claims the whole grid.

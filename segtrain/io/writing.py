@@ -1,5 +1,6 @@
 """Writing masks and images in any of the formats."""
 
+import pkgutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +13,8 @@ from segtrain.io.descriptions import UNNAMED, Algorithm, Description
 from segtrain.io.dicom.source import DicomSource
 from segtrain.io.formats import (
     VOLUME_FORMATS,
-    DicomMaskFormat,
     MaskFormat,
-    SegmentationFormat,
+    NamedMaskFormat,
     VolumeFormat,
     mask_format,
 )
@@ -55,7 +55,7 @@ def write_mask(
     `classes` holds each class's name and value. If they are `overlapping` and the format holds one
     value per voxel, each class gets a file in a folder (see `class_paths`).
     """
-    names, writer = [name for name, _ in classes], mask_format(format)
+    writer = mask_format(format)
     codes = Volume(labels.codes, labels.grid)
     if not isinstance(writer, VolumeFormat):
         descriptions = [
@@ -65,7 +65,7 @@ def write_mask(
         write_named_mask(path, labels, descriptions, source, format)
     elif overlapping:
         named = path if suffix_among(path, writer.written) else Path(f"{path}{writer.written[0]}")
-        files = class_paths(named, names)
+        files = class_paths(named, [name for name, _ in classes])
         for file, member in zip(files, labels.members.T, strict=True):
             writer.write(file, codes, source, member.astype(np.uint8))
         return files
@@ -84,15 +84,12 @@ def write_named_mask(
 ) -> None:
     """Write a mask in a format that stores class names: .seg.nrrd, SEG or RTSTRUCT."""
     check_writable(source, format)
-    writer = mask_format(format)
-    if isinstance(writer, SegmentationFormat):
-        writer.write(path, labels, descriptions)
-        return
-    assert isinstance(writer, DicomMaskFormat)
-    assert isinstance(source, DicomSource)
-    names = dicom_labels([description.name for description in descriptions])
-    renamed = [replace(old, name=name) for old, name in zip(descriptions, names, strict=True)]
-    writer.write(path, labels, renamed, source)
+    row = mask_format(format)
+    assert isinstance(row, NamedMaskFormat)
+    if row.is_dicom:
+        names = dicom_labels([description.name for description in descriptions])
+        descriptions = [replace(d, name=name) for d, name in zip(descriptions, names, strict=True)]
+    pkgutil.resolve_name(row.writer)(path, labels, descriptions, source)
 
 
 def write_image(path: Path, volume: Volume, source: ScanSource | None = None) -> None:
@@ -133,7 +130,7 @@ def value_of_each_code(members: Array, values: Sequence[int]) -> Array:
 
 def check_writable(source: ScanSource, format: MaskFormat) -> None:
     """Raise `InputError` if the format is unknown, or cannot hold a mask of this scan."""
-    if not isinstance(mask_format(format), DicomMaskFormat):
+    if not mask_format(format).is_dicom:
         return
     if not isinstance(source, DicomSource):
         raise InputError(
@@ -151,7 +148,7 @@ def label_warnings(names: Sequence[str], format: MaskFormat) -> list[str]:
     """Return a warning if the format cannot store some class names unchanged."""
     pairs = zip(names, dicom_labels(names), strict=True)
     changed = [f"{name!r} is written as {label!r}" for name, label in pairs if name != label]
-    if changed and isinstance(mask_format(format), DicomMaskFormat):
+    if changed and mask_format(format).is_dicom:
         return [f"DICOM cannot hold every class's name: {'; '.join(changed)}."]
     return []
 

@@ -23,7 +23,6 @@ EVEN_STEPS = 0.05
 ALIGNED_PIXELS = 0.25
 FRAME_ACQUISITION_KEYWORDS = ("FrameAcquisitionNumber", "StackID", "TemporalPositionIndex")
 
-
 CARDIAC, RESPIRATORY = "CardiacSynchronizationSequence", "RespiratorySynchronizationSequence"
 CONTENT = "FrameContentSequence"
 DAY_MS = 24 * 3600 * 1000
