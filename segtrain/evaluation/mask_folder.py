@@ -1,4 +1,8 @@
-"""Finding each case's mask in a folder that any tool wrote."""
+"""Finding each case's mask in a folder of predictions, as `validate --predictions` does.
+
+A mask that `segtrain predict` wrote has a provenance tag that identifies its scan. Other masks are
+matched by name, to a case's id or to the name of its image.
+"""
 
 import os
 from collections import Counter, defaultdict
@@ -20,18 +24,28 @@ from segtrain.io.origins import place_and_content
 from segtrain.outputs import Tag, is_own, read_tag
 from segtrain.plan import LabelSchema
 
+PREDICTION_TAGS = ("mask", "class")  # the tag kinds of a whole mask and of one class's file
+
+Tags = Mapping[Path, Tag | None]  # every mask in the folder, with its provenance tag
+
 
 @dataclass(frozen=True, order=True)
-class _Option:
-    """What may be a case's mask."""
+class _Candidate:
+    """A file, or a set of files with one for each class, that may be a case's mask."""
 
     paths: tuple[Path, ...]
     is_by_class: bool = False
 
+    @property
+    def path(self) -> Path:
+        return self.paths[0]
+
     def files(self, classes: Mapping[str, str]) -> LabelFiles:
+        """The files to read. `classes` maps the results of `_class_key` to class names."""
         if not self.is_by_class:
-            return self.paths[0]
-        return {classes[key]: path for path in self.paths if (key := _class_key(path)) in classes}
+            return self.path
+        by_key = {_class_key(path): path for path in self.paths}
+        return {classes[key]: path for key, path in by_key.items() if key in classes}
 
 
 def find_predictions(
@@ -41,65 +55,56 @@ def find_predictions(
     on_event: OnEvent,
     needs_mask: Callable[[Case], bool] = lambda _: True,
 ) -> dict[str, LabelFiles]:
-    """Each case's mask: that which `predict` tagged as its scan's, or else that of its name."""
+    """Return each case's mask files, by case id.
+
+    Raises:
+        InputError: A match is ambiguous, or a case for which `needs_mask` is true has no mask.
+    """
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give --predictions a folder of masks.")
     tags = _masks_in(folder, cases)
     classes = dict(zip(map(name_key, unique_names(labelling.names)), labelling.names, strict=True))
-    tagged = _by_tag(tags, cases)
-    claimed = {path for options in tagged.values() for one in options for path in one.paths}
-    named = _ByName(folder, [path for path in tags if path not in claimed], classes)
+    by_tag = _candidates_by_tag(tags, cases)
+    claimed = {path for matches in by_tag.values() for match in matches for path in match.paths}
+    index = _NameIndex(folder, [path for path in tags if path not in claimed], classes)
+    by_name = _candidates_by_name(folder, cases, index, by_tag.keys())
 
-    chosen: dict[str, _Option] = {}
+    chosen: dict[str, _Candidate] = {}
     findings = []
-    by_name = _options_by_name(folder, cases, named, tagged.keys())
     for case in cases:
-        options = by_name[case.id]
-        if case.id in tagged:
-            options = _rivals(tagged[case.id], options, tags, case)
-        elif options and (tag := tags[options[0].paths[0]]) and tag.kind in ("mask", "class"):
-            message = f"{options[0].paths[0]} has its name, but was predicted from other files."
+        candidates = by_name[case.id]
+        if case.id in by_tag:
+            candidates = _distinct_candidates(by_tag[case.id], candidates, tags, case)
+        if not candidates:
+            continue
+        first = candidates[0]
+        chosen[case.id] = first
+        tag = tags[first.path]
+        if case.id not in by_tag and tag and tag.kind in PREDICTION_TAGS:
+            message = f"{first.path} has its name, but was predicted from other files."
             remedy = "Predict the case's own scan, or name those files in data.images."
             findings.append(Finding("error", message, remedy, case.id))
-        if options:
-            chosen[case.id] = options[0]
-        if len(options) > 1:
-            paths = join_truncated(option.paths[0] for option in options)
+        if len(candidates) > 1:
+            paths = join_truncated(candidate.path for candidate in candidates)
             message = f"its mask may be any of {paths}."
             findings.append(Finding("error", message, "Keep one in the folder.", case.id))
-        if case.id in chosen and not chosen[case.id].files(classes):
-            message = (
-                f"Its mask has a file a class, and none is of {join_truncated(labelling.names)}."
-            )
+        if not first.files(classes):
+            names = join_truncated(labelling.names)
+            message = f"Its mask has one file per class, and none is named after {names}."
             findings.append(Finding("error", message, "Name them in data.classes.", case.id))
     missing = [case for case in cases if case.id not in chosen]
     if any(map(needs_mask, missing)):
         raise InputError(
             f"{folder} has no mask for {join_truncated(case.id for case in missing)}. "
-            f"Name each as its case, such as {missing[0].file_stem}.nii.gz."
+            f"Name each after its case, such as {missing[0].file_stem}.nii.gz."
         )
-    announce([*findings, *_shared({c: o for c, o in chosen.items() if c not in tagged})], on_event)
-    return {case: option.files(classes) for case, option in chosen.items()}
+    findings += _check_unshared({case: chosen[case] for case in chosen if case not in by_tag})
+    announce(findings, on_event)
+    return {case: candidate.files(classes) for case, candidate in chosen.items()}
 
 
-def _rivals(
-    tagged: Sequence[_Option], named: Sequence[_Option], tags: Mapping[Path, Tag | None], case: Case
-) -> list[_Option]:
-    """The masks of a case that may differ. One prediction in several formats counts once."""
-    by_content: dict[object, _Option] = {}
-    for option in tagged:
-        tag = tags[option.paths[0]]
-        is_unchanged = tag and tag.model and all(is_own(path, tag.kind) for path in option.paths)
-        by_content.setdefault(tag.model if tag and is_unchanged else option, option)
-    # A mask with a tag is of another scan, and the case's own mask is the reference.
-    references = set(map(os.path.realpath, case.paths))
-    untagged = [option for option in named if not tags[option.paths[0]]]
-    others = [option for option in untagged if os.path.realpath(option.paths[0]) not in references]
-    return [*by_content.values(), *others]
-
-
-def _masks_in(folder: Path, cases: Sequence[Case]) -> dict[Path, Tag | None]:
-    """The masks may lie among the scans."""
+def _masks_in(folder: Path, cases: Sequence[Case]) -> Tags:
+    """Find the masks and read their tags. The folder may also contain the cases' scans."""
     images = {os.path.realpath(image) for case in cases for image in case.images}
     return {
         path: read_tag(path)
@@ -110,54 +115,85 @@ def _masks_in(folder: Path, cases: Sequence[Case]) -> dict[Path, Tag | None]:
     }
 
 
-def _by_tag(tags: Mapping[Path, Tag | None], cases: Sequence[Case]) -> dict[str, list[_Option]]:
-    alike = defaultdict(list)
+def _candidates_by_tag(tags: Tags, cases: Sequence[Case]) -> dict[str, list[_Candidate]]:
+    """For each case that has any, the masks whose tags say that they were predicted from it."""
+    siblings = defaultdict(list)
     for path in tags:
-        alike[path.parent, path.suffix].append(path)
+        siblings[path.parent, path.suffix].append(path)
     by_digest = defaultdict(set)
     for path, tag in tags.items():
-        if tag and tag.kind in ("mask", "class"):
-            option = _Option((path,))
-            if tag.kind == "class":  # A file that was corrected has lost its tag, and belongs.
-                files = (p for p in alike[path.parent, path.suffix] if tags[p] in (tag, None))
-                option = _Option(tuple(files), is_by_class=True)
-            for digest in tag.origin:
-                by_digest[digest].add((tag, option))
-    found = {}
-    for case in cases if by_digest else ():
+        if not tag or tag.kind not in PREDICTION_TAGS:
+            continue
+        candidate = _Candidate((path,))
+        if tag.kind == "class":
+            # A class's file loses its tag when it is edited, but it is still part of the mask.
+            files = [
+                file for file in siblings[path.parent, path.suffix] if tags[file] in (tag, None)
+            ]
+            candidate = _Candidate(tuple(files), is_by_class=True)
+        for digest in tag.origin:
+            by_digest[digest].add((tag, candidate))
+    if not by_digest:  # There is no need to hash the scans.
+        return {}
+    by_case = {}
+    for case in cases:
         with suppress(InputError):  # An unreadable scan is reported when it is read.
             place, content = place_and_content(case.images)
             matches = by_digest[content]
-            # Two cases may be copies of one scan. Each then takes the mask from its own place.
-            exact = [option for tag, option in matches if place in tag.origin]
+            # Two cases may be copies of one scan. Each then gets the mask made from its own path.
+            exact = [candidate for tag, candidate in matches if place in tag.origin]
             if matches:
-                found[case.id] = sorted(exact or (option for _, option in matches))
-    return found
+                by_case[case.id] = sorted(exact or (candidate for _, candidate in matches))
+    return by_case
 
 
-class _ByName:
-    """A name's mask is a file of that name, or a folder with a file a class or with one mask."""
+def _distinct_candidates(
+    by_tag: Sequence[_Candidate], by_name: Sequence[_Candidate], tags: Tags, case: Case
+) -> list[_Candidate]:
+    """The candidates for a case that may differ. One prediction in several formats counts once."""
+    by_content: dict[object, _Candidate] = {}
+    for candidate in by_tag:
+        tag = tags[candidate.path]
+        is_unchanged = tag and tag.model and all(is_own(path, tag.kind) for path in candidate.paths)
+        by_content.setdefault(tag.model if tag and is_unchanged else candidate, candidate)
+    # A match by name does not count if its tag points to another scan, or if it is the reference.
+    case_files = set(map(os.path.realpath, case.paths))
+    others = [
+        candidate
+        for candidate in by_name
+        if not tags[candidate.path] and os.path.realpath(candidate.path) not in case_files
+    ]
+    return [*by_content.values(), *others]
+
+
+class _NameIndex:
+    """Looks up masks by name.
+
+    A name matches a file, or a folder that contains either one mask or one file per class.
+    """
 
     def __init__(self, folder: Path, masks: Sequence[Path], classes: Mapping[str, str]) -> None:
         self._classes = classes
         self._files: defaultdict[str, list[Path]] = defaultdict(list)
-        self._below: defaultdict[str, list[Path]] = defaultdict(list)
+        self._folders: defaultdict[str, list[Path]] = defaultdict(list)
         for path in masks:
             parts = [composed(part) for part in path.relative_to(folder).parent.parts]
             self._files["/".join([*parts, _stem(path)])].append(path)
             for depth in range(1, len(parts) + 1):
-                self._below["/".join(parts[:depth])].append(path)
+                self._folders["/".join(parts[:depth])].append(path)
 
-    def options(self, name: str) -> list[_Option]:
-        files, below = self._files[composed(name)], self._below[composed(name)]
-        if files:
-            return [_Option((path,)) for path in files]
-        by_class = tuple(path for path in below if _class_key(path) in self._classes)
-        if not by_class:
-            return [_Option((path,)) for path in below]
-        if len(set(map(_class_key, by_class))) < len(by_class):
-            return [_Option((path,)) for path in by_class]
-        return [_Option(by_class, is_by_class=True)]
+    def first_match(self, names: Sequence[str]) -> list[_Candidate]:
+        """The candidates for the first of the names that has any, also trying `NAME_pred`."""
+        suffixed = [f"{name}_pred" for name in names]
+        return next(filter(None, map(self._candidates, [*names, *suffixed])), [])
+
+    def _candidates(self, name: str) -> list[_Candidate]:
+        files, in_folder = self._files[composed(name)], self._folders[composed(name)]
+        by_class = tuple(path for path in in_folder if _class_key(path) in self._classes)
+        is_one_per_class = 0 < len(by_class) == len(set(map(_class_key, by_class)))
+        if is_one_per_class and not files:
+            return [_Candidate(by_class, is_by_class=True)]
+        return [_Candidate((path,)) for path in files or by_class or in_folder]
 
 
 def _stem(path: Path) -> str:
@@ -168,55 +204,62 @@ def _class_key(path: Path) -> str:
     return name_key(_stem(path))
 
 
-def _options_by_name(
-    folder: Path, cases: Sequence[Case], named: _ByName, tagged: Collection[str]
-) -> dict[str, list[_Option]]:
-    """Masks are named after ids or after images. Where the two collide, one must fit all alone."""
+def _candidates_by_name(
+    folder: Path, cases: Sequence[Case], index: _NameIndex, tagged: Collection[str]
+) -> dict[str, list[_Candidate]]:
+    """Match masks to cases by id or by image name.
 
-    def options(names: Sequence[str]) -> list[_Option]:
-        every = [*names, *(f"{name}_pred" for name in names)]
-        return next(filter(None, map(named.options, every)), [])
-
-    by_id = {case.id: options([case.id, case.file_stem]) for case in cases}
-    by_image = dict(zip(by_id, map(options, _image_names(cases)), strict=True))
+    If the two ways assign a mask to different cases, exactly one of them must cover every case.
+    """
+    by_id = {case.id: index.first_match([case.id, case.file_stem]) for case in cases}
+    by_image = dict(zip(by_id, map(index.first_match, _image_names(cases)), strict=True))
     untagged = [case for case in by_id if case not in tagged]
-    owners = {option: case for case in untagged for option in by_id[case]}
-    disputed = [
-        (o, case) for case in untagged for o in by_image[case] if owners.get(o, case) != case
+    case_by_id = {candidate: case for case in untagged for candidate in by_id[case]}
+    conflicts = [
+        (candidate, case)
+        for case in untagged
+        for candidate in by_image[case]
+        if case_by_id.get(candidate, case) != case
     ]
-    if not disputed:
+    if not conflicts:
         return {case: by_id[case] or by_image[case] for case in by_id}
-    whole = [found for found in (by_id, by_image) if all(found[case] for case in untagged)]
-    if len(whole) == 1:
-        return whole[0]
-    option, case = disputed[0]
+    complete = [matches for matches in (by_id, by_image) if all(matches[case] for case in untagged)]
+    if len(complete) == 1:
+        return complete[0]
+    candidate, case = conflicts[0]
     raise InputError(
-        f"the names in {folder} can be read in two ways: {option.paths[0].name} has the id of the "
-        f"case {owners[option]}, and the name of the image of the case {case}. Give the cases ids "
-        "that are not other cases' file names."
+        f"the names in {folder} can be read in two ways: {candidate.path.name} has the id of the "
+        f"case {case_by_id[candidate]}, and the name of the image of the case {case}. Give the "
+        "cases ids that are not other cases' file names."
     )
 
 
 def _image_names(cases: Sequence[Case]) -> Iterator[list[str]]:
-    """For each case, the names of its first image that are no other image's."""
+    """For each case, the names that identify its first image and no other case's.
+
+    A name is the image's stem, with or without nnU-Net's `_0000`, after any of its parent folders.
+    """
     images = [split_selector(case.images[0])[0].absolute() for case in cases]
-    prefixes = distinct_names([image.parent for image in images])
-    of_images = []
-    for case, image, prefix in zip(cases, images, prefixes, strict=True):
-        folders, stem = image.parent.parts[1:], scan_stem(case.images[0])
-        starts = ["".join(f"{part}/" for part in folders[n:]) for n in range(len(folders) + 1)]
+    folder_names = distinct_names([image.parent for image in images])
+    by_case = []
+    for case, image, folder_name in zip(cases, images, folder_names, strict=True):
+        folders = [f"{part}/" for part in image.parent.parts[1:]]
+        prefixes = ["".join(folders[start:]) for start in range(len(folders) + 1)]
+        prefixes.append(f"{folder_name}_")
+        stem = scan_stem(case.images[0])
         stems = dict.fromkeys([stem, stem.removesuffix("_0000")])
-        of_images.append([start + safe_name(s) for start in (*starts, f"{prefix}_") for s in stems])
-    users = Counter(composed(name) for names in of_images for name in names)
-    for names in of_images:
-        yield [name for name in names if users[composed(name)] == 1]
+        by_case.append([prefix + safe_name(name) for prefix in prefixes for name in stems])
+    counts = Counter(composed(name) for names in by_case for name in names)
+    for names in by_case:
+        yield [name for name in names if counts[composed(name)] == 1]
 
 
-def _shared(chosen: Mapping[str, _Option]) -> Iterator[Finding]:
-    users = defaultdict(list)
-    for case, option in chosen.items():
-        users[option.paths[0]].append(case)
-    for path, ids in users.items():
+def _check_unshared(chosen: Mapping[str, _Candidate]) -> Iterator[Finding]:
+    """Report each mask that was matched to more than one case."""
+    cases_by_path = defaultdict(list)
+    for case, candidate in chosen.items():
+        cases_by_path[candidate.path].append(case)
+    for path, ids in cases_by_path.items():
         if len(ids) > 1:
             message = f"{path} may be the mask of any of {join_truncated(ids)}."
-            yield Finding("error", message, "Name each mask as its case.")
+            yield Finding("error", message, "Name each mask after its case.")

@@ -1,6 +1,6 @@
-"""A paragraph of methods for a paper. It states only what the plans and the splits record."""
+"""The report's methods paragraph, for use in a paper. It states only what the runs recorded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from segtrain.errors import InputError
@@ -8,6 +8,7 @@ from segtrain.evaluation.scoring import Evaluation
 from segtrain.metrics.summary import RESAMPLES, Summary
 from segtrain.model.model_file import ModelFile
 from segtrain.plan import Channel, SplitManifest, format_axes
+from segtrain.report.html import format_count
 from segtrain.runs.folder import Run
 from segtrain.runs.resuming import read_config
 from segtrain.step.augmentation import changes_of
@@ -26,10 +27,12 @@ OPTIMIZERS = {"muon": "Muon", "adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
 def describe_methods(
     evaluation: Evaluation, summary: Summary, largest_only: Sequence[str], are_trained_on: bool
 ) -> str:
-    """Of several models, it says only what holds for them all."""
+    """Write the paragraph. With several models, it states only what is true of them all."""
     models = evaluation.model_files
-    described = [list(_model_sentences(model)) for model in models]
-    sentences = [text for own in described[:1] for text in own if all(text in d for d in described)]
+    sentences = []
+    if models:
+        first, *others = [list(_model_sentences(model)) for model in models]
+        sentences += [text for text in first if all(text in other for other in others)]
     sentences += _training_lengths(models)
     sentences += _case_sentences(evaluation, summary, are_trained_on)
     if evaluation.inference.tta and any(model.plan.recipe.mirror for model in models):
@@ -44,7 +47,7 @@ def describe_methods(
 
 def _model_sentences(model: ModelFile) -> Iterator[str]:
     plan, run = model.plan, Run(model.path.parent)
-    if not model.provenance.steps:  # As in an imported model, whose recipe is not on record.
+    if not model.provenance.steps:  # An imported model has no record of how it was trained.
         yield f"The network was a {plan.network}."
         return
     version = model.provenance.versions.get("segtrain", "")
@@ -61,7 +64,7 @@ def _model_sentences(model: ModelFile) -> Iterator[str]:
         whose = f" of {channel.name}" if len(plan.preprocessing.channels) > 1 else ""
         yield f"Intensities{whose} were {_normalisation(channel)}."
     recipe = plan.recipe
-    yield f"A batch held {recipe.batch_size} patches of {format_axes(plan.patch)} voxels."
+    yield f"Each batch contained {recipe.batch_size} patches of {format_axes(plan.patch)} voxels."
     loss = f"the loss {plan.loss.own.factory.name}" if plan.loss.own else LOSSES[plan.loss.type]
     yield f"Training used {loss} and the {OPTIMIZERS[recipe.optimizer]} optimiser."
     yield f"The peak learning rate was {recipe.lr:g}."
@@ -88,38 +91,41 @@ def _normalisation(channel: Channel) -> str:
 
 def _training_lengths(models: Sequence[ModelFile]) -> Iterator[str]:
     records = [model.provenance for model in models]
-    if records and all(own.steps for own in records):
-        steps = _span([f"{n:,}" for n in sorted(own.steps for own in records)])
-        time = _span([format_duration(n) for n in sorted(own.seconds for own in records)])
-        devices = " and ".join(sorted({own.device for own in records} - {""}))
-        subject = "Each model" if len(models) > 1 else "The model"
-        yield f"{subject} took {steps} steps in {time}{f' on {devices}' if devices else ''}."
+    if not records or not all(record.steps for record in records):
+        return
+    steps = _range_text([record.steps for record in records], "{:,}".format)
+    time = _range_text([record.seconds for record in records], format_duration)
+    devices = " and ".join(sorted({record.device for record in records} - {""}))
+    subject = "Each model" if len(models) > 1 else "The model"
+    on_devices = f" on {devices}" if devices else ""
+    yield f"{subject} took {steps} steps in {time}{on_devices}."
 
 
 def _case_sentences(evaluation: Evaluation, summary: Summary, trained_on: bool) -> Iterator[str]:
-    models, cases = evaluation.model_files, _counted(len(summary.cases), "case")
+    models = evaluation.model_files
+    cases = format_count(len(summary.cases), "case")
     if all(case.patient for case in summary.cases):
-        cases += f" of {_counted(summary.group_count, 'patient')}"
+        cases += f" from {format_count(summary.group_count, 'patient')}"
     splits = list(filter(None, map(_split_of, models)))
     if splits and len(splits) == len(models):
-        sizes = _span([str(n) for n in sorted(len(split.train) for split in splits)])
+        sizes = _range_text([len(split.train) for split in splits], str)
         yield f"{'Each' if len(models) > 1 else 'It'} was trained on {sizes} cases."
-    together = max(map(len, evaluation.models.values()), default=0)
-    if together > 1:
-        yield f"Each case was predicted by an ensemble of {together} models."
+    ensemble_size = max(map(len, evaluation.models.values()), default=0)
+    if ensemble_size > 1:
+        yield f"Each case was predicted by an ensemble of {ensemble_size} models."
     if not models:
-        yield f"The given masks of {cases} were scored."
+        yield f"Existing predictions for {cases} were scored."
     elif trained_on:
-        yield f"Scores are of {cases} that were used in training."
+        yield f"Scores were computed on {cases} that were used in training."
     elif summary.folds:
         done, planned = len(summary.folds.summaries), models[0].plan.folds
         which = f"{done} folds of " if done < planned else ""
         kind = f"{max(done, planned)}-fold cross-validation"
         yield f"In {which}a {kind}, {cases} were each predicted by the model that held it out."
     elif all(model.trained_on for model in models):
-        yield f"Scores are of {cases} that training did not use."
+        yield f"Scores were computed on {cases} that were not used in training."
     else:
-        yield f"Scores are of {cases}."
+        yield f"Scores were computed on {cases}."
 
 
 def _score_sentences(evaluation: Evaluation, summary: Summary) -> Iterator[str]:
@@ -131,7 +137,7 @@ def _score_sentences(evaluation: Evaluation, summary: Summary) -> Iterator[str]:
     if "unknown" in outcomes:
         yield "A class was scored only in the cases where it was annotated."
     if "absent" in outcomes:
-        yield "Where neither mask held a class, the case was left out of that class's scores."
+        yield "Where neither mask contained a class, the case was left out of that class's scores."
     if outcomes & {"missed", "spurious"}:
         yield "A class in only one mask got a Dice of 0, and the scan's diagonal as its HD95."
     if evaluation.reader.labelling.ignore is not None:
@@ -148,9 +154,6 @@ def _split_of(model: ModelFile) -> SplitManifest | None:
     return None
 
 
-def _span(ordered: Sequence[str]) -> str:
-    return ordered[0] if ordered[0] == ordered[-1] else f"{ordered[0]} to {ordered[-1]}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" + ("" if count == 1 else "s")
+def _range_text(values: Sequence[float], format_value: Callable[[float], str]) -> str:
+    low, high = format_value(min(values)), format_value(max(values))
+    return low if low == high else f"{low} to {high}"

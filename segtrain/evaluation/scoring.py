@@ -1,8 +1,6 @@
-"""What the user may ask of the scores, beyond the model and the data.
+"""The scoring loop: read each case, get its prediction, and score it on the scan's own grid.
 
-Reading a case's scan, its reference mask and its predicted mask, for scoring.
-
-The one loop that scores predictions: case by case, on the scans' own grids, in flat memory.
+Only the scores and small pictures of a case are kept, so memory does not grow with the data set.
 """
 
 import math
@@ -55,17 +53,20 @@ from segtrain.report.views import slice_views
 from segtrain.runs.provenance import MadeFrom
 from segtrain.threads import map_ahead
 
-LoadedCase = tuple[Case, Scan, LabelMap]  # with its reference mask
+MASKS = "masks"
+PREVIEWS = "previews"
 
+LoadedCase = tuple[Case, Scan, LabelMap]  # a case, its scan and its reference mask
 Predict = Callable[[Case, Scan], LabelMap]
 MakeSegmenter = Callable[[Sequence[ModelFile]], Segmenter]
-MASKS, PREVIEWS = "masks", "previews"
 
 
 @dataclass(frozen=True)
 class ScoreOptions:
+    """The options `--tolerance`, `--by` and `--preview` of `validate`."""
+
     tolerance_mm: float = SURFACE_TOLERANCE_MM
-    by: str | None = None  # a column, as `data.group` would name it
+    by: str | None = None  # a column or a pattern, as for `data.group`
     preview: bool = False
 
     def __post_init__(self) -> None:
@@ -75,7 +76,7 @@ class ScoreOptions:
             )
 
     def values_of(self, cases: Sequence[Case]) -> dict[str, str]:
-        """Each case's cell in the column, which some case must have."""
+        """Each case's value in the column `by`. Raises `InputError` if no case has one."""
         if self.by is None:
             return {}
         require_column("--by", self.by, cases)
@@ -88,19 +89,16 @@ class ScoreOptions:
         return values
 
 
-DEFAULT_OPTIONS = ScoreOptions()
-
-
 @dataclass(frozen=True)
 class CaseReader:
-    """Reads cases for a set of classes.
+    """Reads a case's scan and its reference mask.
 
     Attributes:
-        labelling: The classes, with what stands for each in the reference masks.
+        labelling: The classes, with the values or names that stand for each in the references.
         align: How a mask is placed on its scan.
-        file_reading: How scans are read if there are no `preprocessings`.
-        preprocessings: Of the models to which the scans are new. They are read as by `predict`.
-        unscored: The classes that the references do not have.
+        file_reading: How scans are read if `preprocessings` is empty.
+        preprocessings: If there are any, scans are read as `predict` reads them for these models.
+        unscored: The indices of the classes that the data set does not have.
     """
 
     labelling: LabelSchema
@@ -126,8 +124,8 @@ class CaseReader:
         labels = regions.as_classes(self.labelling)
         return replace(labels, unknown=labels.unknown | self.unscored)
 
-    def has_any_drawn(self, case: Case) -> bool:
-        """Whether there is anything to score the case against."""
+    def has_annotation(self, case: Case) -> bool:
+        """Whether any class was annotated, so that the case can be scored."""
         if self.labelling.missing == "absent":
             return True
         _, _, truth = self.load(case)
@@ -137,52 +135,63 @@ class CaseReader:
 def read_prediction(
     files: LabelFiles, scan: Scan, labelling: LabelSchema, align: Align
 ) -> tuple[LabelMap, Regions]:
-    """A prediction that any tool wrote, by value, by segment name or by file; and all it holds."""
-    # Where the reference masks number the classes in another way, a prediction's own values hold.
-    taken = {c.value for c in labelling.classes if labelling.arrangement != "overlapping"}
+    """Read a mask that any tool predicted. Classes match by value, segment name or file name.
+
+    Returns:
+        The mask, and all the regions in its files, including those that match no class.
+    """
+    # The references may number the classes differently. If a value could mean two classes, it
+    # stands for the one that segtrain would write it for.
+    output_values = set()
+    if labelling.arrangement != "overlapping":
+        output_values = {target.value for target in labelling.classes}
+    segment_labels = dicom_labels(labelling.names)
     targets = []
-    labels = dicom_labels(labelling.names)
-    for number, target in enumerate(labelling.classes):
-        others = (source for source in target.sources if source not in taken)
-        own = (target.name, labels[number], *labelling.values_of(number))
-        targets.append(target.replace(sources=(*others, *own)))
+    for index, target in enumerate(labelling.classes):
+        as_in_references = [source for source in target.sources if source not in output_values]
+        as_written = [target.name, segment_labels[index], *labelling.values_of(index)]
+        targets.append(target.replace(sources=(*as_in_references, *as_written)))
     predicted = labelling.replace(classes=tuple(targets), ignore=None, missing="absent")
     regions = read_regions(files, scan, MaskReading.for_classes(predicted, align))
     return regions.as_classes(predicted), regions
 
 
 @dataclass(frozen=True)
-class GivenMask:
+class _MaskContent:
+    """What was found in a mask from `--predictions`."""
+
     has_class: bool
-    unwanted: set[LabelSource]
+    unwanted: set[LabelSource]  # the values and ROIs that match no class
     warnings: tuple[str, ...]
 
 
-def check_given_masks(masks: Mapping[str, GivenMask], labelling: LabelSchema) -> Iterator[Finding]:
-    """Masks that only ever hold other values are numbered in another way, and would score 0."""
+def _check_masks(masks: Mapping[str, _MaskContent], labelling: LabelSchema) -> Iterator[Finding]:
+    """Masks that contain only unknown values use another numbering, and would all score 0."""
     unwanted = sorted({source for mask in masks.values() for source in mask.unwanted}, key=str)
     if unwanted and not any(mask.has_class for mask in masks.values()):
         classes = join_truncated(f"{target.name}={target.value}" for target in labelling.classes)
         message = f"The predictions hold {join_truncated(unwanted)}, and none of {classes}."
-        yield Finding("error", message, "Add theirs to data.classes, in a config for --data.")
+        remedy = "Add those values to data.classes, in a config for --data."
+        yield Finding("error", message, remedy)
     for place, mask in masks.items():
         yield from (Finding("warning", text, case=place) for text in mask.warnings)
         if mask.unwanted:
-            yield Finding("warning", in_no_class(mask.unwanted), case=place)
+            yield Finding("warning", unmatched_values_warning(mask.unwanted), case=place)
 
 
-def in_no_class(sources: Iterable[int | str]) -> str:
-    """The warning for mask values and ROIs that no class takes."""
-    return f"In no class, and so scored as background: {join_truncated(sorted(sources, key=str))}."
+def unmatched_values_warning(sources: Iterable[int | str]) -> str:
+    """The warning for mask values and ROIs that match no class."""
+    listed = join_truncated(sorted(sources, key=str))
+    return f"These values or ROIs match no class, so they are scored as background: {listed}."
 
 
 @dataclass(frozen=True)
 class ScoredCase:
-    """All that the results need of a case, so that pooling does not score it again."""
+    """One case's scores and pictures. A fold stores these, so pooling need not score it again."""
 
     score: CaseScore
     unfiltered: tuple[ClassScore, ...]  # with every connected component
-    filtered_dice: tuple[float | None, ...]  # with each class's largest alone, if that was tried
+    filtered_dice: tuple[float | None, ...]  # with only the largest component; empty if not tried
     pictures: dict[int, str]  # by class
     image_digest: str
     patient_digest: str | None
@@ -193,33 +202,37 @@ class Evaluation:
     """Cases to score against their reference masks.
 
     Attributes:
-        models: By case, those that predict it. There are none for another tool's masks.
-        given_masks: By case, what was found in another tool's masks, as they are read.
-        shares: How many such evaluations will share one report's pictures.
-        inference: How the models predict.
+        models: For each case id, the models that predict it. Empty if existing masks are scored.
+        mask_contents: What was found in the existing masks. It fills as they are read.
+        shares: How many evaluations, such as folds, will share one report's budget for pictures.
+        inference: The options with which the models predict.
     """
 
     cases: Sequence[Case]
     reader: CaseReader
     models: Mapping[str, Sequence[ModelFile]]
     log: WarningLog
-    options: ScoreOptions = DEFAULT_OPTIONS
-    given_masks: dict[str, GivenMask] = field(default_factory=dict)
+    options: ScoreOptions = field(default_factory=ScoreOptions)
+    mask_contents: dict[str, _MaskContent] = field(default_factory=dict)
     shares: int = 1
     inference: InferenceOptions = DEFAULT_INFERENCE
 
     @cached_property
     def model_files(self) -> list[ModelFile]:
-        return list({model.path: model for own in self.models.values() for model in own}.values())
+        """The distinct models."""
+        by_path = {model.path: model for models in self.models.values() for model in models}
+        return list(by_path.values())
 
     @property
     def channels(self) -> list[str]:
-        """Their names, if a model gives them."""
-        plans = [model.plan for model in self.model_files[:1]]
-        return [channel.name for plan in plans for channel in plan.preprocessing.channels]
+        """The names of the input channels. Empty if there is no model to name them."""
+        if not self.model_files:
+            return []
+        return [channel.name for channel in self.model_files[0].plan.preprocessing.channels]
 
     @cached_property
     def made_from(self) -> MadeFrom:
+        """Digests of the weights and the data, which show whether stored results are current."""
         checksums = []
         for case in self.cases:
             with suppress(InputError, OSError):  # Reading the case reports this later.
@@ -241,16 +254,17 @@ class Evaluation:
         """Predict and score each case, and write its mask and its preview.
 
         Args:
-            predict: Gives a case's labels.
-            stage: The folder for the files.
+            predict: Returns a case's predicted mask.
+            stage: The folder to write the files to.
             largest_only: The classes that keep only their largest connected component.
-            loaded: The cases, if they are checked as they are read.
-            earlier: Scores of the same predictions, whose unfiltered part is reused.
-            try_filter: Whether to find the `filtered_dice`.
+            loaded: An iterator that reads the cases, to use instead of `reader`.
+            earlier: Earlier results for the same predictions, whose unfiltered scores are reused.
+            try_filter: Whether to compute `filtered_dice`.
         """
         labelling, tolerance_mm = self.reader.labelling, self.options.tolerance_mm
-        known = {each.score.case: each for each in earlier}
-        scored, gallery = list[ScoredCase](), Gallery(len(self.cases), self.shares, self.channels)
+        known = {result.score.case: result for result in earlier}
+        gallery = Gallery(len(self.cases), self.shares, self.channels)
+        scored = []
         for case, scan, truth in loaded or map_ahead(self.reader.load, self.cases, 1):
             raw = predict(case, scan)
             if case.id in known:
@@ -272,11 +286,11 @@ class Evaluation:
                 views = slice_views(scan.volume, truth, labels, self.channels)
                 write_preview(stage / _preview_name(case), views, case.id, labelling.names)
             self.log(Progress("Validating", len(scored), len(self.cases)))
-        announce(check_given_masks(self.given_masks, labelling), self.log)
+        announce(_check_masks(self.mask_contents, labelling), self.log)
         return scored
 
     def predicted(self, make_segmenter: MakeSegmenter) -> Predict:
-        """Predicts a case with its models. Only those of the last case stay on the device."""
+        """A `Predict` that runs each case's models. Only the latest ones stay on the device."""
         segmenters: dict[tuple[Path, ...], Segmenter] = {}
 
         def predict(case: Case, scan: Scan) -> LabelMap:
@@ -290,7 +304,7 @@ class Evaluation:
         return predict
 
     def saved(self, folder: Path) -> Predict:
-        """Reads the masks that `score` wrote to a folder."""
+        """A `Predict` that reads the masks that `score` wrote to a folder."""
         labelling = self.reader.labelling
 
         def read(case: Case, scan: Scan) -> LabelMap:
@@ -303,26 +317,29 @@ class Evaluation:
         return read
 
     def given(self, folder: Path) -> Predict:
-        """Reads the masks that any tool wrote to a folder."""
-        labelling, needs_mask = self.reader.labelling, self.reader.has_any_drawn
+        """A `Predict` that reads the masks that any tool wrote to a folder."""
+        labelling = self.reader.labelling
+        needs_mask = self.reader.has_annotation
         files = find_predictions(folder, self.cases, labelling, self.log, needs_mask)
 
         def read(case: Case, scan: Scan) -> LabelMap:
             labels, regions = read_prediction(files[case.id], scan, labelling, self.reader.align)
-            found = GivenMask(bool(labels.members.any()), {*regions.unwanted}, regions.warnings)
-            self.given_masks[f"{case.id} in {folder}"] = found
+            self.mask_contents[f"{case.id} in {folder}"] = _MaskContent(
+                bool(labels.members.any()), set(regions.unwanted), regions.warnings
+            )
             return labels
 
         return read
 
     def mask_names(self, case: Case) -> list[Path]:
+        """The relative paths of a case's predicted mask. Overlapping classes have one each."""
         labelling = self.reader.labelling
         if labelling.arrangement == "overlapping":
             return class_paths(_mask_name(case), labelling.names)
         return [_mask_name(case)]
 
     def file_names(self) -> list[Path]:
-        """Of all that may be written beside the page and the tables."""
+        """The relative paths of all the figures, masks and previews that may be written."""
         names = figure_paths(self.reader.labelling.names)
         for case in self.cases:
             if self.models:

@@ -1,31 +1,35 @@
-"""Which separate pieces of a class were found. docs/metrics.md states the rule and its sources."""
+"""Lesion detection: matching the connected components of a prediction and of its reference.
+
+docs/metrics.md states the rule and its sources.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from segtrain.geometry import Grid
-from segtrain.metrics.masks import BoxedMask, Integers, VoxelRuns
+from segtrain.metrics.masks import BoxedMask, Floats, Integers, VoxelRuns
 
 LEAST_IOU = 0.1
-# A lesion's size is the diameter of a ball of its volume. Each range runs up to the next.
+# A lesion's size is the diameter of a sphere of the same volume. These are the bins' lower edges.
 SIZES_FROM_MM = (0, 5, 10, 20)
 NONE_BY_SIZE = (0,) * len(SIZES_FROM_MM)
-# A component under both limits is loose voxels of the largest one, and no sign of a second lesion.
-LOOSE_SHARE, LOOSE_VOXELS = 0.05, 100
+# A component below both limits is taken for a detached fragment of the largest one, so it does not
+# show that the class is multifocal.
+FRAGMENT_FRACTION = 0.05
+FRAGMENT_VOXELS = 100
 
 
 @dataclass(frozen=True)
 class Lesions:
-    """The lesions of one class, in one case or added up over many."""
+    """The lesion counts of one class, in one case or summed over many."""
 
     found_by_size: tuple[int, ...] = NONE_BY_SIZE
     missed_by_size: tuple[int, ...] = NONE_BY_SIZE
     spurious: int = 0
-    loose: int = 0  # of those in the reference
+    loose: int = 0  # how many of the reference's components are only fragments
 
     @property
     def found(self) -> int:
@@ -40,6 +44,7 @@ class Lesions:
         total = 2 * self.found + self.missed + self.spurious
         return 2 * self.found / total if total else None
 
+    @property
     def in_reference(self) -> int:
         return self.found + self.missed
 
@@ -69,42 +74,43 @@ class Lesions:
 
 
 def match_lesions(predicted: BoxedMask | None, truth: BoxedMask | None, grid: Grid) -> Lesions:
-    """Pair predicted and true lesions one to one, best overlap first, down to `LEAST_IOU`."""
+    """Match predicted and reference lesions one to one, highest IoU first, down to `LEAST_IOU`."""
     from scipy.sparse import coo_array
 
-    ours, theirs = VoxelRuns.of(predicted, grid), VoxelRuns.of(truth, grid)
-    our_pieces, their_pieces = ours.pieces(), theirs.pieces()
-    our_voxels = np.bincount(our_pieces, ours.lengths)
-    their_voxels = np.bincount(their_pieces, theirs.lengths)
+    predicted_runs, true_runs = VoxelRuns.of(predicted, grid), VoxelRuns.of(truth, grid)
+    predicted_lesions, true_lesions = predicted_runs.components(), true_runs.components()
+    predicted_voxels = np.bincount(predicted_lesions, predicted_runs.lengths)
+    true_voxels = np.bincount(true_lesions, true_runs.lengths)
 
-    our_runs, their_runs, voxels = ours.overlaps(theirs)
-    pairs = our_pieces[our_runs], their_pieces[their_runs]
-    shared = coo_array((voxels, pairs), (len(our_voxels), len(their_voxels)))
+    predicted_indices, true_indices, voxels = predicted_runs.overlaps(true_runs)
+    pairs = predicted_lesions[predicted_indices], true_lesions[true_indices]
+    shared = coo_array((voxels, pairs), (len(predicted_voxels), len(true_voxels)))
     shared.sum_duplicates()
-    iou = shared.data / (our_voxels[shared.row] + their_voxels[shared.col] - shared.data)
-    is_found = np.zeros(len(their_voxels), bool)
-    is_found[_matched(shared.row, shared.col, iou)] = True
+    iou = shared.data / (predicted_voxels[shared.row] + true_voxels[shared.col] - shared.data)
+    is_found = np.zeros(len(true_voxels), bool)
+    is_found[_match_greedily(shared.row, shared.col, iou)] = True
 
-    diameters_mm = np.cbrt(6 / math.pi * 1000 * grid.voxel_ml * their_voxels)
-    loose_below = min(LOOSE_VOXELS, LOOSE_SHARE * their_voxels.max(initial=0))
+    diameters_mm = np.cbrt(6 / math.pi * 1000 * grid.voxel_ml * true_voxels)
+    fragment_limit = min(FRAGMENT_VOXELS, FRAGMENT_FRACTION * true_voxels.max(initial=0))
     return Lesions(
         _count_by_size(diameters_mm[is_found]),
         _count_by_size(diameters_mm[~is_found]),
-        spurious=len(our_voxels) - int(is_found.sum()),
-        loose=int(np.count_nonzero(their_voxels < loose_below)),
+        spurious=len(predicted_voxels) - int(is_found.sum()),
+        loose=int(np.count_nonzero(true_voxels < fragment_limit)),
     )
 
 
-def _matched(predicted: Integers, true: Integers, iou: NDArray[np.float64]) -> list[int]:
-    """The true lesions that get a partner, given each pair that overlaps."""
+def _match_greedily(predicted: Integers, true: Integers, iou: Floats) -> list[int]:
+    """Return the reference lesions that get a match. The arrays list every overlapping pair."""
     best_first = np.argsort(-iou, kind="stable")[: np.count_nonzero(iou >= LEAST_IOU)]
+    pairs = zip(predicted[best_first].tolist(), true[best_first].tolist(), strict=True)
     taken, found = set(), set()
-    for ours, theirs in zip(predicted[best_first].tolist(), true[best_first].tolist(), strict=True):
-        if ours not in taken and theirs not in found:
-            taken.add(ours)
-            found.add(theirs)
+    for predicted_lesion, true_lesion in pairs:
+        if predicted_lesion not in taken and true_lesion not in found:
+            taken.add(predicted_lesion)
+            found.add(true_lesion)
     return list(found)
 
 
-def _count_by_size(diameters_mm: NDArray[np.float64]) -> tuple[int, ...]:
+def _count_by_size(diameters_mm: Floats) -> tuple[int, ...]:
     return tuple(np.histogram(diameters_mm, [*SIZES_FROM_MM, np.inf])[0].tolist())

@@ -1,9 +1,8 @@
-"""One class of a label map, cut down to its bounding box.
+"""Two compact forms of a binary mask: cropped to its bounding box, and run-length encoded.
 
-A mask as runs of voxels, on which connected pieces and their overlaps cost little to find.
-
-Labelling voxels takes four bytes and a search for each voxel of a box, and one stray speck
-stretches that box across the scan. Runs cost only as much as the mask has surface.
+Labelling connected components voxel by voxel takes four bytes and a search for each voxel of the
+bounding box, and a single distant voxel stretches that box across the scan. With runs, the cost is
+proportional to the mask's surface.
 """
 
 from collections.abc import Sequence
@@ -17,10 +16,12 @@ from segtrain.geometry import Grid, Orientation
 from segtrain.labels import Box, LabelMap, code_boxes, enclosing, look_up, memory_order
 
 Integers = NDArray[np.intp]
+Floats = NDArray[np.float64]
 
-# From a row to the neighbouring rows that come after it, in (planes, rows).
+# The offsets, in (planes, rows), from a row of voxels to the neighbouring rows that come after it.
 LATER_ROWS = ((0, 1), (1, -1), (1, 0), (1, 1))
-# Empty voxels after each axis, so that no run's neighbourhood wraps round to another's.
+# Each axis is padded with empty voxels, so that flat indices never make the end of one row or plane
+# a neighbour of the start of the next.
 PADDING = 2
 
 
@@ -32,14 +33,14 @@ class BoxedMask:
     inside: NDArray[np.bool_]
 
     def indices(self) -> NDArray[np.intp]:
-        """The true voxels (n, 3), on the whole grid."""
+        """The indices (n, 3) of the true voxels, relative to the whole grid."""
         order = memory_order(self.inside)
         stored = self.inside.transpose(order)
         indices = np.column_stack(np.unravel_index(np.flatnonzero(stored), stored.shape))
         return np.asarray(indices[:, np.argsort(order)] + [side.start for side in self.box])
 
     def surface(self, grid_shape: Sequence[int]) -> "BoxedMask":
-        """The voxels with a face towards the outside. In a flat scan, that is the outline."""
+        """The voxels that share a face with the outside. In a single slice, the 2D outline."""
         axes = [axis for axis, size in enumerate(grid_shape) if size > 1]
         interior = self.inside.copy(order="K")
         for axis in axes:
@@ -49,7 +50,7 @@ class BoxedMask:
         return BoxedMask(self.box, self.inside & ~interior if axes else self.inside)
 
     def changes(self, axis: int) -> "BoxedMask":
-        """The voxels that differ from the one before them along `axis`, to one past the box."""
+        """The voxels that differ from their predecessor along `axis`. The box grows by one."""
         box = list(self.box)
         box[axis] = slice(box[axis].start, box[axis].stop + 1)
         changes = np.zeros_like(self.inside, shape=[side.stop - side.start for side in box])
@@ -60,28 +61,33 @@ class BoxedMask:
 
 
 class ClassMasks:
-    """Cuts the classes of `labels` out on demand, less the voxels that `truth` ignores."""
+    """Extracts each class of `labels` on demand, without the voxels that `truth` ignores."""
 
     def __init__(self, labels: LabelMap, truth: LabelMap | None = None) -> None:
-        self._labels, self._truth, self._boxes = labels, truth, code_boxes(labels)
+        self._labels = labels
+        self._truth = truth
+        self._boxes = code_boxes(labels)
 
     def __getitem__(self, class_index: int) -> BoxedMask | None:
-        """None if no voxel has the class."""
-        is_member, truth = self._labels.members[:, class_index], self._truth
+        """The mask of a class, or None if no voxel has that class."""
+        is_member = self._labels.members[:, class_index]
         codes = [code for code in self._boxes if is_member[code]]
         if not codes:
             return None
         box = enclosing([self._boxes[code] for code in codes])
         part = self._labels.codes[box]
         inside = part == codes[0] if len(codes) == 1 else look_up(is_member, part)
-        if truth is not None and truth.ignored is not None:
-            inside &= truth.codes[box] != truth.ignored
+        if self._truth is not None and self._truth.ignored is not None:
+            inside &= self._truth.codes[box] != self._truth.ignored
         return BoxedMask(box, inside) if inside.any() else None
 
 
 @dataclass(frozen=True, eq=False)
 class VoxelRuns:
-    """Sorted, disjoint runs from left to right. They do not depend on the file's axis order."""
+    """A mask as sorted, disjoint runs of voxels along the patient's left-right axis.
+
+    The runs are the same whatever the axis order of the file.
+    """
 
     starts: Integers  # flat indices into `shape`
     stops: Integers
@@ -89,14 +95,14 @@ class VoxelRuns:
 
     @classmethod
     def of(cls, mask: BoxedMask | None, grid: Grid) -> Self:
-        turn = Orientation.towards(grid, ("SI", "AP", "LR"))
-        sizes = [grid.shape[axis] for axis in turn.order]
+        orientation = Orientation.towards(grid, ("SI", "AP", "LR"))
+        sizes = [grid.shape[axis] for axis in orientation.order]
         shape = tuple(size + PADDING for size in sizes)
         if mask is None:
             return cls(np.empty(0, np.intp), np.empty(0, np.intp), shape)
-        ends = mask.changes(turn.order[2]).indices().T[list(turn.order)]
-        for axis in turn.flipped:
-            # Along a run, the ends lie between voxels, and so have one more position.
+        ends = mask.changes(orientation.order[2]).indices().T[list(orientation.order)]
+        for axis in orientation.flipped:
+            # Along the runs' own axis the ends lie between voxels, so there is one more position.
             ends[axis] = (sizes[axis] if axis == 2 else sizes[axis] - 1) - ends[axis]
         flat = np.sort(np.ravel_multi_index(tuple(ends), shape))
         return cls(flat[0::2], flat[1::2], shape)
@@ -116,28 +122,33 @@ class VoxelRuns:
             np.r_[starts[:1], starts[gaps + 1]], np.r_[stops[gaps], stops[-1:]], self.shape
         )
 
-    def pieces(self) -> Integers:
-        """For each run, the number from 0 of the 26-connected piece that it is part of."""
+    def components(self) -> Integers:
+        """For each run, the index of the 26-connected component that it belongs to."""
         from scipy.sparse import coo_array, csgraph
 
-        numbers, count = np.arange(len(self.starts)), len(self.starts)
-        # A direction at a time, since a noisy mask has several links for each of millions of runs.
+        count = len(self.starts)
+        component_of_run = np.arange(count)
+        # One direction at a time saves memory: a noisy mask has millions of runs, each with
+        # several links.
         for planes, rows in LATER_ROWS:
             shift = (planes * self.shape[1] + rows) * self.shape[2]
-            ours, theirs = self._meeting(self.starts + shift - 1, self.stops + shift + 1)
-            links = np.ones(len(ours), bool), (numbers[ours], numbers[theirs])
-            count, joined = csgraph.connected_components(coo_array(links, (count, count)), False)
-            numbers = joined[numbers]
-        return numbers.astype(np.intp)
+            runs, neighbours = self._intersecting(self.starts + shift - 1, self.stops + shift + 1)
+            links = np.ones(len(runs), bool), (component_of_run[runs], component_of_run[neighbours])
+            graph = coo_array(links, (count, count))
+            count, merged = csgraph.connected_components(graph, directed=False)
+            component_of_run = merged[component_of_run]
+        return component_of_run.astype(np.intp)
+
+    pieces = components
 
     def overlaps(self, other: "VoxelRuns") -> tuple[Integers, Integers, Integers]:
-        """For each pair of runs that share voxels: our run, the other's, and how many."""
-        ours, theirs = self._meeting(other.starts, other.stops)
+        """For each overlapping pair of runs: its index here, its index in `other`, its voxels."""
+        ours, theirs = self._intersecting(other.starts, other.stops)
         stops = np.minimum(self.stops[ours], other.stops[theirs])
         return ours, theirs, stops - np.maximum(self.starts[ours], other.starts[theirs])
 
     def areas(self) -> list[Integers]:
-        """For LR, AP and SI in turn, how many voxels lie in each plane across that axis."""
+        """The number of voxels in each slice, along each of the axes LR, AP and SI."""
         planes, rows, columns = np.unravel_index(self.starts, self.shape)
         entering = np.bincount(columns, minlength=self.shape[2])
         leaving = np.bincount(columns + self.lengths, minlength=self.shape[2])
@@ -148,10 +159,10 @@ class VoxelRuns:
         )
         return [area[:-PADDING].astype(np.intp) for area in areas]
 
-    def _meeting(self, starts: Integers, stops: Integers) -> tuple[Integers, Integers]:
-        """Each pair of one of our runs and one of the given ranges that share a voxel."""
+    def _intersecting(self, starts: Integers, stops: Integers) -> tuple[Integers, Integers]:
+        """Find every run and range that overlap. Return the runs' indices and the ranges'."""
         firsts = np.searchsorted(self.stops, starts, side="right")
         counts = np.searchsorted(self.starts, stops) - firsts
-        given = np.repeat(np.arange(len(starts)), counts)
-        within = np.arange(len(given)) - (np.cumsum(counts) - counts)[given]
-        return firsts[given] + within, given
+        ranges = np.repeat(np.arange(len(starts)), counts)
+        within = np.arange(len(ranges)) - (np.cumsum(counts) - counts)[ranges]
+        return firsts[ranges] + within, ranges

@@ -1,59 +1,40 @@
-"""How well predicted volumes agree with the reference's, after Bland and Altman.
-
-Scores over many cases: means with bootstrap intervals, and the files that hold them.
-"""
+"""Statistics of the scores over many cases, and the JSON and CSV files that hold them."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
 from segtrain.metrics.lesions import Lesions
-from segtrain.metrics.scores import SURFACE_TOLERANCE_MM, CaseScore, ClassScore, Outcome
+from segtrain.metrics.masks import Floats
+from segtrain.metrics.scores import SCORES, SURFACE_TOLERANCE_MM, CaseScore, ClassScore, Outcome
 from segtrain.outputs import write_table, write_text
 
-# Within this many standard deviations lie 95% of normally distributed differences.
-DEVIATIONS = 1.96
-
 FORMAT_VERSION = 1
-METRICS_FILE, TABLE, SUMMARY_TABLE = "metrics.json", "cases.csv", "summary.csv"
-STATISTICS = ("n", "mean", "sd", "median", "q1", "q3", "low", "high")
-RESAMPLES = 2000
-# A percentile interval from fewer groups than this covers the true mean well under 95% of the time.
-FEW_PATIENTS = 10
-METRICS = tuple(f.name for f in fields(ClassScore) if f.name not in ("outcome", "lesions"))
+METRICS_FILE = "metrics.json"
+CASES_TABLE = "cases.csv"
+SUMMARY_TABLE = "summary.csv"
+STATISTICS = ("n", "mean", "sd", "median", "q1", "q3", "low", "high")  # columns of summary.csv
 OUTCOMES = tuple(outcome for outcome in get_args(Outcome) if outcome != "unknown")
-# A class is scattered lesions if this share of its references has several, not counting loose
-# voxels. It is a paired organ instead if nearly all have two.
-SCATTERED_SHARE, PAIRED_SHARE = 0.2, 0.9
 
-Floats = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class Agreement:
-    """Predicted minus reference volume, in millilitres: the mean, and the limits of agreement."""
-
-    bias: float | None
-    limits: tuple[float, float] | None
-
-
-def volume_agreement(scores: Sequence[ClassScore]) -> Agreement:
-    differences = [score.predicted_ml - score.truth_ml for score in scores if score.is_scored]
-    if len(differences) < 2:
-        return Agreement(differences[0] if differences else None, None)
-    bias, reach = fmean(differences), DEVIATIONS * stdev(differences)
-    return Agreement(bias, (bias - reach, bias + reach))
+RESAMPLES = 2000
+# With fewer patients, a percentile interval covers the true mean well under 95% of the time.
+FEW_PATIENTS = 10
+# 95% of normally distributed values lie within this many standard deviations of their mean.
+Z_95 = 1.96
+# A class counts as multifocal if this fraction of its references has several lesions,
+MULTIFOCAL_FRACTION = 0.2
+# unless this fraction has exactly two, which suggests a paired organ.
+PAIRED_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean and its 95% interval. One group gives no interval, and none gives no mean."""
+    """A mean and its 95% interval. The mean needs one patient, and the interval needs two."""
 
     mean: float | None
     interval: tuple[float, float] | None
@@ -80,30 +61,41 @@ class Statistics(Estimate):
 
     @property
     def cells(self) -> list[float | None]:
-        """Under `STATISTICS`."""
-        ends = self.interval or (None, None)
-        return [self.n, self.mean, self.sd, self.median, self.q1, self.q3, *ends]
+        """The values for the columns in `STATISTICS`."""
+        low, high = self.interval or (None, None)
+        return [self.n, self.mean, self.sd, self.median, self.q1, self.q3, low, high]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The Bland-Altman bias and limits of agreement of predicted minus reference volume, in ml."""
+
+    bias: float | None
+    limits: tuple[float, float] | None
 
 
 @dataclass(frozen=True)
 class ClassSummary:
-    outcomes: Mapping[Outcome, int]  # cases, less those in which the class was not drawn
-    metrics: Mapping[str, Statistics]  # by the names of ClassScore's fields
-    cases: int  # that were scored
-    patients: int  # the groups of those cases
-    no_overlap: int  # cases that are `found`, though the masks share no voxel
+    """The statistics of one class. Cases in which it was not annotated are left out."""
+
+    outcomes: Mapping[Outcome, int]  # the number of cases with each outcome
+    metrics: Mapping[str, Statistics]  # by the keys of `SCORES`
+    cases: int  # how many cases were scored
+    patients: int  # how many patients those cases are from
+    no_overlap: int  # how many cases are `found` although the masks share no voxel
     lesions: Lesions
     lesion_f1: Estimate
     agreement: Agreement
-    is_scattered: bool  # lesions, and not an organ
+    is_multifocal: bool  # whether the class looks like separate lesions, and not like an organ
 
     @property
     def labelled(self) -> int:
-        """The cases whose reference has the class."""
+        """The number of cases whose reference contains the class."""
         return self.outcomes["found"] + self.outcomes["missed"]
 
     @property
     def overlapping(self) -> int:
+        """The number of cases in which the prediction overlaps the reference."""
         return self.outcomes["found"] - self.no_overlap
 
     def to_json(self) -> dict[str, Any]:
@@ -112,9 +104,9 @@ class ClassSummary:
             "patients": self.patients,
             "outcomes": dict(self.outcomes),
             "no_overlap": self.no_overlap,
-            **{name: asdict(estimate) for name, estimate in self.metrics.items()},
+            **{name: asdict(statistics) for name, statistics in self.metrics.items()},
             "volume_agreement_ml": asdict(self.agreement),
-            "several_pieces": self.is_scattered,
+            "several_pieces": self.is_multifocal,
             "lesions": self.lesions.to_json(),
             "lesion_f1_interval": self.lesion_f1.interval,
             "lesions_by_size": self.lesions.by_size(),
@@ -123,23 +115,24 @@ class ClassSummary:
 
 @dataclass(frozen=True)
 class Summary:
-    """The scores of many cases, as metrics.json holds them."""
+    """The scores of many cases and their statistics: the content of metrics.json."""
 
-    mean_dice: float | None  # over classes, of the mean over cases
+    mean_dice: float | None  # averaged over cases first, and then over classes
     mean_dice_interval: tuple[float, float] | None
     classes: Mapping[str, ClassSummary]
     cases: tuple[CaseScore, ...]
     tolerance_mm: float = SURFACE_TOLERANCE_MM
-    by: "Breakdown | None" = None
-    folds: "Breakdown | None" = None  # of a pooled result
+    by: "Breakdown | None" = None  # for `validate --by`
+    folds: "Breakdown | None" = None  # for a pooled cross-validation
 
     @property
     def group_count(self) -> int:
+        """The number of patients, or of groups where the patient is unknown."""
         return len({case.unit for case in self.cases})
 
     @property
     def patients(self) -> int:
-        """The groups in which anything was scored."""
+        """Like `group_count`, but only counting those in which some class was scored."""
         return len({case.unit for case in self.cases if case.mean_dice is not None})
 
     def means_to_json(self) -> dict[str, Any]:
@@ -151,29 +144,156 @@ class Summary:
         }
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "surface_tolerance_mm": self.tolerance_mm,
-            **self.means_to_json(),
-            **({"by": self.by.to_json()} if self.by else {}),
-            **({"folds": self.folds.to_json()["values"]} if self.folds else {}),
-            "cases": [_case_to_json(case, list(self.classes)) for case in self.cases],
-        }
+        content = {"surface_tolerance_mm": self.tolerance_mm, **self.means_to_json()}
+        if self.by:
+            content["by"] = {"column": self.by.column, "values": self.by.to_json()}
+        if self.folds:
+            content["folds"] = self.folds.to_json()
+        content["cases"] = [_case_to_json(case, list(self.classes)) for case in self.cases]
+        return content
 
 
 @dataclass(frozen=True)
 class Breakdown:
-    """The cases, summarised apart for each value of a column of their table."""
+    """A separate summary for each value of one column of the case table, such as the site."""
 
     column: str
     values: Mapping[str, str]  # by case
     summaries: Mapping[str, Summary]  # by value
 
     def to_json(self) -> dict[str, Any]:
-        values = {
+        return {
             value: {"cases": [case.case for case in summary.cases], **summary.means_to_json()}
             for value, summary in self.summaries.items()
         }
-        return {"column": self.column, "values": values}
+
+
+def summarise(cases: Sequence[CaseScore], class_names: Sequence[str]) -> Summary:
+    """Average the scores over cases.
+
+    The bootstrap resamples whole patients, because one patient's scans are not independent.
+    """
+    sums, counts = _totals_by_patient(cases, len(class_names))
+    means, resampled = _bootstrap(sums, counts)
+    dice = list(SCORES).index("dice")
+    classes = {}
+    for index, name in enumerate(class_names):
+        scores = [case.classes[index] for case in cases]
+        *estimates, lesion_f1 = map(
+            _estimate, means[index], resampled[:, index].T, counts[:, index].T
+        )
+        values = np.array([_values(score) for score in scores]).reshape(-1, len(SCORES))
+        classes[name] = ClassSummary(
+            outcomes={kind: sum(score.outcome == kind for score in scores) for kind in OUTCOMES},
+            metrics=dict(zip(SCORES, map(Statistics.of, values.T, estimates), strict=True)),
+            cases=sum(score.is_scored for score in scores),
+            patients=int(np.count_nonzero(counts[:, index, dice])),
+            no_overlap=sum(score.outcome == "found" and not score.dice for score in scores),
+            lesions=sum((score.lesions for score in scores), Lesions()),
+            lesion_f1=lesion_f1,
+            agreement=_volume_agreement(scores),
+            is_multifocal=_is_multifocal(scores),
+        )
+    overall = _estimate(
+        _mean_of_defined(means[:, dice]),
+        _mean_of_defined(resampled[..., dice]),
+        counts[..., dice].sum(axis=1),
+    )
+    return Summary(overall.mean, overall.interval, classes, tuple(cases))
+
+
+def break_down(summary: Summary, column: str, values: Mapping[str, str]) -> Breakdown:
+    """Summarise the cases separately for each value of a column. `values` is by case id."""
+    summaries = {}
+    for value in sorted(set(values.values())):
+        cases = [case for case in summary.cases if values[case.case] == value]
+        summaries[value] = summarise(cases, list(summary.classes))
+    return Breakdown(column, values, summaries)
+
+
+def statistics_of(values: Floats, patients: Sequence[int]) -> Statistics:
+    """The statistics of one score, given each case's value (or NaN) and patient number."""
+    rows = np.unique(patients, return_inverse=True)[1]
+    sums = np.bincount(rows, np.nan_to_num(values)).astype(float)
+    counts = np.bincount(rows, ~np.isnan(values)).astype(float)
+    return Statistics.of(values, _estimate(*_bootstrap(sums, counts), counts))
+
+
+def _values(score: ClassScore) -> Floats:
+    """The values in the order of `SCORES`, with NaN for those that are left out of means."""
+    return np.array([getattr(score, name) if score.is_scored else None for name in SCORES], float)
+
+
+def _totals_by_patient(cases: Sequence[CaseScore], class_count: int) -> tuple[Floats, Floats]:
+    """The sum and the number of the defined values, each shaped (patient, class, score).
+
+    An extra last column holds the numerator and denominator of the lesion F1. Like a mean, it is
+    a ratio of two sums, so the same bootstrap serves.
+    """
+    rows = {unit: row for row, unit in enumerate(sorted({case.unit for case in cases}))}
+    sums, counts = np.zeros((2, len(rows), class_count, len(SCORES) + 1))
+    for case in cases:
+        values = np.array([_values(score) for score in case.classes])
+        matched = np.array([2 * score.lesions.found for score in case.classes])
+        unmatched = [score.lesions.missed + score.lesions.spurious for score in case.classes]
+        sums[rows[case.unit]] += np.column_stack([np.nan_to_num(values), matched])
+        counts[rows[case.unit]] += np.column_stack([~np.isnan(values), matched + unmatched])
+    return sums, counts
+
+
+def _bootstrap(sums: Floats, counts: Floats) -> tuple[Floats, Floats]:
+    """From totals (patient, ...), return the means (...) and resampled means (resample, ...)."""
+    patients = len(sums)
+    draws = np.zeros((RESAMPLES, patients))
+    if patients:
+        chances = np.full(patients, 1 / patients)
+        draws[:] = np.random.default_rng(0).multinomial(patients, chances, RESAMPLES)
+    means = _ratio(sums.sum(axis=0), counts.sum(axis=0))
+    return means, _ratio(np.tensordot(draws, sums, 1), np.tensordot(draws, counts, 1))
+
+
+def _ratio(sums: Floats, counts: Floats) -> Floats:
+    return np.asarray(sums / np.where(counts > 0, counts, np.nan))
+
+
+def _mean_of_defined(values: Floats) -> Floats:
+    return _ratio(np.nansum(values, axis=-1), np.isfinite(values).sum(axis=-1))
+
+
+def _estimate(mean: Floats, resampled: Floats, count_by_patient: Floats) -> Estimate:
+    patients = np.count_nonzero(count_by_patient)
+    if patients < 2:
+        return Estimate(float(mean) if patients else None, None)
+    low, high = np.nanpercentile(resampled, [2.5, 97.5])
+    return Estimate(float(mean), (float(low), float(high)))
+
+
+def _volume_agreement(scores: Sequence[ClassScore]) -> Agreement:
+    differences = [score.predicted_ml - score.truth_ml for score in scores if score.is_scored]
+    if len(differences) < 2:
+        return Agreement(differences[0] if differences else None, None)
+    bias = fmean(differences)
+    margin = Z_95 * stdev(differences)
+    return Agreement(bias, (bias - margin, bias + margin))
+
+
+def _is_multifocal(scores: Sequence[ClassScore]) -> bool:
+    counts = np.array([score.lesions.in_reference - score.lesions.loose for score in scores])
+    counts = counts[counts > 0]
+    # One case with several components may just be a broken mask, unless it is the only case.
+    enough = max(MULTIFOCAL_FRACTION * len(counts), min(2, len(counts)))
+    is_paired = np.count_nonzero(counts == 2) >= PAIRED_FRACTION * len(counts)
+    return bool(np.count_nonzero(counts > 1) >= enough and not is_paired)
+
+
+def write_results(folder: Path, summary: Summary, extra: Mapping[str, Any] = {}) -> Any:
+    """Write both CSV files and then metrics.json, with `extra` added. Return the JSON's content."""
+    _write_cases(folder / CASES_TABLE, summary)
+    _write_summary(folder / SUMMARY_TABLE, summary)
+    content = {"format_version": FORMAT_VERSION, **extra, **summary.to_json()}
+    text = json.dumps(content, indent=2, allow_nan=False) + "\n"
+    write_text(folder / METRICS_FILE, text)
+    return json.loads(text)
 
 
 def _case_to_json(case: CaseScore, class_names: Sequence[str]) -> dict[str, Any]:
@@ -186,139 +306,37 @@ def _case_to_json(case: CaseScore, class_names: Sequence[str]) -> dict[str, Any]
     return {**names, "mean_dice": case.mean_dice, "classes": classes}
 
 
-def summarise(scores: Sequence[CaseScore], class_names: Sequence[str], seed: int = 0) -> Summary:
-    """Average over cases. Intervals resample whole groups: one patient's scans are alike."""
-    sums, counts = _totals_by_group(scores, len(class_names))
-    means = _ratio(sums.sum(axis=0), counts.sum(axis=0))
-    weights = _bootstrap_weights(len(sums), seed)
-    resampled = _ratio(np.tensordot(weights, sums, 1), np.tensordot(weights, counts, 1))
-    dice = METRICS.index("dice")
-    classes = {}
-    for c, name in enumerate(class_names):
-        own = [case.classes[c] for case in scores]
-        *estimates, lesion_f1 = map(_estimate, means[c], resampled[:, c].T, counts[:, c].T)
-        values = np.array([_values(score) for score in own]).reshape(-1, len(METRICS))
-        classes[name] = ClassSummary(
-            outcomes={kind: sum(s.outcome == kind for s in own) for kind in OUTCOMES},
-            metrics=dict(zip(METRICS, map(Statistics.of, values.T, estimates), strict=True)),
-            cases=sum(score.is_scored for score in own),
-            patients=int(np.count_nonzero(counts[:, c, dice])),
-            no_overlap=sum(score.outcome == "found" and not score.dice for score in own),
-            lesions=sum((score.lesions for score in own), Lesions()),
-            lesion_f1=lesion_f1,
-            agreement=volume_agreement(own),
-            is_scattered=_is_scattered(own),
-        )
-    overall = _estimate(
-        _mean_of_defined(means[:, dice]),
-        _mean_of_defined(resampled[..., dice]),
-        counts[..., dice].sum(axis=1),
-    )
-    return Summary(overall.mean, overall.interval, classes, tuple(scores))
-
-
-def statistics_of(values: Floats, patients: Sequence[int]) -> Statistics:
-    """Of one score, given each case's value or NaN, and its patient's number."""
-    rows = np.unique(patients, return_inverse=True)[1]
-    sums, counts = (np.bincount(rows, own) for own in (np.nan_to_num(values), ~np.isnan(values)))
-    weights = _bootstrap_weights(len(sums), 0)
-    mean = _ratio(np.asarray(sums.sum()), np.asarray(counts.sum()))
-    resampled = _ratio(weights @ sums, weights @ counts)
-    return Statistics.of(values, _estimate(mean, resampled, counts.astype(float)))
-
-
-def _values(score: ClassScore) -> Floats:
-    """Under `METRICS`, with NaN for what takes no part in a mean."""
-    return np.array([getattr(score, name) if score.is_scored else None for name in METRICS], float)
-
-
-def _is_scattered(scores: Sequence[ClassScore]) -> bool:
-    counts = np.array([own.lesions.in_reference() - own.lesions.loose for own in scores])
-    counts = counts[counts > 0]
-    several, pairs = np.count_nonzero(counts > 1), np.count_nonzero(counts == 2)
-    is_common = several >= max(SCATTERED_SHARE * len(counts), min(2, len(counts)))
-    return bool(is_common and pairs < PAIRED_SHARE * len(counts))
-
-
-def break_down(summary: Summary, column: str, values: Mapping[str, str]) -> Breakdown:
-    """`values` gives each case's cell in `column`."""
-    cases: dict[str, list[CaseScore]] = {value: [] for value in sorted(set(values.values()))}
+def _write_cases(path: Path, summary: Summary) -> None:
+    header = ["case", "group", "class", "outcome", *SCORES]
+    header += [f"lesions_{name}" for name in Lesions().to_json()]
+    breakdowns = []
+    for column, breakdown in (("by", summary.by), ("fold", summary.folds)):
+        if breakdown:
+            header.append(column)
+            breakdowns.append(breakdown)
+    rows = []
     for case in summary.cases:
-        cases[values[case.case]].append(case)
-    summaries = {value: summarise(own, list(summary.classes)) for value, own in cases.items()}
-    return Breakdown(column, values, summaries)
-
-
-def _totals_by_group(scores: Sequence[CaseScore], class_count: int) -> tuple[Floats, Floats]:
-    """The sum and the number of the defined values, each (group, class, metric).
-
-    After the metrics comes the lesions' F1, which is such a ratio of two sums too.
-    """
-    rows = {group: row for row, group in enumerate(sorted({case.unit for case in scores}))}
-    sums, counts = np.zeros((2, len(rows), class_count, len(METRICS) + 1))
-    for case in scores:
-        values = np.array([_values(score) for score in case.classes])
-        paired = np.array([2 * score.lesions.found for score in case.classes])
-        unpaired = [score.lesions.missed + score.lesions.spurious for score in case.classes]
-        sums[rows[case.unit]] += np.column_stack([np.nan_to_num(values), paired])
-        counts[rows[case.unit]] += np.column_stack([~np.isnan(values), paired + unpaired])
-    return sums, counts
-
-
-def _bootstrap_weights(group_count: int, seed: int) -> Floats:
-    """How often each group is drawn, (resample, group)."""
-    if not group_count:
-        return np.zeros((RESAMPLES, 0))
-    chances = np.full(group_count, 1 / group_count)
-    return np.random.default_rng(seed).multinomial(group_count, chances, RESAMPLES).astype(float)
-
-
-def _ratio(sums: Floats, counts: Floats) -> Floats:
-    return np.asarray(sums / np.where(counts > 0, counts, np.nan))
-
-
-def _mean_of_defined(values: Floats) -> Floats:
-    return _ratio(np.nansum(values, axis=-1), np.isfinite(values).sum(axis=-1))
-
-
-def _estimate(mean: Floats, resampled: Floats, count_by_group: Floats) -> Estimate:
-    groups = np.count_nonzero(count_by_group)
-    if groups < 2:
-        return Estimate(float(mean) if groups else None, None)
-    low, high = np.nanpercentile(resampled, [2.5, 97.5])
-    return Estimate(float(mean), (float(low), float(high)))
-
-
-def write_results(folder: Path, summary: Summary, extra: Mapping[str, Any] = {}) -> Any:
-    """Write the tables, then metrics.json with the keys of `extra` added, and return the latter."""
-    _write_cases(folder / TABLE, summary)
-    _write_summary(folder / SUMMARY_TABLE, summary)
-    content = {"format_version": FORMAT_VERSION, **extra, **summary.to_json()}
-    text = json.dumps(content, indent=2, allow_nan=False) + "\n"
-    write_text(folder / METRICS_FILE, text)
-    return json.loads(text)
+        for name, score in zip(summary.classes, case.classes, strict=True):
+            if score.outcome != "unknown":
+                row = [case.case, case.group, name, score.outcome]
+                row += [getattr(score, key) for key in SCORES]
+                row += score.lesions.to_json().values()
+                row += [breakdown.values[case.case] for breakdown in breakdowns]
+                rows.append(row)
+    write_table(path, header, rows)
 
 
 def _write_summary(path: Path, summary: Summary) -> None:
-    parts = {"all": summary, **(summary.folds.summaries if summary.folds else {})}
-    rows = (
-        [name, score, *statistics.cells, *([fold] if summary.folds else [])]
-        for fold, part in parts.items()
-        for name, own in part.classes.items()
-        for score, statistics in own.metrics.items()
-    )
-    write_table(path, ["class", "score", *STATISTICS, *(["fold"] if summary.folds else [])], rows)
+    header = ["class", "score", *STATISTICS]
+    if summary.folds:
+        parts = {"all": summary, **summary.folds.summaries}
+        rows = [[*row, fold] for fold, part in parts.items() for row in _summary_rows(part)]
+        write_table(path, [*header, "fold"], rows)
+    else:
+        write_table(path, header, _summary_rows(summary))
 
 
-def _write_cases(path: Path, summary: Summary) -> None:
-    lesions = [f"lesions_{name}" for name in Lesions().to_json()]
-    header, rows = ["case", "group", "class", "outcome", *METRICS, *lesions], []
-    columns = {key: own for key, own in (("by", summary.by), ("fold", summary.folds)) if own}
-    for case in summary.cases:
-        by = [own.values[case.case] for own in columns.values()]
-        for name, score in zip(summary.classes, case.classes, strict=True):
-            if score.outcome != "unknown":
-                values = (getattr(score, metric) for metric in METRICS)
-                counts = score.lesions.to_json().values()
-                rows.append([case.case, case.group, name, score.outcome, *values, *counts, *by])
-    write_table(path, [*header, *columns], rows)
+def _summary_rows(summary: Summary) -> Iterator[list[object]]:
+    for class_name, class_summary in summary.classes.items():
+        for score_name, statistics in class_summary.metrics.items():
+            yield [class_name, score_name, *statistics.cells]

@@ -1,60 +1,51 @@
-"""Filling the HTML templates, in which names are escaped and numbers have one style."""
+"""Rendering the Jinja templates, and formatting the numbers and names in them."""
 
+import base64
 import math
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from segtrain.labels import class_colour
+from segtrain.metrics.scores import ScoreSpec
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
 UNDEFINED = "\N{EN DASH}"
-SCORE_TITLES = {
-    "dice": "Dice",
-    "iou": "IoU",
-    "precision": "Precision",
-    "recall": "Recall",
-    "hd95_mm": "HD95 (mm)",
-    "surface_dice": "Surface Dice",
-    "truth_ml": "Reference volume (ml)",
-    "predicted_ml": "Predicted volume (ml)",
-    "volume_error_ml": "Volume error (ml)",
-    "lesions_f1": "Lesion F1",
-}
-SMALLEST = 1e-9  # Below this, an amount is what rounding left of zero.
+ROUNDING_ERROR = 1e-9  # Smaller amounts are printed as zero.
 
 
 def render(template: str, /, **values: Any) -> str:
-    return environment().get_template(template).render(values)
+    """Fill in a template from templates/. Values are HTML-escaped."""
+    return _environment().get_template(template).render(values)
 
 
-def format_score(value: float | None) -> str:
+def format_score(value: float | None, spec: ScoreSpec | None = None) -> str:
+    """Format a score in the style of its `spec`. With no `spec`, it is a fraction such as Dice."""
+    if spec and not spec.is_fraction:
+        return format_amount(value)
     return UNDEFINED if value is None else f"{value:.3f}"
 
 
 def format_amount(value: float | None) -> str:
-    """Millimetres or millilitres, to about three figures."""
+    """Format millimetres or millilitres to about three significant figures."""
     if value is None:
         return UNDEFINED
     size = abs(value)
-    if SMALLEST <= size < 0.1:
-        return f"{value:.{1 - math.floor(math.log10(size))}f}"
-    decimals = 0 if size >= 100 else 1 if size >= 10 else 2
+    if size >= 100:
+        decimals = 0
+    elif size >= 10:
+        decimals = 1
+    elif ROUNDING_ERROR <= size < 0.1:
+        decimals = 1 - math.floor(math.log10(size))
+    else:
+        decimals = 2
     return f"{value:,.{decimals}f}"
 
 
-def format_by_unit(value: float | None, score: str) -> str:
-    return format_amount(value) if has_unit(score) else format_score(value)
-
-
-def has_unit(score: str) -> bool:
-    """The others run from 0 to 1."""
-    return score.endswith(("_mm", "_ml"))
-
-
-def format_change(value: float) -> str:
-    return f"+{format_amount(value)}" if value > 0 else format_amount(value)
+def format_count(count: int, singular: str, plural: str = "") -> str:
+    """Format a count with its noun, as in `1 case` or `2 cases`."""
+    return f"{count} {singular if count == 1 else plural or singular + 's'}"
 
 
 def css_colour(class_index: int) -> str:
@@ -62,12 +53,20 @@ def css_colour(class_index: int) -> str:
 
 
 def printable(text: str) -> str:
-    """XML cannot hold a control character, even as an escape."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Replace control characters with Python escapes, because XML cannot represent them."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def data_uri(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def _format_change(value: float) -> str:
+    return f"+{format_amount(value)}" if value > 0 else format_amount(value)
 
 
 @cache
-def environment() -> "Environment":
+def _environment() -> "Environment":
     import jinja2
 
     environment = jinja2.Environment(
@@ -80,10 +79,9 @@ def environment() -> "Environment":
     environment.filters |= {
         "score": format_score,
         "amount": format_amount,
-        "by_unit": format_by_unit,
-        "change": format_change,
+        "change": _format_change,
+        "counted": format_count,
         "printable": printable,
         "class_colour": css_colour,
     }
-    environment.globals["score_titles"] = SCORE_TITLES
     return environment

@@ -1,4 +1,9 @@
-"""Plain text on a picture, in a font that has its letters."""
+"""Drawing text on a PNG, in a font that has glyphs for it.
+
+Matplotlib's font fallback is no substitute. It has to be told which fonts to try, and where none
+has a glyph it draws a placeholder, so that different Chinese names look the same. It also raises
+an error on a file name that is not valid Unicode.
+"""
 
 from functools import cache
 from pathlib import Path
@@ -8,43 +13,48 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from PIL.ImageFont import FreeTypeFont
 
-INK = (225, 229, 235)
-SEARCHED_FONTS = 8
+TEXT_COLOUR = (225, 229, 235)
+MAX_FALLBACK_FONTS = 8
 
 
 def draw_text(
-    picture: "Image", at: tuple[float, float], text: str, size: int, anchor: str = "lm"
+    picture: "Image", position: tuple[float, float], text: str, size: int, anchor: str = "lm"
 ) -> None:
     from PIL import ImageDraw
 
-    text, font = _typeset(text, size)
-    ImageDraw.Draw(picture).text(at, text, INK, font, anchor)
+    text, font = _choose_font(text, size)
+    ImageDraw.Draw(picture).text(position, text, TEXT_COLOUR, font, anchor)
 
 
 def text_width(text: str, size: int) -> float:
-    text, font = _typeset(text, size)
+    text, font = _choose_font(text, size)
     return font.getlength(text)
 
 
 def shortened(text: str, size: int, width: float) -> str:
-    """`text`, with its middle left out if it is too wide. Names tend to differ at their ends."""
-    short, kept = text, min(len(text) // 2, int(width) // 4)
+    """Shorten `text` to fit `width` by dropping its middle, since names differ at their ends."""
+    short = text
+    kept = min(len(text) // 2, int(width) // 4)
     while kept > 1 and text_width(short, size) > width:
         kept -= 1
         short = f"{text[:kept]}…{text[-kept:]}"
     return short
 
 
-def _typeset(text: str, size: int) -> tuple[str, "FreeTypeFont"]:
-    """Where no font has all the letters, escapes keep names apart as empty boxes would not."""
+def _choose_font(text: str, size: int) -> tuple[str, "FreeTypeFont"]:
+    """Return the text to draw and its font.
+
+    If no font covers the text, the missing characters become escapes. Unlike empty boxes, those
+    keep different names distinguishable.
+    """
     text = " ".join(text.split())
     default = _default_font()
-    if set(text) <= _letters(default):
+    if set(text) <= _characters(default):
         return text, _font(default, size)
     for path in _system_fonts():
-        if set(text) <= _letters(path):
+        if set(text) <= _characters(path):
             return text, _font(path, size)
-    escaped = (c if c in _letters(default) else f"\\u{ord(c):04x}" for c in text)
+    escaped = (c if c in _characters(default) else f"\\u{ord(c):04x}" for c in text)
     return "".join(escaped), _font(default, size)
 
 
@@ -57,7 +67,7 @@ def _default_font() -> str:
 
 @cache
 def _system_fonts() -> list[str]:
-    """Upright fonts, the largest first: those are the ones that cover many scripts."""
+    """The largest upright fonts that are installed. Large fonts cover many scripts."""
     from matplotlib.font_manager import fontManager
 
     paths = {
@@ -66,11 +76,12 @@ def _system_fonts() -> list[str]:
         if font.style == "normal" and "resort" not in font.name.lower() and "Emoji" not in font.name
     }
     present = [path for path in sorted(paths) if path.is_file()]
-    return [str(path) for path in sorted(present, key=lambda p: -p.stat().st_size)[:SEARCHED_FONTS]]
+    present.sort(key=lambda path: -path.stat().st_size)
+    return [str(path) for path in present[:MAX_FALLBACK_FONTS]]
 
 
 @cache
-def _letters(path: str) -> frozenset[str]:
+def _characters(path: str) -> frozenset[str]:
     from matplotlib.ft2font import FT2Font
 
     return frozenset(map(chr, FT2Font(path).get_charmap()))

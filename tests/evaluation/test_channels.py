@@ -30,11 +30,11 @@ def validated(model, **files):
     return result.mean_dice, heard.warnings("by position")
 
 
-def test_the_models_names_go_by_name(model):
+def test_channels_are_matched_by_name(model):
     assert validated(model, T2="t2", t1="t1") == (1, [])
 
 
-def test_another_spelling_goes_by_name(model):
+def test_another_spelling_is_matched_by_name(model):
     assert validated(model, t2="t2", T1w="t1") == (1, [])
     assert validated(model, t2w="t2", t1w="t1") == (1, [])
 
@@ -45,7 +45,7 @@ def test_another_name_is_refused_at_any_position(model, files):
         validated(model, **files)
 
 
-def test_arrays_go_by_name(model):
+def test_arrays_are_matched_by_name(model):
     predictor = segtrain.Predictor(model)
     assert np.array_equal(predictor.predict({"T2": HU, "t1": -HU}, sites.AFFINE), mask_of(HU))
     for image in ({"t2": HU, "flair": HU}, {"t1": HU, "t2": HU[1:]}, {}):

@@ -1,4 +1,4 @@
-"""Other data meet a model by name, and are read as `predict` reads them."""
+"""Other data's classes are matched to a model's, and its scans are read as `predict` does."""
 
 from pathlib import Path
 
@@ -47,7 +47,7 @@ def test_the_same_words_are_the_same_class_whatever_its_value(left, right):
 
 
 @pytest.mark.parametrize("classes", [{"spleen": 3, "Lesion": 7}, {"spleen": 1, "aorta": 2}])
-def test_a_value_under_another_name_is_refused_with_the_line_that_decides(classes):
+def test_a_value_under_another_name_is_refused_with_the_setting_that_fixes_it(classes):
     with pytest.raises(InputError, match=r"`data.classes: \{organ: \[3\], lesion: \[7\]\}`"):
         scored(classes, (3, 7))
 
@@ -69,7 +69,7 @@ def test_a_class_that_the_model_never_finds_is_named():
     assert heard.warnings("The model never finds lesion.")
 
 
-def test_the_models_ignore_value_gives_way_to_a_class_of_the_data():
+def test_the_models_ignore_value_is_dropped_if_the_data_uses_it_for_a_class():
     assert scored({"organ": 255, "lesion": 1}, (255, 1), ignore=255)[0] == {"organ": 1, "lesion": 1}
     assert scored(None, (3, 255), ignore=255)[0] == {"organ": 1, "lesion": None}
 

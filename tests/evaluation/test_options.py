@@ -1,10 +1,15 @@
+import html
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from segtrain import validate
+from segtrain.commands.compare import compare
 from segtrain.commands.printing import print_result
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
+from segtrain.metrics.scores import SCORES
 from tests.commands import sites
 from tests.commands.sites import blocks
 
@@ -31,7 +36,7 @@ def test_a_pattern_that_fits_no_id_is_refused(scored):
         scored(by="*-{phase}")
 
 
-def test_each_value_of_a_column_is_scored_apart(scored, capsys):
+def test_each_value_of_a_column_is_scored_separately(scored, capsys):
     result = scored(by="scanner_make")
     values = result.metrics["by"]["values"]
     assert {value: (own["cases"], own["mean_dice"]) for value, own in values.items()} == {
@@ -59,6 +64,19 @@ def test_the_tolerance_is_used_and_recorded(scored):
         assert result.metrics["surface_tolerance_mm"] == tolerance
         assert (result.metrics["cases"][1]["classes"]["class_1"]["surface_dice"] == 1) == is_near
         assert f"Dice at {tolerance}&nbsp;mm" in (result.folder / "report.html").read_text("utf-8")
+
+
+def test_every_score_in_the_table_is_in_the_files_the_report_and_compare(scored):
+    result = scored()
+    page = html.unescape((result.folder / "report.html").read_text("utf-8"))
+    columns = (result.folder / "cases.csv").read_text().splitlines()[0].split(",")
+    for name, spec in SCORES.items():
+        assert name in columns
+        assert page.count(f"<th>{spec.title}") >= 2  # in the table of every score, and in the key
+        assert spec.meaning in page
+        comparison = compare([result.folder] * 2, Path(name), ignore_event, name)
+        mean = result.metrics["classes"]["class_1"][name]["mean"]
+        assert comparison.content["runs"][1]["classes"]["class_1"] == pytest.approx(mean)
 
 
 @pytest.mark.parametrize(

@@ -33,12 +33,12 @@ def test_scores_are_those_of_the_saved_masks(site_run):
     assert metrics["mean_dice"] > 0.9
 
 
-def test_strays_are_removed_only_from_the_class_that_gains_and_the_model_remembers(site_run):
+def test_only_the_class_that_gains_keeps_its_largest_component_and_the_model_stores_it(site_run):
     metrics = read_json(site_run / "validation" / "metrics.json")
     assert metrics["largest_component_only"] == ["organ"]
     assert metrics["mean_dice_with_all_components"] < metrics["mean_dice"] - 0.03
     report = (site_run / "validation" / "report.html").read_text("utf-8")
-    assert f"{metrics['mean_dice_with_all_components']:.3f} before stray parts" in report
+    assert f"{metrics['mean_dice_with_all_components']:.3f} before non-largest" in report
     image, truth = sites.with_a_stray(8)
     mask = Predictor(site_run / "model.safetensors", on_event=ignore_event).predict(image, AFFINE)
     assert dice(mask == 1, truth == 1) > 0.9
@@ -70,7 +70,7 @@ def test_other_data_is_scored_without_cases_trained_on_and_leaves_the_held_out_r
     assert contents(project / "runs/site/validation") == held_out
 
 
-def test_training_scores_are_called_so_and_are_not_compared(project):
+def test_training_scores_get_a_warning_and_are_not_compared(project):
     heard = Heard()
     result = validate("runs/site", sites.write_site(project / "seen", [0]), on_event=heard)
     assert heard.warnings("(c0), so these are training scores")
@@ -110,7 +110,7 @@ def test_refusals_write_over_nothing(project, options, message):
     assert contents(project) == before
 
 
-def test_every_unfit_case_is_listed_and_nothing_is_written(project):
+def test_every_invalid_case_is_listed_and_nothing_is_written(project):
     other = sites.write_site(project / "other", [6, 7, 8])
     sites.save(other / "images/c7.nii.gz", np.stack([sites.shaded(blocks(7))] * 2, axis=-1))
     (other / "masks/c8.nii.gz").write_bytes(b"")
@@ -157,7 +157,7 @@ def test_a_run_moved_with_its_data_is_validated_and_without_it_says_what_to_do(
         validate(moved / "runs/site", on_event=ignore_event)
 
 
-def test_other_data_that_is_unlike_the_training_scans_is_said_once(project):
+def test_other_data_that_is_unlike_the_training_scans_gets_one_warning(project):
     other, heard = sites.write_site(project / "other", [7]), Heard()
     for seed in (8, 9):
         sites.write_case(other, f"c{seed}", 100 * sites.shaded(blocks(seed)), blocks(seed))
@@ -201,7 +201,7 @@ def test_another_tools_rois_go_by_name_before_number(tmp_path):
     assert heard.warnings("scored as background: BODY")
 
 
-def test_other_data_is_read_once_but_for_the_three_cases_in_the_report(project, scans_read):
+def test_other_data_is_read_once_except_for_the_three_cases_in_the_report(project, scans_read):
     other = sites.write_site(project / "other", range(10, 16))
     result = validate("runs/site", other, on_event=ignore_event)
     assert sorted(scans_read.values()) == [1, 1, 1, 2, 2, 2]
@@ -223,7 +223,7 @@ def test_options_of_a_model_are_refused_where_none_runs(project):
         validate(predictions="runs/site/validation/masks", tta=True, on_event=ignore_event)
 
 
-def test_a_model_file_of_a_smaller_budget_is_said_to_be_so_and_then_replaced(project):
+def test_a_model_file_of_a_smaller_budget_gets_a_warning_and_is_then_replaced(project):
     settings = f"data.table={project / 'site/cases.csv'}", sites.CLASSES, "train.steps=71"
     with mock.patch("segtrain.training.run.finish_run"):  # as if killed in the last validation
         sites.trained(project / "site", *settings)

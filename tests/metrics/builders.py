@@ -3,7 +3,7 @@ import numpy as np
 from segtrain.geometry import Grid
 from segtrain.labels import LabelMap
 from segtrain.metrics.lesions import Lesions
-from segtrain.metrics.scores import CaseScore, ClassScore
+from segtrain.metrics.scores import SCORES, CaseScore, ClassScore
 
 
 def grid_of(shape, spacing_mm=(1, 1, 1)):
@@ -25,19 +25,16 @@ def voxels(shape, *indices):
 
 
 def case_score(case, *dice, group=None):
-    """A class a Dice value: None is absent and 0 is missed. Or a whole ClassScore."""
+    """Each class is a `ClassScore` or just its Dice, where None means absent and 0 missed."""
 
     def score(d):
         if isinstance(d, ClassScore):
             return d
         if d is None:
             return ClassScore("absent")
-        overlap = {"dice": d, "iou": d / (2 - d), "precision": d, "recall": d}
-        volumes = {"truth_ml": 4, "predicted_ml": 3, "volume_error_ml": 1}
-        outcome = "found" if d else "missed"
+        values = dict.fromkeys(SCORES, d) | {"iou": d / (2 - d), "hd95_mm": 9 - d}
+        values |= {"truth_ml": 4, "predicted_ml": 3, "volume_error_ml": 1}
         lesions = Lesions((0, 0, 0, int(d > 0)), (0, 0, 0, int(d == 0)))
-        return ClassScore(
-            outcome, hd95_mm=9 - d, surface_dice=d, lesions=lesions, **overlap, **volumes
-        )
+        return ClassScore("found" if d else "missed", lesions=lesions, **values)
 
     return CaseScore(case, group or case, tuple(map(score, dice)))

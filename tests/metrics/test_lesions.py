@@ -49,7 +49,7 @@ def test_voxels_that_touch_at_a_face_edge_or_corner_are_one_lesion():
         assert lesions_of(voxels(shape), voxels(shape, (0, 0, 0), other)).missed == expected
 
 
-def test_sensitivity_is_by_the_diameter_of_a_ball_of_that_volume():
+def test_sensitivity_is_by_the_diameter_of_a_sphere_of_that_volume():
     # Balls of 5, 10 and 20 mm hold 65.4, 523.6 and 4188.8 microlitres, and a voxel here holds 60.
     lengths = (1, 2, 8, 9, 69, 70)
     truth = line(".".join("#" * length for length in lengths))
@@ -63,7 +63,7 @@ def test_sensitivity_is_by_the_diameter_of_a_ball_of_that_volume():
     ]
 
 
-def test_a_piece_on_ignored_voxels_is_not_spurious():
+def test_a_component_on_ignored_voxels_is_not_spurious():
     truth = label_map(line("##....") + 2 * line("...###"))
     truth = replace(truth, members=np.array([[0], [1], [0]], bool), ignored=2)
     assert score_classes(label_map(line("##..##")), truth)[0].lesions.f1 == 1
@@ -91,7 +91,9 @@ def plain_counts(predicted, truth):
 def test_counts_equal_those_from_scipys_labels_in_any_file_order(seed, order, flipped):
     shared, *own = np.random.default_rng(seed).normal(size=(3, 13, 17, 11))
     masks = [ndimage.gaussian_filter(shared + noise, 0.8) > 0.4 for noise in own]
-    turn = Orientation(tuple(order), tuple(flipped))
-    lesions = lesions_of(*map(turn.apply, masks), grid=turn.apply_to_grid(grid_of(shared.shape)))
+    orientation = Orientation(tuple(order), tuple(flipped))
+    lesions = lesions_of(
+        *map(orientation.apply, masks), grid=orientation.apply_to_grid(grid_of(shared.shape))
+    )
     assert (lesions.found, lesions.missed, lesions.spurious) == plain_counts(*masks)
     assert min(lesions.found, lesions.missed, lesions.spurious) > 0

@@ -29,7 +29,7 @@ def scipys_p(first, later, owners, resamples=np.inf):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("undefined", [0, 0.15])
-def test_p_is_scipys(seed, undefined):
+def test_p_equals_scipys(seed, undefined):
     random = np.random.default_rng(seed)
     first, later, owners = simulated(random, 4 + seed, gain=0.02)
     first, later = first.round(2), later.round(2)  # for ties
@@ -41,7 +41,7 @@ def test_p_is_scipys(seed, undefined):
     assert (found.patients, found.exact) == (4 + seed, True)
 
 
-def test_with_many_patients_p_is_scipys_but_for_chance():
+def test_with_many_patients_p_equals_scipys_within_sampling_error():
     first, later, owners = simulated(np.random.default_rng(0), 20, classes=1, gain=0.01)
     found = paired_difference(first, later, owners)
     assert not found.exact
@@ -66,7 +66,7 @@ def test_the_interval_ends_where_scipys_test_begins_to_reject():
     assert rejected == [True, False, False, True]
 
 
-def test_a_handful_of_patients_give_a_lower_confidence():
+def test_few_patients_give_a_lower_confidence_level():
     first, later = np.full((3, 1), 0.5), np.array([[0.6], [0.7], [0.9]])
     three = paired_difference(first, later, [0, 1, 2])
     assert (three.p, three.interval, three.confidence) == (2 / 8, (0.1, 0.4), 0.75)

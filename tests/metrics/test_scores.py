@@ -1,6 +1,6 @@
 import math
 import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import nibabel
 import numpy as np
@@ -11,13 +11,15 @@ from scipy import ndimage
 
 from segtrain.geometry import Grid, Orientation
 from segtrain.labels import LabelMap
-from segtrain.metrics.scores import ClassScore, dice_scores, score_classes
-from segtrain.metrics.summary import METRICS
+from segtrain.metrics.scores import SCORES, ClassScore, dice_scores, score_classes
 from tests.metrics.builders import case_score, grid_of, label_map, voxels
 
 SHAPE = (4, 6, 4)
 SPACING_MM = (1, 2, 3)  # a box of 4 x 12 x 12 mm, and 6 microlitres a voxel
 DIAGONAL_MM = math.sqrt(4**2 + 12**2 + 12**2)
+# The order of the values that `on_paper` takes.
+ON_PAPER = ("outcome", "dice", "iou", "precision", "recall", "hd95_mm", "surface_dice")
+ON_PAPER += ("truth_ml", "predicted_ml", "volume_error_ml")
 
 
 def monai_scores(predicted, truth, spacing_mm):
@@ -66,16 +68,21 @@ def perturbed(labels):
 
 
 def numbers(score):
-    return {name: getattr(score, name) for name in ("outcome", *METRICS)}
+    return {name: getattr(score, name) for name in ("outcome", *SCORES)}
 
 
 def score_one(predicted, truth, tolerance_mm=2):
     maps = (label_map(voxels(SHAPE, *at), spacing_mm=SPACING_MM) for at in (predicted, truth))
-    return numbers(score_classes(*maps, tolerance_mm)[0])
+    [score] = score_classes(*maps, tolerance_mm)
+    return {name: getattr(score, name) for name in ON_PAPER}
 
 
 def on_paper(*values):
-    return pytest.approx(numbers(ClassScore(*values)))
+    return pytest.approx(dict(zip(ON_PAPER, values, strict=True)))
+
+
+def test_every_number_of_a_class_score_has_a_row_in_the_table():
+    assert {field.name for field in fields(ClassScore)} == {"outcome", "lesions", *SCORES}
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning:monai")
@@ -151,7 +158,7 @@ def test_one_voxel_too_many():
     assert score_one([(0, 0, 0), (0, 0, 2)], [(0, 0, 0)]) == expected
 
 
-def test_distances_on_a_sheared_grid_are_those_in_the_patient():
+def test_distances_on_a_sheared_grid_are_measured_in_patient_space():
     affine = np.eye(4)
     affine[1, 2] = 3
     maps = (label_map(voxels(SHAPE, at), grid=Grid(SHAPE, affine)) for at in [(0, 3, 0), (0, 0, 1)])
@@ -207,12 +214,12 @@ def test_estimating_distances_by_cell_changes_no_score(seed, noise, shear):
     tolerance_mm = seed % 9
     exact = score_classes(*pair, tolerance_mm)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("segtrain.metrics.scores.MANY_VOXELS", 0)
+        patch.setattr("segtrain.metrics.surfaces.MANY_VOXELS", 0)
         assert score_classes(*pair, tolerance_mm) == exact
 
 
 @pytest.mark.parametrize("axis", range(3))
-def test_a_flat_scan_has_the_distances_between_outlines_in_its_plane(axis):
+def test_a_single_slice_is_scored_by_the_distances_between_2d_outlines(axis):
     radius = np.hypot(*np.mgrid[-16:16, -16:16])
     discs = radius < 8, radius < 12
     one, other = (disc & ~ndimage.binary_erosion(disc) for disc in discs)

@@ -64,7 +64,7 @@ def test_volume_agreement_is_predicted_minus_reference():
     assert (agreement.bias, *agreement.limits) == pytest.approx((1, 1 - 3.92, 1 + 3.92))
 
 
-def test_a_class_that_was_not_drawn_is_left_out_of_both_files(tmp_path):
+def test_a_class_that_was_not_annotated_is_left_out_of_both_files(tmp_path):
     scores = [case_score("a", 0.9, ClassScore("unknown")), case_score("b", 0.7, 0.2)]
     content = write_results(tmp_path, summarise(scores, ["liver", "larynx"]))
     assert content["mean_dice"] == pytest.approx((0.8 + 0.2) / 2)

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from segtrain.metrics.scores import CaseScore, ClassScore, score_classes
+from segtrain.metrics.scores import SCORES, CaseScore, ClassScore, score_classes
 from segtrain.metrics.summary import break_down, summarise, write_results
 from tests.metrics.builders import case_score, label_map, voxels
 from tests.report.test_validation_page import BARE, Page
@@ -46,7 +46,8 @@ def test_the_summary_equals_numpys_figures_from_the_cases_in_each_fold(tmp_path)
     folds = break_down(summary, "fold", {f"c{n}": str(n % 2) for n in range(12)})
     metrics = write_results(tmp_path, replace(summary, folds=folds))
     rows = assert_summary_is_of_cases(tmp_path)
-    assert [row["fold"] for row in rows] == ["all"] * 18 + ["0"] * 18 + ["1"] * 18
+    count = 2 * len(SCORES)
+    assert [row["fold"] for row in rows] == ["all"] * count + ["0"] * count + ["1"] * count
     assert (rows[0]["class"], rows[0]["score"]) == (f"'{NAME}", "dice")
     ends = [float(rows[0]["low"]), float(rows[0]["high"])]
     assert ends == metrics["classes"][NAME]["dice"]["interval"]
@@ -73,20 +74,22 @@ def test_the_page_opens_with_a_papers_table_and_its_figures_keep_their_text(tmp_
 
 
 @pytest.mark.parametrize(
-    ("sides_by_case", "is_scattered"),
+    ("sides_by_case", "is_multifocal"),
     [
-        ([(9, 1, 1, 2)] * 5, False),  # loose voxels
+        ([(9, 1, 1, 2)] * 5, False),  # small fragments
         ([(9, 8)] * 5, False),  # a pair of organs
         ([(9,)] * 4 + [(9, 8)], False),  # one broken mask
         ([(9,)] * 3 + [(9, 5)] * 2, True),
         ([(2, 2, 1)] * 5, True),
     ],
 )
-def test_lesion_counts_lead_only_for_scattered_lesions(tmp_path, sides_by_case, is_scattered):
+def test_lesion_counts_come_first_only_for_multifocal_classes(
+    tmp_path, sides_by_case, is_multifocal
+):
     cases = []
     for number, sides in enumerate(sides_by_case):
         cubes = (np.s_[10 * n : 10 * n + side, :side, :side] for n, side in enumerate(sides))
         mask = label_map(voxels((40, 9, 9), *cubes), spacing_mm=(5, 5, 5))
         cases.append(CaseScore(str(number), str(number), score_classes(mask, mask)))
     text = Page(replace(BARE, summary=summarise(cases, ["it"])), tmp_path).text
-    assert ("lesion" in text.split("Methods")[0]) == is_scattered
+    assert ("lesion" in text.split("Methods")[0]) == is_multifocal

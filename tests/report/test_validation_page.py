@@ -74,7 +74,7 @@ def full_report(name):
 def test_the_report_states_the_scores(tmp_path):
     text = Page(full_report("liver"), tmp_path).text
     assert "0.525 mean Dice" in text
-    assert "0.500 before stray parts were removed" in text
+    assert "0.500 before non-largest components were removed" in text
     assert "1 missed of 4 labelled structures" in text
     assert re.search(r"liver 2 0\.800 0\.700.0\.900† 0\.678 ", text)
     assert "from only 2 patients" in text
@@ -131,13 +131,13 @@ def test_a_structure_with_no_overlap_is_missed(tmp_path):
     assert re.search(r" a 0\.000 [\d. ]+ no overlap b ", text)
 
 
-def test_a_class_that_was_not_drawn_is_in_no_count(tmp_path):
-    undrawn = ClassScore("unknown")
-    cases = [case_score("a", 0.8, undrawn), case_score("b", undrawn, undrawn)]
+def test_a_class_that_was_not_annotated_is_in_no_count(tmp_path):
+    unannotated = ClassScore("unknown")
+    cases = [case_score("a", 0.8, unannotated), case_score("b", unannotated, unannotated)]
     text = text_of(cases, ["liver", "larynx"], tmp_path)
     assert "0.800 mean Dice" in text
     assert "0 missed of 1 labelled structures" in text
-    assert "Absent Not drawn liver 1 0 0 0 0 1 larynx 0 0 0 0 0 2" in text
+    assert "Absent Not annotated liver 1 0 0 0 0 1 larynx 0 0 0 0 0 2" in text
     assert not re.search(r"\b(None|nan)\b", text)
 
 
@@ -150,7 +150,7 @@ def test_plots_that_cannot_vary_are_left_out(tmp_path, volumes_ml, is_plotted):
     assert ("Volume agreement" in page.text) == is_plotted
 
 
-def test_small_amounts_keep_their_figures():
+def test_small_amounts_keep_their_significant_figures():
     texts = [format_amount(ml) for ml in (1234.5, 12.34, -0.123, 0.0123, 0.000123, 1e-17)]
     assert texts == ["1,234", "12.3", "-0.12", "0.012", "0.00012", "0.00"]
 
@@ -162,9 +162,9 @@ def test_with_nothing_held_out_the_report_says_so(tmp_path):
     assert not page.links
 
 
-def test_thinning_a_long_history_keeps_a_brief_peak_of_memory():
+def test_downsampling_a_long_history_keeps_a_brief_peak_of_memory():
     history = [{"step": n, "memory_bytes": 2**30 * (9 if n == 777 else 1)} for n in range(5000)]
-    chart = next(chart for chart in plots.CHARTS if chart.key == "memory_bytes")
+    chart = next(chart for chart in plots.TRAINING_CHARTS if chart.column == "memory_bytes")
     points = plots.chart_points(history, chart)
     assert len(points) == plots.MAX_POINTS
     assert points.max(axis=0) == pytest.approx([4999, 9])

@@ -1,1 +1,1 @@
-"""Finding the masks that are likely to be wrong, with a model that never saw them."""
+"""Finding the masks that are likely to be wrong, using models that were not trained on them."""

@@ -1,4 +1,4 @@
-"""The audit's report.html: one file, with no script and no network."""
+"""The audit's report.html: a single offline file that shows each suspect mask."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from segtrain.report.pictures import AMPLE_BYTES, GALLERY_BYTES, draw_class
 
 
 def suspects_by_case(verdicts: Sequence[Verdict]) -> dict[str, list[Verdict]]:
-    """Worst first. One flipped file makes a suspect of each of its classes."""
+    """Group the suspects by case, worst first. One faulty file can affect all its classes."""
     cases: dict[str, list[Verdict]] = {}
     for verdict in verdicts:
         if verdict.is_suspect:
@@ -25,13 +25,17 @@ def draw_suspects(
     cases: Sequence[Case],
     examine: Callable[[Sequence[Case]], Iterator[Examined]],
 ) -> dict[Verdict, str]:
-    """Their cases are predicted again, since nothing is a suspect until all have been seen."""
-    suspects, pictures = suspects_by_case(verdicts), {}
+    """Draw each suspect as HTML.
+
+    Their cases are predicted a second time, since suspects are only known after all are ranked.
+    """
+    suspects = suspects_by_case(verdicts)
     available_bytes = min(AMPLE_BYTES, GALLERY_BYTES // max(1, sum(map(len, suspects.values()))))
-    for own in examine([case for case in cases if case.id in suspects]):
-        for verdict in suspects[own.case.id]:
-            masks = own.truth, own.predicted
-            pictures[verdict] = draw_class(own.image, *masks, verdict.class_index, available_bytes)
+    pictures = {}
+    for examined in examine([case for case in cases if case.id in suspects]):
+        volumes = examined.image, examined.truth, examined.predicted
+        for verdict in suspects[examined.case.id]:
+            pictures[verdict] = draw_class(*volumes, verdict.class_index, available_bytes)
     return pictures
 
 

@@ -1,6 +1,7 @@
-"""Scores each mask by how unusual its disagreement with the model is, and says what it looks like.
+"""Ranking masks by how unusual their disagreement with the model is, and naming the likely fault.
 
-Each kind of fault has a measure of its own. A mask's score is that of its most unusual measure.
+Each kind of fault has its own measure, which is turned into a robust z-score among the masks of
+one class. A mask's score is the largest of its z-scores.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,26 +14,35 @@ from segtrain.geometry import AXES, Array
 from segtrain.report.html import format_amount
 
 SUSPECT_FROM = 4.0
-# However alike the cases are, differences below these are not worth a look.
-LEAST_DICE, LEAST_GAIN, LEAST_SHARE, LEAST_LOG_VOLUME = 0.03, 0.015, 0.02, 0.05
-LEAST_ABSENCE = 0.05
-# Nor are those below these shares of the Dice that the model usually loses: by chance, a weak
-# model's errors often look like a shift or an early end.
-CHANCE_LOSS, CHANCE_GAIN = 0.5, 0.15
-# A free shift fits nearly anything a little, so a flip or a swap may fit less well and still win.
-SHIFT_HANDICAP = 0.05
-SIDES = (("left", "right"), ("back", "front"), ("bottom", "top"))  # of each RAS axis
-# In a normal distribution, this quantile lies one standard deviation above the median. Unlike the
-# median deviation, it also sees a tail on one side, as of a cord that is drawn to any length.
-ONE_DEVIATION = 0.84
-MOST_PAIRED = 200  # cases, of which each pair gives a slope
+# The lowest standard deviation that is assumed for each measure. Without these, a trivial
+# difference would be an outlier among very similar cases.
+MIN_SD_DICE = 0.03
+MIN_SD_DICE_GAIN = 0.015
+MIN_SD_SKIPPED = 0.02
+MIN_SD_LOG_VOLUME = 0.05
+MIN_EMPTY_RATE = 0.05
+# A weak model's errors often look like a shift or a truncation by chance. So the lowest standard
+# deviations of losses and gains are also these fractions of the median of 1 - Dice.
+CHANCE_LOSS = 0.5
+CHANCE_GAIN = 0.15
+# Some shift improves nearly any mask a little. Its Dice is reduced by this much, so that a flip or
+# a swap that fits almost as well is preferred as the explanation.
+SHIFT_PENALTY = 0.05
+# In a normal distribution, this quantile is one standard deviation above the median. Unlike the
+# median absolute deviation, it reflects a one-sided tail, such as that of a spinal cord that is
+# annotated to a different length in each case.
+ONE_SD_QUANTILE = 0.84
+MAX_REGRESSION_CASES = 200  # The robust regression takes quadratic time.
+SIDES = (("left", "right"), ("back", "front"), ("bottom", "top"))  # the ends of each RAS axis
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The audit's result for one class of one case."""
+
     case: str
     class_index: int
-    score: float  # in usual spreads of its class
+    score: float  # a robust z-score among the masks of its class
     reason: str
 
     @property
@@ -41,148 +51,165 @@ class Verdict:
 
 
 def rank(cases: Mapping[str, Mapping[int, Evidence]], names: Sequence[str]) -> list[Verdict]:
-    """Every drawn class of every case, worst first."""
+    """Return a verdict for every annotated class of every case, worst first."""
     verdicts: list[Verdict] = []
     for index in range(len(names)):
-        own = {case: classes[index] for case, classes in cases.items() if index in classes}
-        verdicts += _of_drawn(own, index, names)
-        verdicts += _of_empty(own, index)
+        by_case = {case: classes[index] for case, classes in cases.items() if index in classes}
+        verdicts += _judge_nonempty_masks(by_case, index, names)
+        verdicts += _judge_empty_masks(by_case, index)
     return sorted(verdicts, key=lambda verdict: -verdict.score)
 
 
-def _of_empty(cases: Mapping[str, Evidence], index: int) -> Iterator[Verdict]:
-    """An empty mask is suspect if the model is sure of a usual piece, and few others are empty."""
-    drawn = [own for own in cases.values() if own.fit]
-    if not drawn:
+def _judge_empty_masks(cases: Mapping[str, Evidence], index: int) -> Iterator[Verdict]:
+    """An empty mask is suspect if few others are empty and the model clearly finds the class."""
+    nonempty = [evidence for evidence in cases.values() if evidence.fit]
+    if not nonempty:
         yield from (Verdict(case, index, 0, "no held-out case has it") for case in cases)
         return
-    small_ml = np.quantile([own.mask_ml for own in drawn], 0.1)
-    usual_sureness = max(float(np.median([own.sure_of_class for own in drawn])), 0.01)
-    # A model that often misses the class says little by missing it here.
-    missed_share = np.mean([own.largest_ml < small_ml / 2 for own in drawn])
-    spread = max((len(cases) - len(drawn) - 1) / len(cases), LEAST_ABSENCE)
-    for case, own in cases.items():
-        if own.fit:
+    small_ml = np.quantile([evidence.mask_ml for evidence in nonempty], 0.1)
+    usual_confidence = _median_confidence([evidence.class_confidence for evidence in nonempty])
+    # If the model often misses the class, an empty prediction does not confirm an empty mask.
+    miss_rate = np.mean([evidence.largest_ml < small_ml / 2 for evidence in nonempty])
+    empty_rate = max((len(cases) - len(nonempty) - 1) / len(cases), MIN_EMPTY_RATE)
+    for case, evidence in cases.items():
+        if evidence.fit:
             continue
-        found = min(1, own.largest_ml / small_ml) * min(1, own.sure_of_class / usual_sureness)
-        score = float(max(found, missed_share) / spread)
-        reason = f"the mask is empty, and the model finds {format_amount(own.predicted_ml)} ml"
-        if missed_share > found:
+        relative_size = min(1, evidence.largest_ml / small_ml)
+        detection = relative_size * min(1, evidence.class_confidence / usual_confidence)
+        score = float(max(detection, miss_rate) / empty_rate)
+        reason = f"the mask is empty, and the model finds {format_amount(evidence.predicted_ml)} ml"
+        if miss_rate > detection:
             reason = f"{reason}, but often misses this class"
         if score >= SUSPECT_FROM:
-            reason = f"missing: {reason}; {len(drawn)} of {len(cases)} cases have the class"
+            reason = f"missing: {reason}; {len(nonempty)} of {len(cases)} cases have the class"
         yield Verdict(case, index, score, reason)
 
 
-def _of_drawn(cases: Mapping[str, Evidence], index: int, names: Sequence[str]) -> Iterator[Verdict]:
-    fits = {case: own.fit for case, own in cases.items() if own.fit}
+def _judge_nonempty_masks(
+    cases: Mapping[str, Evidence], index: int, names: Sequence[str]
+) -> Iterator[Verdict]:
+    fits = {case: evidence.fit for case, evidence in cases.items() if evidence.fit}
     if not fits:
         return
-    usual = _Usual([cases[case] for case in fits], list(fits.values()))
+    measures = _Measures([cases[case] for case in fits], list(fits.values()))
     for row, case in enumerate(fits):
-        score = float(usual.scores[row])
-        reason = usual.reason(row, names) if score >= SUSPECT_FROM else "nothing unusual"
+        score = float(measures.scores[row])
+        reason = measures.reason(row, names) if score >= SUSPECT_FROM else "nothing unusual"
         yield Verdict(case, index, score, reason)
 
 
-class _Usual:
-    """One class's masks that are not empty. Each array has a row for each, in usual spreads."""
+class _Measures:
+    """The z-scores of each kind of fault, with a row for each non-empty mask of one class."""
 
-    def __init__(self, evidence: Sequence[Evidence], fits: Sequence[Fit]) -> None:
-        self._fits, self._mask_ml = fits, np.array([own.mask_ml for own in evidence])
+    def __init__(self, cases: Sequence[Evidence], fits: Sequence[Fit]) -> None:
+        self._fits = fits
+        self._mask_ml = np.array([case.mask_ml for case in cases])
+        self._expected_ml = expected_ml(self._mask_ml, np.array([fit.touched_ml for fit in fits]))
+        log_ratio = np.log(self._mask_ml / self._expected_ml)
+        self._too_large = z_scores(log_ratio, MIN_SD_LOG_VOLUME)
+        self._too_small = z_scores(-log_ratio, MIN_SD_LOG_VOLUME)
+
         dice = np.array([fit.dice for fit in fits])
-        self._dice = float(np.median(dice))
-        by_chance = CHANCE_LOSS * (1 - self._dice)
-        self._expected_ml = expected_ml(self._mask_ml, np.array([f.touched_ml for f in fits]))
-        surplus = np.log(self._mask_ml / self._expected_ml)
-        self._large, self._small = (excess(s, LEAST_LOG_VOLUME) for s in (surplus, -surplus))
-        self._gaps = excess([fit.gaps for fit in fits], LEAST_SHARE)
-        self._ends = excess([fit.cut_ends for fit in fits], max(LEAST_SHARE, by_chance))
-        moved_dice = np.array([max(_moves(fit).values()) for fit in fits])
-        self._moved = excess(moved_dice - dice, max(LEAST_GAIN, CHANCE_GAIN * (1 - self._dice)))
+        self._median_dice = float(np.median(dice))
+        chance_loss = CHANCE_LOSS * (1 - self._median_dice)
+        chance_gain = CHANCE_GAIN * (1 - self._median_dice)
+        low_dice = z_scores(-dice, max(MIN_SD_DICE, chance_loss))
+        corrected_dice = np.array([max(_dice_by_correction(fit).values()) for fit in fits])
+        self._misplaced = z_scores(corrected_dice - dice, max(MIN_SD_DICE_GAIN, chance_gain))
+        self._gaps = z_scores([fit.gaps for fit in fits], MIN_SD_SKIPPED)
+        truncation = [fit.truncation for fit in fits]
+        self._truncated = z_scores(truncation, max(MIN_SD_SKIPPED, chance_loss))
+
         measures = [
-            excess(-dice, max(LEAST_DICE, by_chance)),
-            self._moved,
-            self._large,
-            self._small,
-            self._gaps.max(1),
-            self._ends.max((1, 2)),
+            low_dice,
+            self._misplaced,
+            self._too_large,
+            self._too_small,
+            self._gaps.max(axis=1),
+            self._truncated.max(axis=(1, 2)),
         ]
-        self.scores = np.maximum(np.max(measures, axis=0), 0) * _confidence(evidence)
+        # A score is lowered if the model is less confident than usual where it disagrees.
+        confidence = [case.disagreement_confidence for case in cases]
+        weights = np.minimum(1, np.divide(confidence, _median_confidence(confidence)))
+        self.scores = np.maximum(np.max(measures, axis=0), 0) * weights
 
     def reason(self, row: int, names: Sequence[str]) -> str:
+        """Describe the most specific fault that accounts for a mask's score."""
         fit = self._fits[row]
-        notable = min(SUSPECT_FROM, self.scores[row] / 2)
-        kind, moved_dice = max(_moves(fit).items(), key=lambda move: move[1])
-        explains = moved_dice - fit.dice >= (self._dice - fit.dice) / 2
-        if self._gaps[row].max() >= notable:
+        threshold = min(SUSPECT_FROM, self.scores[row] / 2)
+        if self._gaps[row].max() >= threshold:
             axis = int(self._gaps[row].argmax())
-            share = fit.gaps[axis]
-            return f"slices left out: {share:.0%} of it lies in gaps along {AXES[axis]}"
-        if self._moved[row] >= notable and explains:
-            return _move_text(fit, kind, names)
-        volumes = f"{format_amount(self._mask_ml[row])} ml"
-        volumes += f", where about {format_amount(self._expected_ml[row])} is expected"
-        if self._large[row] >= notable:
+            return f"slices left out: {fit.gaps[axis]:.0%} of it lies in gaps along {AXES[axis]}"
+        correction, corrected_dice = max(_dice_by_correction(fit).items(), key=lambda item: item[1])
+        recovers_half = corrected_dice - fit.dice >= (self._median_dice - fit.dice) / 2
+        if self._misplaced[row] >= threshold and recovers_half:
+            return _describe_misplacement(fit, correction, names)
+        mask_ml, usual_ml = self._mask_ml[row], self._expected_ml[row]
+        volumes = f"{format_amount(mask_ml)} ml, where about {format_amount(usual_ml)} is expected"
+        if self._too_large[row] >= threshold:
             return f"too large: {volumes}"
-        axis, end = np.unravel_index(self._ends[row].argmax(), (3, 2))
-        share, lost_share = fit.cut_ends[axis, end], 1 - self._mask_ml[row] / self._expected_ml[row]
-        # A mask that shrank all round also ends early, but has lost far more than that.
-        if self._ends[row].max() >= notable and share >= lost_share / 2:
-            return f"slices left out: it ends early at the {SIDES[axis][end]}, by {share:.0%}"
-        if self._small[row] >= notable:
+        axis, end = np.unravel_index(self._truncated[row].argmax(), (3, 2))
+        fraction = fit.truncation[axis, end]
+        # A mask that is eroded on all sides also ends early, but it has lost far more volume.
+        if self._truncated[row].max() >= threshold and fraction >= (1 - mask_ml / usual_ml) / 2:
+            return f"slices left out: it ends early at the {SIDES[axis][end]}, by {fraction:.0%}"
+        if self._too_small[row] >= threshold:
             return f"too small: {volumes}"
-        return f"unlike the prediction: Dice {fit.dice:.2f}, where {self._dice:.2f} is usual"
+        return f"unlike the prediction: Dice {fit.dice:.2f}, where {self._median_dice:.2f} is usual"
 
 
-def _confidence(evidence: Sequence[Evidence]) -> Array:
-    """Below 1 where the model is less sure than usual of what it disputes."""
-    sureness = np.array([own.sure_of_dispute for own in evidence])
-    return np.asarray(np.minimum(1, sureness / max(float(np.median(sureness)), 0.01)))
+def _median_confidence(confidences: Sequence[float]) -> float:
+    """The median, kept above zero so that it is safe to divide by."""
+    return max(float(np.median(confidences)), 0.01)
 
 
-def _moves(fit: Fit) -> dict[str, float]:
-    """The Dice once the mask is put right in each way."""
-    moves = {"shift": max(fit.shift.dice - SHIFT_HANDICAP, fit.dice)}
-    moves |= dict(zip(AXES, fit.flipped_dice.tolist(), strict=True))
-    return moves | ({"swap": fit.swap.dice} if fit.swap else {})
+def _dice_by_correction(fit: Fit) -> dict[str, float]:
+    """The Dice after each possible correction: a shift, a flip along each axis, or a swap."""
+    dice = {"shift": max(fit.shift.dice - SHIFT_PENALTY, fit.dice)}
+    dice |= dict(zip(AXES, fit.flipped_dice.tolist(), strict=True))
+    if fit.swap:
+        dice["swap"] = fit.swap.dice
+    return dice
 
 
-def _move_text(fit: Fit, kind: str, names: Sequence[str]) -> str:
-    if kind == "shift":
-        what, dice = f"shifted {_direction(fit.shift)}", fit.shift.dice
-    elif kind == "swap" and fit.swap:
-        what, dice = f"swapped with {names[fit.swap.other]}", fit.swap.dice
+def _describe_misplacement(fit: Fit, correction: str, names: Sequence[str]) -> str:
+    if correction == "shift":
+        fault, dice = f"shifted {_describe_shift(fit.shift)}", fit.shift.dice
+    elif correction == "swap" and fit.swap:
+        fault, dice = f"swapped with {names[fit.swap.other]}", fit.swap.dice
     else:
-        what, dice = f"flipped along {kind}", _moves(fit)[kind]
-    return f"{what}: undoing that raises Dice from {fit.dice:.2f} to {dice:.2f}"
+        fault, dice = f"flipped along {correction}", _dice_by_correction(fit)[correction]
+    return f"{fault}: undoing that raises Dice from {fit.dice:.2f} to {dice:.2f}"
 
 
-def _direction(shift: Shift) -> str:
+def _describe_shift(shift: Shift) -> str:
     axis = int(np.abs(shift.mm).argmax())
     side = SIDES[axis][int(shift.mm[axis] > 0)]
     return f"by {np.linalg.norm(shift.mm):.0f} mm, towards the {side}"
 
 
-def excess(values: Array | Sequence[Array], least_spread: float) -> Array:
-    """How many usual spreads each case lies above the median. Cases are the first axis."""
-    usual = np.median(values, axis=0)
-    high = np.quantile(values, ONE_DEVIATION, axis=0, method="lower")
-    return np.asarray((values - usual) / np.maximum(high - usual, least_spread))
+def z_scores(values: Array | Sequence[Array], min_sd: float) -> Array:
+    """Robust z-scores: standard deviations above the median, over the first axis."""
+    median = np.median(values, axis=0)
+    high = np.quantile(values, ONE_SD_QUANTILE, axis=0, method="lower")
+    return np.asarray((values - median) / np.maximum(high - median, min_sd))
 
 
-def expected_ml(drawn_ml: Array, predicted_ml: Array) -> Array:
-    """Each mask's volume, as its prediction and the other cases suggest.
+def expected_ml(mask_ml: Array, predicted_ml: Array) -> Array:
+    """The volume expected of each mask, by a robust regression on the predicted volume.
 
-    A good model is followed. One whose volumes say little of the masks' gives way to their median.
+    With a good model, this is close to the predicted volume. If the predicted volumes do not
+    correlate with the masks', it tends to the median mask volume.
     """
     from scipy import stats
 
-    drawn = np.log(drawn_ml)
-    # A prediction that is smaller than any mask has failed, and says no more than that.
-    predicted = np.log(np.maximum(predicted_ml, np.quantile(drawn_ml, 0.1) / 2))
+    annotated = np.log(mask_ml)
+    # A prediction far smaller than nearly every mask has failed, so its exact size is irrelevant.
+    predicted = np.log(np.maximum(predicted_ml, np.quantile(mask_ml, 0.1) / 2))
     slope = 1.0
-    if np.ptp(predicted[:MOST_PAIRED]):
-        line = stats.siegelslopes(drawn[:MOST_PAIRED], predicted[:MOST_PAIRED])
+    if np.ptp(predicted[:MAX_REGRESSION_CASES]):
+        line = stats.siegelslopes(
+            annotated[:MAX_REGRESSION_CASES], predicted[:MAX_REGRESSION_CASES]
+        )
         slope = np.clip(line.slope, 0, 1)
-    return np.asarray(np.exp(slope * predicted + np.median(drawn - slope * predicted)))
+    return np.asarray(np.exp(slope * predicted + np.median(annotated - slope * predicted)))

@@ -1,1 +1,1 @@
-"""Runs side by side: their scores on the same cases, and whether they differ."""
+"""Comparing the scores of several runs on the same cases, with significance tests."""

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from segtrain.evaluation.audit.evidence import SURE, gather
-from segtrain.evaluation.audit.ranking import excess, expected_ml, rank
+from segtrain.evaluation.audit.evidence import MAX_CONFIDENCE, gather
+from segtrain.evaluation.audit.ranking import expected_ml, rank, z_scores
 from segtrain.geometry import Grid
 from tests.metrics.builders import label_map
 
@@ -25,18 +25,18 @@ def organs(seed, jitter=0):
     return codes
 
 
-def evidence(truth, predicted, sureness=SURE, **changes):
+def evidence(truth, predicted, confidence=MAX_CONFIDENCE, **changes):
     truth, predicted = (label_map(codes, 2, SPACING_MM) for codes in (truth, predicted))
-    return gather(replace(truth, **changes), predicted, np.full(SHAPE, sureness, np.uint8))
+    return gather(replace(truth, **changes), predicted, np.full(SHAPE, confidence, np.uint8))
 
 
 @cache
-def sound_cases():
+def correct_cases():
     return {f"c{seed}": evidence(organs(seed), organs(seed, 0.4)) for seed in range(1, 20)}
 
 
 def verdicts_with(own):
-    return rank({**sound_cases(), "odd": own}, NAMES)
+    return rank({**correct_cases(), "odd": own}, NAMES)
 
 
 def with_liver(codes, mask):
@@ -63,8 +63,8 @@ FAULTS = {
 }
 
 
-def test_sound_masks_are_no_suspects():
-    verdicts = rank(sound_cases(), NAMES)
+def test_correct_masks_are_not_suspects():
+    verdicts = rank(correct_cases(), NAMES)
     assert len(verdicts) == 2 * 19
     assert {verdict.reason for verdict in verdicts} == {"nothing unusual"}
 
@@ -83,18 +83,21 @@ def test_a_reason_does_not_depend_on_how_the_file_is_stored():
         label_map(codes[::-1].transpose(2, 0, 1), 2, grid=grid)
         for codes in (np.roll(organs(0), -4, 0), organs(0))
     )
-    own = gather(truth, predicted, np.full(grid.shape, SURE, np.uint8))
+    own = gather(truth, predicted, np.full(grid.shape, MAX_CONFIDENCE, np.uint8))
     assert verdicts_with(own)[0].reason.startswith("shifted by 4 mm, towards the left")
 
 
-def test_an_unsure_model_accuses_less():
+def test_an_uncertain_model_gives_lower_scores():
     shifted = np.roll(organs(0), 4, 0)
-    sure, unsure = (verdicts_with(evidence(shifted, organs(0), s)) for s in (SURE, SURE // 5))
+    sure, unsure = (
+        verdicts_with(evidence(shifted, organs(0), s))
+        for s in (MAX_CONFIDENCE, MAX_CONFIDENCE // 5)
+    )
     own = [next(v.score for v in verdicts if v.case == "odd") for verdicts in (sure, unsure)]
     assert own[1] == pytest.approx(own[0] / 5)
 
 
-def test_a_weak_model_needs_more_of_a_shift_to_accuse():
+def test_with_a_weak_model_a_small_shift_is_not_suspect():
     def is_suspect(thinned):
         """The model predicts each organ in its place, but less of it."""
         cases = {f"c{n}": evidence(organs(n), thinned(organs(n))) for n in range(1, 20)}
@@ -105,34 +108,34 @@ def test_a_weak_model_needs_more_of_a_shift_to_accuse():
     assert not is_suspect(lambda codes: codes * ndimage.binary_erosion(codes))
 
 
-def test_stray_predictions_do_not_count_against_a_mask():
+def test_distant_false_positives_do_not_count_against_a_mask():
     predicted = organs(0, 0.4)
     predicted[:, 30:, 26:] = 1
     assert not any(verdict.is_suspect for verdict in verdicts_with(evidence(organs(0), predicted)))
 
 
-def test_an_undrawn_class_is_not_judged():
+def test_an_unannotated_class_is_not_judged():
     own = evidence(blanked(organs(0), ...), organs(0), unknown=frozenset({0}))
     verdicts = verdicts_with(own)
     assert [v.class_index for v in verdicts if v.case == "odd"] == [1]
     assert not any(verdict.is_suspect for verdict in verdicts)
 
 
-def test_an_empty_mask_is_no_suspect_where_many_are():
+def test_an_empty_mask_is_not_suspect_if_many_are_empty():
     empty = {f"e{n}": evidence(blanked(organs(n), ...), organs(n)) for n in range(12)}
-    assert not any(verdict.is_suspect for verdict in rank(sound_cases() | empty, NAMES))
+    assert not any(verdict.is_suspect for verdict in rank(correct_cases() | empty, NAMES))
 
 
-def test_a_class_that_is_never_drawn_or_predicted_scores_nothing():
+def test_a_class_that_is_never_annotated_or_predicted_scores_nothing():
     nothing = np.zeros(SHAPE, np.uint8)
     assert [v.score for v in rank({"c": evidence(nothing, nothing)}, NAMES)] == [0, 0]
 
 
-def test_one_outlier_among_few_does_not_set_the_spread():
-    assert excess([0.0, 0.1, 0.2, 10.1, 0.1], 0.05) == pytest.approx([-1, 0, 1, 100, 0])
+def test_one_outlier_among_few_does_not_set_the_standard_deviation():
+    assert z_scores([0.0, 0.1, 0.2, 10.1, 0.1], 0.05) == pytest.approx([-1, 0, 1, 100, 0])
 
 
-def test_a_volume_is_expected_from_the_prediction_only_if_that_says_something():
-    drawn = np.array([10.0, 20, 40, 80, 160])
-    assert expected_ml(drawn, 0.9 * drawn) == pytest.approx(drawn)
-    assert expected_ml(drawn, drawn[::-1]) == pytest.approx([40] * 5)
+def test_the_expected_volume_follows_the_prediction_only_if_they_correlate():
+    mask_ml = np.array([10.0, 20, 40, 80, 160])
+    assert expected_ml(mask_ml, 0.9 * mask_ml) == pytest.approx(mask_ml)
+    assert expected_ml(mask_ml, mask_ml[::-1]) == pytest.approx([40] * 5)
