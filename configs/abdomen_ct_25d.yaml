@@ -1,4 +1,4 @@
-# A 2.5D U-Net on whole CT series of up to 1,000 slices, which validation streams a slab at a time.
+# A 2.5D U-Net on whole CT series of up to 1,000 slices, which validation predicts slab by slab.
 # Point data.root at a Decathlon or nnU-Net folder, or add patterns:
 #   data.images="{patient}/CT/image" data.labels="{patient}/CT_mask.nii.gz" data.table=cases.csv
 data:

@@ -1,5 +1,5 @@
-# Four-channel MR of 240 x 240 x 155, seven classes, generalised Dice. Its sums would overflow in
-# fp16, so they stay in fp32. Point data.root at a Decathlon or nnU-Net folder.
+# Four-channel MR of 240 x 240 x 155, seven classes, generalised Dice. The loss's sums would
+# overflow in fp16, so they stay in fp32. Point data.root at a Decathlon or nnU-Net folder.
 data:
   root: brain_mri
   modality: mr

@@ -1,5 +1,5 @@
-# 128^3 patches on a 16 GB card. If the whole batch does not fit engine.memory, training takes a
-# fallback that gives the same gradient.
+# 128^3 patches on a 16 GB GPU. If the whole batch does not fit in engine.memory, training saves
+# memory in a way that gives the same gradient, such as splitting the batch.
 data:
   root: scans
 model:

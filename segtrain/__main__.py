@@ -1,7 +1,7 @@
 import sys
 from pathlib import Path
 
-# `python -m` puts the working directory first, where a folder of scans could pass for a module.
+# `python -m` puts the working directory on the path, where a data folder could shadow a module.
 if not sys.flags.safe_path and Path(sys.path[0]) == Path.cwd():
     del sys.path[0]
 

@@ -1,4 +1,4 @@
-"""The failures that segtrain knows about. Each message gives the place, the cause and a remedy."""
+"""Expected failures and the findings of checks. A message gives the place, cause and remedy."""
 
 import re
 from collections import defaultdict
@@ -6,24 +6,36 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-MISSING_FILE = re.compile(r" (is missing|does not exist)\b")
-LISTED_MISSING = 5
+_MISSING_FILE = re.compile(r" (is missing|does not exist)\b")
+_MAX_LISTED_MISSING = 5
 
 
 class SegtrainError(Exception):
-    """The work failed, for a reason that the message explains."""
+    """The base class of every expected failure. Its text is what the command line would print.
+
+    Attributes:
+        exit_status: The command's exit status: 1 if the work failed, 2 if the config, the data or
+            an argument is invalid, and 128 plus the signal's number after an interruption.
+
+    Example:
+        >>> try:
+        ...     segtrain.load_config("config.yaml", ["train.time=soon"])
+        ... except segtrain.SegtrainError as error:
+        ...     print(error.exit_status)
+        2
+    """
 
     exit_status = 1
 
 
 class InputError(SegtrainError):
-    """The config, the data or an argument is wrong."""
+    """The config, the data or an argument is invalid."""
 
     exit_status = 2
 
 
 class Interrupted(SegtrainError):
-    """A signal stopped the work, after what it had done was saved."""
+    """A signal stopped the work. Its progress was saved first."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
@@ -32,7 +44,7 @@ class Interrupted(SegtrainError):
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that a check found. Checks return these, so that one pass reports them all."""
+    """One result of a check. Checks return findings, so that one pass can report every problem."""
 
     severity: Literal["error", "warning", "note"]
     message: str
@@ -44,40 +56,43 @@ class Finding:
         return f"{place}{self.message} {self.remedy}".rstrip()
 
 
-def list_problems(problems: Sequence[str]) -> InputError:
+def combined_error(problems: Sequence[str]) -> InputError:
+    """Return one error whose message lists all the problems."""
     if len(problems) == 1:
         return InputError(problems[0])
-    return InputError("\n- ".join([f"{len(problems)} problems:", *without_most_missing(problems)]))
+    lines = [f"{len(problems)} problems:", *collapse_missing_files(problems)]
+    return InputError("\n- ".join(lines))
 
 
-def without_most_missing(problems: Sequence[str]) -> list[str]:
-    """The problems, with a count in place of all but the first few missing files."""
-    missing = [problem for problem in problems if MISSING_FILE.search(problem)]
-    if len(missing) <= LISTED_MISSING + 1:
+def collapse_missing_files(problems: Sequence[str]) -> list[str]:
+    """Return the problems, with all but the first few missing files replaced by a count."""
+    missing = [problem for problem in problems if _MISSING_FILE.search(problem)]
+    if len(missing) <= _MAX_LISTED_MISSING + 1:
         return list(problems)
-    hidden = set(missing[LISTED_MISSING:])
+    hidden = set(missing[_MAX_LISTED_MISSING:])
     shown = [problem for problem in problems if problem not in hidden]
-    return [*shown, f"{len(missing) - LISTED_MISSING} more files are missing."]
+    return [*shown, f"{len(missing) - _MAX_LISTED_MISSING} more files are missing."]
 
 
 def refuse_errors(findings: Iterable[Finding]) -> None:
-    """Raise one error that lists every finding of that severity, if there is any."""
-    if errors := [str(finding) for finding in findings if finding.severity == "error"]:
-        raise list_problems(errors)
+    """If any findings are errors, raise one `InputError` that lists them all."""
+    errors = [str(finding) for finding in findings if finding.severity == "error"]
+    if errors:
+        raise combined_error(errors)
 
 
 def join_truncated(names: Iterable[object], limit: int = 10) -> str:
-    """A list for a message, cut short if it is long."""
+    """Join names for a message. Those beyond `limit` are only counted."""
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
 
 
 def deduplicated(findings: Iterable[Finding]) -> list[Finding]:
-    """The findings, with those that differ only by their case made into one."""
+    """Merge findings that differ only in their case into one that lists the cases."""
     cases: defaultdict[Finding, list[str]] = defaultdict(list)
     for finding in findings:
-        common = cases[replace(finding, case=None)]
+        case_ids = cases[replace(finding, case=None)]
         if finding.case:
-            common.append(finding.case)
+            case_ids.append(finding.case)
     return [replace(f, case=join_truncated(ids, 5) or None) for f, ids in cases.items()]

@@ -1,1 +1,1 @@
-"""The command line, and one plain function for each command."""
+"""The command line, and a module with the implementation of each command."""

@@ -1,7 +1,8 @@
 """`segtrain audit`: ranks a run's held-out masks by how likely they are to be wrong."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from segtrain.data.case_stats import image_digest
@@ -18,16 +19,17 @@ from segtrain.model.model_file import ModelFile
 from segtrain.outputs import ResultFolder, Tag, staging_folder, write_table
 from segtrain.runs.folder import Run, find_run
 
-FOLDER, TABLE, PAGE = "audit", "cases.csv", "report.html"
+TABLE = "cases.csv"
+PAGE = "report.html"
 RESULTS = ResultFolder(Tag("audit"), PAGE, (TABLE,))
-ENOUGH_CASES = 10  # to tell what is usual
+MIN_CASES = 10  # With fewer, outliers cannot be told from typical cases.
 REMEDY = "Give a run that was trained with --cv, which holds every case out once"
 
 
 @dataclass(frozen=True)
 class Audit:
     page: Path
-    names: Sequence[str]  # of the classes
+    names: Sequence[str]  # class names
     verdicts: list[Verdict]  # worst first
 
     @property
@@ -36,7 +38,7 @@ class Audit:
 
 
 def audit(
-    given: str | Path | None = None,
+    run_folder: str | Path | None = None,
     *,
     device: str = "auto",
     precision: str = "auto",
@@ -44,54 +46,52 @@ def audit(
     trust_code: bool = False,
     on_event: OnEvent = log_event,
 ) -> Audit:
-    """The masks are read as they are now, so corrected ones leave the list without training."""
+    """Compare each held-out mask with the model's prediction, and write the ranking.
+
+    The masks are read from their files again, so a corrected mask drops off the list without
+    retraining.
+    """
     log = WarningLog(on_event)
-    run = Run(find_run(given, log))
+    run = Run(find_run(run_folder, log))
     models = read_model_files(run.folder, log)
     refuse_nothing_held_out(run, f"A model cannot judge masks that it has learned. {REMEDY}.")
     evaluation = held_out_evaluation([run], models, log)
-    cases, names = evaluation.cases, evaluation.reader.labelling.names
-    _say_how_few(run, len(cases), log)
+    cases = evaluation.cases
+    names = evaluation.reader.labelling.names
+    if len(cases) < MIN_CASES:
+        problem = f"Only {len(cases)} cases were held out, too few to identify outliers"
+        log(WarningEvent(f"{problem}. {REMEDY}."))
+    elif not run.folds():
+        log(Note(f"Only the {len(cases)} held-out cases are audited. {REMEDY}."))
     for model in models:
         model.refuse_untrusted(trust_code)
-    folder = RESULTS.choose(run.folder / FOLDER, run.folder / FOLDER, log)
+    folder = RESULTS.choose(run.folder / "audit", run.folder / "audit", log)
     hardware = open_device(device, precision, memory, log)
 
     def load(file: ModelFile) -> Segmenter:
         return Segmenter([file.load(trust_code, log)], *hardware, log, scratch=run.folder)
 
-    def examining(task: str) -> Callable[[Sequence[Case]], Iterator[Examined]]:
-        return lambda own: _counted(examine(evaluation, own, load), task, len(own), log)
+    def examine_with_progress(task: str, selected: Sequence[Case]) -> Iterator[Examined]:
+        for done, examined in enumerate(examine(evaluation, selected, load), start=1):
+            yield examined
+            log(Progress(task, done, len(selected)))
 
-    evidence, learned = {}, []
-    for own in examining("Auditing")(cases):
-        evidence[own.case.id] = gather(own.truth, own.predicted, own.sureness)
-        if image_digest(own.image) in evaluation.models[own.case.id][0].trained_on:
-            learned.append(own.case.id)
-    if learned:  # by the source of a fine-tuning, or under another name
-        found = f"The model was trained on {join_truncated(learned)}"
-        log(WarningEvent(f"{found}, so it may have learned a fault of theirs, and miss it."))
+    evidence = {}
+    trained_on = []
+    for examined in examine_with_progress("Auditing", cases):
+        case_id = examined.case.id
+        evidence[case_id] = gather(examined.truth, examined.predicted, examined.sureness)
+        # A held-out scan may have trained a fine-tuned model's source, or have a second name.
+        if image_digest(examined.image) in evaluation.models[case_id][0].trained_on:
+            trained_on.append(case_id)
+    if trained_on:
+        problem = f"The model was trained on {join_truncated(trained_on)}"
+        log(WarningEvent(f"{problem}, so it may reproduce errors in their masks, and miss them."))
     verdicts = rank(evidence, names)
-    pictures = draw_suspects(verdicts, cases, examining("Drawing suspects"))
+    pictures = draw_suspects(verdicts, cases, partial(examine_with_progress, "Drawing suspects"))
     rows = ((v.case, names[v.class_index], round(v.score, 2), v.reason) for v in verdicts)
     with staging_folder(folder) as stage:
         write_page(stage / PAGE, run.name, names, verdicts, pictures, log.warnings)
         write_table(stage / TABLE, ("case", "class", "score", "reason"), rows)
         RESULTS.deliver(stage, folder, log)
     return Audit(folder / PAGE, names, verdicts)
-
-
-def _say_how_few(run: Run, count: int, on_event: OnEvent) -> None:
-    if count < ENOUGH_CASES:
-        found = f"Only {count} cases were held out, too few to tell what is usual"
-        on_event(WarningEvent(f"{found}. {REMEDY}."))
-    elif not run.folds():
-        on_event(Note(f"Only the {count} held-out cases are audited. {REMEDY}."))
-
-
-def _counted(
-    cases: Iterator[Examined], task: str, total: int, on_event: OnEvent
-) -> Iterator[Examined]:
-    for done, case in enumerate(cases, start=1):
-        yield case
-        on_event(Progress(task, done, total))

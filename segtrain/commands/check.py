@@ -1,10 +1,11 @@
-"""`segtrain check`: every problem in the data in one pass, a summary, and pictures."""
+"""`segtrain check`: lists every problem in the data, summarises it and draws contact sheets."""
 
 import pickle
 import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -57,46 +58,47 @@ class CheckResult:
 
 
 def check(config: Config, on_event: OnEvent, trust_code: bool = False) -> CheckResult:
-    """Read and draw every case. Their statistics are kept, so `train` need not read them again."""
+    """Read and draw every case once. Their statistics are cached for `train` to reuse."""
     try:
         dataset = find_cases(config.data)
     except InputError as error:
         return CheckResult([Finding("error", str(error))], _counts(0, 0, Split((), (), ())), [])
-    reading, file_reading = mask_reading(config, dataset), new_file_reading(config)
+    reading = mask_reading(config, dataset)
+    file_reading = new_file_reading(config)
     read = partial(
         measure_case, reading=reading, cache=cache_folder(config), file_reading=file_reading
     )
     tag = Tag("check", origin_of_folders([config.data.root], config.output))
     files = ResultFolder(tag, patterns=(SHEET_NAME.format("[0-9]" * 3),))
-    usual = config.output / f"{config.name}.check"
-    folder = files.choose(usual, usual, on_event)
+    default_folder = config.output / f"{config.name}.check"
+    folder = files.choose(default_folder, default_folder, on_event)
     case_stats = {}
     unreadable: list[Finding] = []
-    # The pictures wait on disk, since a class's colour is known only once all classes are.
-    with staging_folder(folder) as stage, tempfile.TemporaryFile(dir=stage) as waiting:
+    # The slices are spooled to disk, because class colours depend on the classes of all cases.
+    with staging_folder(folder) as stage, tempfile.TemporaryFile(dir=stage) as spool:
         for case, (stats, scan, regions) in read_cases(dataset.cases, read, unreadable, on_event):
             case_stats[case.id] = stats
-            found = list(dict.fromkeys(source for own in regions.sources for source in own))
-            members = _members(regions.sources, [[source] for source in found])
+            distinct = dict.fromkeys(chain.from_iterable(regions.sources))
+            members = _members(regions.sources, [[source] for source in distinct])
             labels = LabelMap(regions.codes, regions.grid, members, regions.ignored)
             views = slice_views(scan.volume, labels, None, dataset.channels)
-            pickle.dump((views, regions.sources), waiting)
-            del scan, regions, labels  # Or they would wait in memory beside the next case.
+            pickle.dump((views, regions.sources), spool)
+            del scan, regions, labels  # Free them before the next case is read.
         checked = check_dataset(config, dataset, case_stats, unreadable)
         sheets = ContactSheets(stage, checked.labelling.names)
         classes = [target.sources for target in checked.labelling.classes]
-        waiting.seek(0)
+        spool.seek(0)
         for name in case_stats:
-            views, sources = pickle.load(waiting)
+            views, sources = pickle.load(spool)
             sheets.add(name, views.with_classes(_members(sources, classes)))
         paths = [folder / sheet.name for sheet in sheets.close()]
         files.deliver(stage, folder, on_event)
     checked = with_measured_pool(config, checked, file_reading, on_event)
-    tried = [*_check_network(config, checked, trust_code), *_check_loss(config, checked)]
+    dry_runs = [*_check_network(config, checked, trust_code), *_check_loss(config, checked)]
     findings = [
         *checked.findings,
         *check_outlier_masks(case_stats, checked.labelling),
-        *dict.fromkeys(tried),
+        *dict.fromkeys(dry_runs),
     ]
     return CheckResult(findings, _summary(checked), paths)
 
@@ -104,12 +106,13 @@ def check(config: Config, on_event: OnEvent, trust_code: bool = False) -> CheckR
 def _members(
     codes: Sequence[Collection[LabelSource]], classes: Sequence[Collection[LabelSource]]
 ) -> NDArray[np.bool_]:
-    """(code, class): whether the two have a source in common."""
-    return np.array([[bool(folded(own) & folded(its)) for its in classes] for own in codes], bool)
+    """Return a (code, class) matrix that is true where the two have a label source in common."""
+    rows = [[bool(folded(code) & folded(sources)) for sources in classes] for code in codes]
+    return np.array(rows, bool)
 
 
 def _check_network(config: Config, stats: DatasetStats, trust_code: bool) -> list[Finding]:
-    """Try a network other than the U-Net, as planning would."""
+    """Dry-run a network other than the built-in U-Net, as planning would."""
     if config.model.network == "unet" and not config.train.init_from:
         return []
     # These import torch, which takes seconds.
@@ -118,7 +121,8 @@ def _check_network(config: Config, stats: DatasetStats, trust_code: bool) -> lis
 
     try:
         import_custom_code(with_trusted_network(config, trust_code))
-        if not (config.train.init_from or any(f.severity == "error" for f in stats.findings)):
+        has_errors = any(finding.severity == "error" for finding in stats.findings)
+        if not config.train.init_from and not has_errors:
             try_network(config, stats)
     except InputError as error:
         return [Finding("error", str(error))]
@@ -126,8 +130,9 @@ def _check_network(config: Config, stats: DatasetStats, trust_code: bool) -> lis
 
 
 def _check_loss(config: Config, stats: DatasetStats) -> list[Finding]:
-    """Match the classes' weights to them, and try a loss of the user's own."""
-    loss, labelling, events = config.loss, stats.labelling, list[Event]()
+    """Check that `loss.class_weights` names existing classes, and dry-run a custom loss."""
+    loss = config.loss
+    labelling = stats.labelling
     if not labelling.classes or not (loss.class_weights or is_reference(loss.type)):
         return []
     from segtrain.custom.loss import custom_objective
@@ -135,6 +140,7 @@ def _check_loss(config: Config, stats: DatasetStats) -> list[Finding]:
     from segtrain.planning.recipe import plan_activation, plan_class_weights
     from segtrain.planning.sizing import implied_type
 
+    events: list[Event] = []
     try:
         plan_class_weights(loss, labelling, Reasons())
         if is_reference(loss.type):
@@ -143,7 +149,7 @@ def _check_loss(config: Config, stats: DatasetStats) -> list[Finding]:
             custom_objective(loss, activation, labelling, is_planar, events.append)
     except InputError as error:
         return [Finding("error", str(error))]
-    return [Finding("warning", each.message) for each in events if isinstance(each, WarningEvent)]
+    return [Finding("warning", e.message) for e in events if isinstance(e, WarningEvent)]
 
 
 def _counts(cases: int, readable: int, split: Split) -> dict[str, Any]:
@@ -164,26 +170,36 @@ def _summary(dataset_stats: DatasetStats) -> dict[str, Any]:
             "copies": len(pool.copies),
             "held_out": len(pool.held_out),
         }
-
-    def spread(values: Sequence[Sequence[float]]) -> dict[str, list[float]]:
-        rows = np.percentile(values, [0, 50, 100], axis=0).round(3).tolist()
-        return dict(zip(("least", "median", "most"), rows, strict=True))
-
-    classes = {}
-    undrawn = [unannotated_classes(stats.drawn, dataset_stats.labelling) for stats in case_stats]
-    for number, target in enumerate(dataset_stats.labelling.classes):
-        voxels = [
-            sum(region.voxels for region in regions_of(s, target.sources)) for s in case_stats
-        ]
-        sizes_ml = [n * s.grid.voxel_ml for n, s in zip(voxels, case_stats, strict=True) if n]
-        median = float(np.median(sizes_ml)) if sizes_ml else None
-        classes[target.name] = {"value": target.value, "cases": len(sizes_ml), "median_ml": median}
-        if any(stats.drawn is not None for stats in case_stats):  # Label maps cannot say.
-            classes[target.name]["drawn"] = sum(number not in own for own in undrawn)
     return summary | {
         "channels": len(case_stats[0].channels),
-        "shape": spread([stats.shape for stats in case_stats]),
-        "spacing_mm": spread([stats.spacing_mm for stats in case_stats]),
-        "classes": classes,
+        "shape": _spread([stats.shape for stats in case_stats]),
+        "spacing_mm": _spread([stats.spacing_mm for stats in case_stats]),
+        "classes": _class_summaries(dataset_stats),
         "empty_masks": sum(not stats.regions for stats in case_stats),
     }
+
+
+def _spread(values: Sequence[Sequence[float]]) -> dict[str, list[float]]:
+    """Return the minimum, median and maximum along each axis."""
+    rows = np.percentile(values, [0, 50, 100], axis=0).round(3).tolist()
+    return dict(zip(("least", "median", "most"), rows, strict=True))
+
+
+def _class_summaries(dataset_stats: DatasetStats) -> dict[str, dict[str, Any]]:
+    case_stats = dataset_stats.case_stats.values()
+    unannotated = [
+        unannotated_classes(stats.drawn, dataset_stats.labelling) for stats in case_stats
+    ]
+    classes: dict[str, dict[str, Any]] = {}
+    for number, target in enumerate(dataset_stats.labelling.classes):
+        sizes_ml = []
+        for stats in case_stats:
+            voxels = sum(region.voxels for region in regions_of(stats, target.sources))
+            if voxels:
+                sizes_ml.append(voxels * stats.grid.voxel_ml)
+        median = float(np.median(sizes_ml)) if sizes_ml else None
+        classes[target.name] = {"value": target.value, "cases": len(sizes_ml), "median_ml": median}
+        # A label map does not record which classes were annotated.
+        if any(stats.drawn is not None for stats in case_stats):
+            classes[target.name]["drawn"] = sum(number not in missing for missing in unannotated)
+    return classes

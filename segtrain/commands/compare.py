@@ -1,4 +1,4 @@
-"""`segtrain compare`: runs side by side on their common cases."""
+"""`segtrain compare`: tests whether runs differ on the cases that they share."""
 
 import json
 from collections.abc import Sequence
@@ -24,7 +24,9 @@ from segtrain.outputs import (
 )
 from segtrain.report.plots import FIGURE_PATTERN
 
-FOLDER, PAGE, DATA = "comparison", "comparison.html", "comparison.json"
+FOLDER = "comparison"
+PAGE = "comparison.html"
+DATA = "comparison.json"
 
 
 @dataclass(frozen=True)
@@ -42,27 +44,28 @@ def compare(
     """Compare each later run or validation folder with the first, by a score of metrics.json."""
     if len(paths) < 2:
         raise InputError("it takes two runs to compare. Give the baseline, and then the others.")
-    log, chosen = WarningLog(on_event), Score(score)
-    read = [_read(path.expanduser(), chosen, log) for path in paths]
-    folders = [results.folder.resolve() for results in read]
+    log = WarningLog(on_event)
+    metric = Score(score)
+    loaded = [_read(path.expanduser(), metric, log) for path in paths]
+    folders = [results.folder.resolve() for results in loaded]
     runs = {
-        name: named_as_others(results, read, log)
-        for name, results in zip(_names(folders), read, strict=True)
+        name: named_as_others(results, loaded, log)
+        for name, results in zip(_names(folders), loaded, strict=True)
     }
-    text = json.dumps(compare_runs(runs, chosen, log), indent=2, allow_nan=False) + "\n"
+    text = json.dumps(compare_runs(runs, metric, log), indent=2, allow_nan=False) + "\n"
     content = json.loads(text)
-    output = output and output.expanduser()
-    wanted = output or Path(FOLDER)
+    parent = output.expanduser() if output else Path()
+    wanted = parent if output else Path(FOLDER)
     tag = Tag("compare", origin_of_folders(sorted(folders), wanted))
-    results = ResultFolder(tag, PAGE, (DATA, SUMMARY_TABLE), (FIGURE_PATTERN,))
-    check_folder(output or Path())
-    folder = results.choose(wanted, (output or Path()) / FOLDER, on_event, figure_paths([*runs]))
+    files = ResultFolder(tag, PAGE, (DATA, SUMMARY_TABLE), (FIGURE_PATTERN,))
+    check_folder(parent)
+    folder = files.choose(wanted, parent / FOLDER, on_event, figure_paths([*runs]))
     with staging_folder(folder) as stage:
         classes = list(next(iter(runs.values())).classes)
-        write_page(stage / PAGE, content, [each.training for each in read], classes)
+        write_page(stage / PAGE, content, [results.training for results in loaded], classes)
         write_summary(stage / SUMMARY_TABLE, content)
         write_text(stage / DATA, text)
-        results.deliver(stage, folder, on_event)
+        files.deliver(stage, folder, on_event)
     return Comparison(folder / PAGE, content)
 
 
@@ -79,14 +82,17 @@ def _read(path: Path, score: Score, on_event: OnEvent) -> Results:
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    """The shortest end of each path that tells it from the others, and is more than `fold_0`."""
+    """Name each folder by the shortest ending of its path that no other folder has.
+
+    An ending such as `fold_0` or `validation` is extended to include the run's name.
+    """
     names: list[str] = []
     for folder in folders:
-        parts = folder.parts
-        for count in range(1, len(parts) + 1):
-            is_shared = any(o != folder and o.parts[-count:] == parts[-count:] for o in folders)
-            if not is_shared and not parts[-count].startswith(("validation", "fold_")):
+        for count in range(1, len(folder.parts) + 1):
+            ending = folder.parts[-count:]
+            is_shared = any(other != folder and other.parts[-count:] == ending for other in folders)
+            if not is_shared and not ending[0].startswith(("validation", "fold_")):
                 break
-        end = Path(*parts[-count:]).as_posix()
-        names.append(next(name for name in numbered(end) if name not in names))
+        candidates = numbered(Path(*ending).as_posix())
+        names.append(next(name for name in candidates if name not in names))
     return names

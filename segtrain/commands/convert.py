@@ -1,4 +1,4 @@
-"""`segtrain convert`: write an image or a mask as segtrain reads it, or a mask with its names."""
+"""`segtrain convert`: writes an image or a mask in another format, or on another grid."""
 
 import re
 from collections.abc import Sequence
@@ -18,9 +18,9 @@ from segtrain.io.origins import is_draft, origin_of
 from segtrain.outputs import Tag, deliver, staging_folder
 from segtrain.outputs.tags import UNKNOWN_MODEL
 
-# The readers' last sentence may offer a key of the config, and this command has no config.
+# A reader's error may end by suggesting a config key, but this command takes no config.
 CONFIG_REMEDY = re.compile(r"(?<=\. )[^.]*\b[Ss]et data\.\w+.*")
-OWN_REMEDY = "Check that it belongs to the image, and save it again with the image's geometry."
+FILE_REMEDY = "Check that it belongs to the image, and save it again with the image's geometry."
 
 
 def convert(
@@ -33,23 +33,27 @@ def convert(
 ) -> list[Path]:
     """Write `source` in the format of `output`'s suffix, on the grid of `like` if that is given.
 
-    For SEG, RTSTRUCT and .seg.nrrd, `run` or `classes`, each `NAME=VALUE`, name a mask's values.
+    SEG, RTSTRUCT and .seg.nrrd store class names. These come from `run`, or from `classes`, whose
+    items are `NAME=VALUE`. Returns the paths that were written.
     """
     format, suffix = named_format(output) or (None, _image_suffix(output))
     if not format and (run or classes):
-        raise InputError(f"{output} holds no names, so it takes neither --run nor --class.")
+        raise InputError(
+            f"{output} cannot store class names, so it takes neither --run nor --class."
+        )
     files_by_class = class_files(source) if format else {}
     sources = [*files_by_class.values()] or [source]
     inputs = [*sources, like] if like else sources
     _refuse_overwriting(output, source, inputs)
     with staging_folder(output.parent) as stage:
+        staged = stage / output.name
         try:
             if format:
-                files = _to_named(source, stage / output.name, format, like, run, classes, on_event)
+                files = _write_named_mask(source, staged, format, like, run, classes, on_event)
             else:
-                files = _convert(source, stage / output.name, like, on_event)
+                files = _write_image(source, staged, like, on_event)
         except InputError as error:
-            raise InputError(CONFIG_REMEDY.sub(OWN_REMEDY, str(error))) from error
+            raise InputError(CONFIG_REMEDY.sub(FILE_REMEDY, str(error))) from error
         model = UNKNOWN_MODEL if all(map(is_draft, sources)) else ""
         tag = Tag("convert", origin_of(inputs), model)
         return deliver(files, stage, output, suffix, tag, on_event)
@@ -64,7 +68,7 @@ def _image_suffix(output: Path) -> str:
         ) from error
 
 
-def _to_named(
+def _write_named_mask(
     source: Path,
     output: Path,
     format: io.MaskFormat,
@@ -73,7 +77,9 @@ def _to_named(
     classes: Sequence[str],
     on_event: OnEvent,
 ) -> list[Path]:
-    given, naming_run = parse_classes(classes), NamingRun.read(run.expanduser()) if run else None
+    """Write a mask in a format that stores class names: SEG, RTSTRUCT or .seg.nrrd."""
+    named_values = parse_classes(classes)
+    naming_run = NamingRun.read(run.expanduser()) if run else None
     target = _read(like, on_event) if like else None
     files = class_files(source)
     if format == "seg.nrrd":
@@ -81,36 +87,37 @@ def _to_named(
     elif not (target and isinstance(target.source, DicomSource)):
         raise InputError(
             f"{format.upper()} refers to the slices of a DICOM series. Give the series that the "
-            "mask was drawn on as --like SERIES."
+            "mask belongs to as --like SERIES."
         )
     if files:
         mask = read_class_files(files, target.volume.grid, target.source)
     else:
         mask = io.read_mask(source, target.volume.grid, target.source)
     _report_mask(source, mask, on_event)
-    namer = Namer(source, target, given, naming_run, on_event)
+    namer = Namer(source, target, named_values, naming_run, on_event)
     segments = namer.segments(mask)
-    _report(source, io.label_warnings([segment.name for segment in segments], format), on_event)
+    _warn(source, io.label_warnings([segment.name for segment in segments], format), on_event)
     write_segments(output, format, source, segments, target, namer.known_classes(mask))
     return [output]
 
 
-def _convert(source: Path, output: Path, like: Path | None, on_event: OnEvent) -> list[Path]:
+def _write_image(source: Path, output: Path, like: Path | None, on_event: OnEvent) -> list[Path]:
+    """Write an image or a mask as a plain volume. Only an image is resampled linearly."""
     if like is None:
-        own = _read(source, on_event)
-        _report(source, io.shear_warnings(output, own.volume.grid, own.source), on_event)
-        io.write_image(output, own.volume, own.source)
+        image = _read(source, on_event)
+        _warn(source, io.shear_warnings(output, image.volume.grid, image.source), on_event)
+        io.write_image(output, image.volume, image.source)
         return [output]
     target = _read(like, on_event)
     grid = target.volume.grid
-    _report(like, io.shear_warnings(output, grid, target.source), on_event)
+    _warn(like, io.shear_warnings(output, grid, target.source), on_event)
     scan = None if io.is_annotation(source) else io.read_scan(source)
     if scan is None or (not scan.modality and io.holds_labels(scan)):
         mask = io.read_mask(source, grid, target.source)
     elif not scan.modality and io.is_label_map(scan):
         mask = io.align_labels(source, scan, grid, target.source)
     else:
-        _report(source, scan.warnings, on_event)
+        _warn(source, scan.warnings, on_event)
         io.write_image(output, _resampled(source, scan.volume, like, grid), target.source)
         return [output]
     _report_mask(source, mask, on_event)
@@ -127,26 +134,28 @@ def _read(path: Path, on_event: OnEvent) -> io.Scan:
             "Give it as the input, and its image as --like IMAGE."
         )
     scan = io.read_scan(path)
-    _report(path, scan.warnings, on_event)
+    _warn(path, scan.warnings, on_event)
     return scan
 
 
-def _report(path: Path, warnings: Sequence[str], on_event: OnEvent) -> None:
+def _warn(path: Path, warnings: Sequence[str], on_event: OnEvent) -> None:
     for warning in warnings:
         on_event(WarningEvent(f"{path}: {warning}"))
 
 
 def _report_mask(path: Path, mask: io.Mask, on_event: OnEvent) -> None:
-    _report(path, mask.warnings, on_event)
+    _warn(path, mask.warnings, on_event)
     for note in mask.notes:
         on_event(Note(f"{path}: {note}"))
 
 
 def _refuse_overwriting(output: Path, source: Path, inputs: Sequence[Path]) -> None:
-    """A mask in the folder of a series is no part of that series."""
-    paths = [source] if output.exists() and io.is_annotation(output) else inputs
+    if not output.exists():
+        return
+    # A DICOM mask in the folder of a series is not one of that series' files.
+    paths = [source] if io.is_annotation(output) else inputs
     files = [file for path in paths for file in io.scan_files(path)]
-    if output.exists() and any(file.exists() and output.samefile(file) for file in files):
+    if any(file.exists() and output.samefile(file) for file in files):
         raise InputError(f"{output} is one of the inputs. Choose another output.")
 
 
@@ -155,7 +164,7 @@ def _resampled(path: Path, image: Volume, like: Path, grid: Grid) -> Volume:
         raise InputError(
             f"{path} does not overlap {like} in patient space. Check that the two belong together."
         )
-    # The darkest value stands for air in CT as in MR.
+    # Voxels outside the image get its minimum, which is air in both CT and MR.
     return image.resampled(grid, "linear", outside=float(np.fmin.reduce(image.array, axis=None)))
 
 
@@ -165,8 +174,10 @@ def _write_segments(
     target: io.Scan,
     on_event: OnEvent,
 ) -> list[Path]:
+    """Write the segments as one label map, or as a file each if they overlap."""
     grid = target.volume.grid
-    if (values := _numbered(segments, grid)) is not None:
+    values = _as_label_map(segments, grid)
+    if values is not None:
         io.write_image(output, Volume(values, grid), target.source)
         names = ", ".join(f"{segment.name}={n}" for n, segment in enumerate(segments, start=1))
         on_event(Note(f"The values are {names}." if names else "The mask has no segments."))
@@ -178,8 +189,8 @@ def _write_segments(
     return paths
 
 
-def _numbered(segments: Sequence[io.Segment], grid: Grid) -> Array | None:
-    """The segments as the values 1 to N, unless they overlap."""
+def _as_label_map(segments: Sequence[io.Segment], grid: Grid) -> Array | None:
+    """Return the segments as the values 1 to N, or None if they overlap."""
     values = np.zeros(grid.shape, np.min_scalar_type(len(segments)), order="F")
     for number, segment in enumerate(segments, start=1):
         inside = segment.fill()

@@ -1,4 +1,4 @@
-"""`segtrain demo`: the main job, on phantom scans."""
+"""`segtrain demo`: trains, validates and predicts on synthetic scans (phantoms)."""
 
 from pathlib import Path
 
@@ -21,9 +21,10 @@ CONFIG = f"{HEADING}name: demo\ndata: phantoms\ntrain:\n  time: 1m\n"
 def demo(folder: Path, on_event: OnEvent) -> tuple[Result, Prediction]:
     """Make phantoms in `folder`, train on them, and predict one more."""
     path = folder / "config.yaml"
-    if not (path.is_file() and read_text(path).startswith(HEADING)):
+    is_earlier_demo = path.is_file() and read_text(path).startswith(HEADING)
+    if not is_earlier_demo:
         if folder.is_file() or path.exists() or (folder / "phantoms").exists():
-            raise InputError(f"the demo would write over files in {folder}. Name a new folder.")
+            raise InputError(f"the demo would overwrite files in {folder}. Name a new folder.")
         write_text(path, CONFIG)
     _add_phantoms(folder / "phantoms")
     on_event(Note(f"Made {CASES} phantom CT scans, and {path}."))
@@ -37,7 +38,7 @@ def demo(folder: Path, on_event: OnEvent) -> tuple[Result, Prediction]:
 
 
 def _add_phantoms(folder: Path) -> None:
-    """Those of an earlier demo stay as they are, since the user may have changed them."""
+    """Write the phantoms that are missing. Existing ones are kept: they may have been edited."""
     with staging_folder(folder) as stage:
         write_phantoms(stage, CASES)
         for file in stage.rglob("*.nii.gz"):

@@ -1,4 +1,4 @@
-"""Events on stderr: a bar on a terminal, and plain lines anywhere else."""
+"""Prints events on stderr. Progress is a bar on a terminal, and plain lines anywhere else."""
 
 import time
 from contextlib import closing
@@ -11,26 +11,30 @@ from segtrain.events import Event, Note, Progress, WarningEvent
 
 LINE_EVERY_SECONDS = 10
 
-# Markup is off everywhere: names from users stay text.
+# Markup is off, so that a name such as `[red]` is printed literally.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
-def plain(value: object) -> str:
-    """Text that cannot steer a terminal."""
+def printable(value: object) -> str:
+    """Return the value as text, with control characters escaped so that a terminal ignores them."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value))
 
 
-def say(label: str, style: str, message: object, console: Console = err) -> None:
-    text = plain(message).replace("\n", "\n" + " " * len(label))
+def print_message(
+    message: object, label: str = "", style: str = "", console: Console = err
+) -> None:
+    """Print a message after a styled label, with its later lines indented to match."""
+    text = printable(message).replace("\n", "\n" + " " * len(label))
     console.print(Text.assemble((label, style), text))
 
 
 class Display:
-    """An `on_event` that prints."""
+    """An `on_event` callback that prints each event."""
 
     def __init__(self) -> None:
-        self._started: dict[str, tuple[float, float]] = {}  # by task: when, and at how much done
+        # The time and the amount done at each task's first event, to estimate the time left.
+        self._started: dict[str, tuple[float, float]] = {}
         self._last_line = time.monotonic()
         self._tasks: dict[str, bars.TaskID] = {}
         self._bars = bars.Progress(
@@ -46,34 +50,35 @@ class Display:
     def __call__(self, event: Event) -> None:
         match event:
             case Note(message):
-                say("", "", message)
+                print_message(message)
             case WarningEvent(message):
-                say("warning: ", "bold yellow", message)
+                print_message(message, "warning: ", "bold yellow")
             case Progress():
-                self._show(event)
+                self._show_progress(event)
 
     def close(self) -> None:
         if err.is_terminal:
             self._bars.stop()
 
-    def _show(self, event: Progress) -> None:
-        now, is_finished = time.monotonic(), event.done >= event.total
+    def _show_progress(self, event: Progress) -> None:
+        now = time.monotonic()
+        is_finished = event.done >= event.total
         since, first_done = self._started.setdefault(event.task, (now, event.done))
         parts = [f"{min(1, event.done / event.total):.0%}", event.detail]
         if not is_finished and event.done > first_done:
             left = (now - since) * (event.total - event.done) / (event.done - first_done)
-            parts.append(f"{_clock(left)} left")
+            parts.append(f"{_format_clock(left)} left")
         text = ", ".join(filter(None, parts))
         if err.is_terminal:
-            self._draw(event, text, is_finished)
+            self._update_bar(event, text, is_finished)
         is_due = not err.is_terminal and now - self._last_line >= LINE_EVERY_SECONDS
         if is_due or (is_finished and event.detail):
             self._last_line = now
-            say("", "", f"{event.task}: {text}")
+            print_message(f"{event.task}: {text}")
         if is_finished:
             del self._started[event.task]
 
-    def _draw(self, event: Progress, text: str, is_finished: bool) -> None:
+    def _update_bar(self, event: Progress, text: str, is_finished: bool) -> None:
         if event.task not in self._tasks:
             self._tasks[event.task] = self._bars.add_task(event.task, text=text)
             self._bars.start()
@@ -83,7 +88,7 @@ class Display:
             self._bars.remove_task(self._tasks.pop(event.task))
 
 
-def _clock(seconds: float) -> str:
+def _format_clock(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     if minutes < 60:
         return f"{minutes}:{seconds:02}"
@@ -91,4 +96,5 @@ def _clock(seconds: float) -> str:
 
 
 def displaying() -> closing[Display]:
+    """Open a `Display` for a `with` block, which removes its bars at the end."""
     return closing(Display())

@@ -1,4 +1,4 @@
-"""`segtrain export`."""
+"""`segtrain export`: writes a model as ONNX."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from segtrain.runs.folder import find_run, model_files
 
 
 def export(run: Path | None, output: Path, on_event: OnEvent, trust_code: bool = False) -> Path:
-    """Write the ONNX file, and return its path: `output`, unless what lies there must be kept."""
+    """Write the ONNX file and return its path, which is numbered if `output` must be kept."""
     if output.suffix.lower() != ".onnx":
         raise InputError(f"{output} is not the name of an ONNX file. End it in .onnx.")
     run = find_run(run, on_event)

@@ -1,4 +1,4 @@
-"""`segtrain import`: an nnU-Net model as a run."""
+"""`segtrain import`: turns a trained nnU-Net model into a run."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +19,7 @@ from segtrain.runs.provenance import Provenance
 def import_model(
     folder: Path, output: Path | None, orientation: str | None, on_event: OnEvent
 ) -> Path:
-    """Write the run, whole or not at all, and return its folder."""
+    """Write the run and return its folder. If any fold fails, nothing is written."""
     source = NnunetModel(folder.expanduser(), orientation, on_event)
     output = output.expanduser() if output else DEFAULT_OUTPUT / safe_name(source.name)
     target = output.resolve()
@@ -27,15 +27,15 @@ def import_model(
         raise InputError(f"{output} already exists, and is kept. Choose another folder with -o.")
     count = len(source.checkpoints)
     with staging_folder(target) as stage:
-        whole = Run(stage)
+        run = Run(stage)
         for done, (path, model) in enumerate(zip(source.checkpoints, source.folds(), strict=True)):
-            part = Run(stage / path.parent.name) if count > 1 else whole
-            name = f"{target.name}/{part.folder.name}" if count > 1 else target.name
-            write_model(part.model, replace(model, provenance=Provenance(name=name)))
-            part.write_plan(model.plan)
+            fold = Run(stage / path.parent.name) if count > 1 else run
+            name = f"{target.name}/{fold.folder.name}" if count > 1 else target.name
+            write_model(fold.model, replace(model, provenance=Provenance(name=name)))
+            fold.write_plan(model.plan)
             on_event(Progress("Importing", done + 1, count))
         if count > 1:
-            whole.write_plan(source.plan)
+            run.write_plan(source.plan)
         files = sorted(filter(Path.is_file, stage.rglob("*")))
         move_all({target / file.relative_to(stage): file for file in files})
     for note in _notes(source):
@@ -44,7 +44,8 @@ def import_model(
 
 
 def _notes(source: NnunetModel) -> Iterator[str]:
-    plan, count = source.plan, len(source.checkpoints)
+    plan = source.plan
+    count = len(source.checkpoints)
     yield (
         f"{source.name}: {count} {'fold' if count == 1 else 'folds'}, with patches of "
         f"{format_axes(plan.patch)} at {format_axes(plan.preprocessing.spacing_mm)} mm. It takes "
@@ -53,8 +54,8 @@ def _notes(source: NnunetModel) -> Iterator[str]:
     )
     if not USUAL_TRAINER.fullmatch(source.trainer):
         yield (
-            f"The weights of {source.trainer} fit nnU-Net's usual network. A trainer's other "
-            "changes cannot be seen, and matter only if they alter how it predicts."
+            f"The weights of {source.trainer} fit nnU-Net's standard network. Any other changes "
+            "in that trainer cannot be detected. They matter only if they alter how it predicts."
         )
     if plan.recipe.mirror:
-        yield "nnU-Net mirrors when it predicts, unless told not to. For the same masks, add --tta."
+        yield "nnU-Net uses test-time mirroring by default. For the same masks, add --tta."

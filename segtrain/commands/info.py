@@ -1,4 +1,4 @@
-"""`segtrain info`: what a run or a model file takes and gives, and how it was made."""
+"""`segtrain info`: describes a model's inputs and classes, and how it was trained."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,12 +14,13 @@ from segtrain.runs.provenance import HeldOutScores, current_metrics
 
 
 def info(run: Path | None, on_event: OnEvent) -> dict[str, Any]:
+    """Return the description that `segtrain info --json` prints."""
     path = find_run(run, on_event)
     files = read_model_files(path, on_event)
     plan = files[0].plan
     stored = plan.model_dump(mode="json")
     training = _training(files)
-    # An imported model's checkpoints do not say what loss and optimiser made them.
+    # An imported model's checkpoints do not record its loss or optimiser.
     is_imported = plan.network.nnunet_blocks and not training["steps"]
     training |= {key: None if is_imported else stored[key] for key in ("loss", "recipe")}
     return {
@@ -42,18 +43,18 @@ def info(run: Path | None, on_event: OnEvent) -> dict[str, Any]:
 
 
 def _network(spec: Network, file: ModelFile) -> dict[str, Any]:
-    own = spec.custom_factory
+    factory = spec.custom_factory
     return {
         "name": spec.name,
         "description": str(spec),
         "options": spec.external.factory.options if spec.external else {},
-        "imports": to_be_imported(own, file.path).reference if own else None,
+        "imports": to_be_imported(factory, file.path).reference if factory else None,
         "weights": sum(weight.numel() for weight in file.weights.values()),
     }
 
 
 def _training(files: Sequence[ModelFile]) -> dict[str, Any]:
-    """Of all the folds together."""
+    """Return the training totals over all folds."""
     records = [file.provenance for file in files]
     return {
         "steps": sum(record.steps for record in records),
@@ -64,7 +65,7 @@ def _training(files: Sequence[ModelFile]) -> dict[str, Any]:
 
 
 def _scores(files: Sequence[ModelFile], path: Path) -> dict[str, Any] | None:
-    """On the held-out cases: from a run's own validation, or as its model file recorded them."""
+    """Return the held-out scores from the run's validation, or else from the model file."""
     metrics = current_metrics(Run(path))
     recorded = files[0].provenance.scores if len(files) == 1 else None
     scores = HeldOutScores.of(metrics) if metrics else recorded

@@ -8,54 +8,60 @@ import traceback
 from typing import Any, NoReturn, TextIO
 
 from segtrain.commands.cli import app
-from segtrain.commands.display import say
+from segtrain.commands.display import print_message
 from segtrain.errors import Interrupted, SegtrainError
 from segtrain.signals import Signalled, ending_signals, raise_signalled
-
-
-class _Output(io.FileIO):
-    """A reader that has gone, such as `head` or a closed terminal, must not end the work."""
-
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except OSError as error:
-            # Results on stdout must not be lost to a full disk unsaid. Progress on stderr may be.
-            if self.fileno() == 1 and error.errno not in (errno.EPIPE, errno.EIO, errno.EINVAL):
-                raise
-            return len(data)
-
-
-def _forgiving(stream: TextIO) -> TextIO:
-    if not isinstance(raw := getattr(stream.buffer, "raw", stream.buffer), io.FileIO):
-        return stream  # Windows' console
-    buffer = io.BufferedWriter(_Output(raw.fileno(), "w", closefd=False))
-    return io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=True)
 
 
 def main() -> NoReturn:
     for number in ending_signals():
         signal.signal(number, raise_signalled)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A pipe on Windows is not UTF-8, and a class's name may be in any script.
+        # A pipe on Windows is not UTF-8, and a class name may use any alphabet.
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.stdout, sys.stderr = (stream and _forgiving(stream) for stream in (sys.stdout, sys.stderr))
+    sys.stdout = _tolerate_closed_reader(sys.stdout)
+    sys.stderr = _tolerate_closed_reader(sys.stderr)
     sys.exit(run(sys.argv[1:]))
 
 
 def run(arguments: list[str]) -> int:
-    """Run a command and return its exit status. `--debug` may stand anywhere."""
+    """Run a command and return its exit status. `--debug` is accepted in any position."""
     try:
         app([argument for argument in arguments if argument != "--debug"], prog_name="segtrain")
     except SystemExit as exit:
         return int(exit.code or 0)
     except Signalled as signalled:
-        say("interrupted: ", "bold yellow", "nothing is half-written. Run it again to go on.")
+        message = "no file was left half-written. Run the command again to continue."
+        print_message(message, "interrupted: ", "bold yellow")
         return 128 + int(signalled.args[0])
     except (SegtrainError, OSError, MemoryError) as error:
         if "--debug" in arguments:
             traceback.print_exc()
         label = "interrupted: " if isinstance(error, Interrupted) else "error: "
-        say(label, "bold red", str(error) or "this machine is out of memory.")
+        print_message(str(error) or "this machine is out of memory.", label, "bold red")
         return error.exit_status if isinstance(error, SegtrainError) else 1
     return 0
+
+
+class _TolerantOutput(io.FileIO):
+    """Discards output once its reader, such as `head` or a terminal, has closed."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            # Losing results on stdout to a full disk is an error. Losing progress on stderr is not.
+            if self.fileno() == 1 and error.errno not in (errno.EPIPE, errno.EIO, errno.EINVAL):
+                raise
+            return len(data)
+
+
+def _tolerate_closed_reader(stream: TextIO) -> TextIO:
+    """Wrap a standard stream so that a closed pipe or terminal does not stop the work."""
+    if not stream:  # The process was started without it.
+        return stream
+    raw = getattr(stream.buffer, "raw", stream.buffer)
+    if not isinstance(raw, io.FileIO):  # the Windows console
+        return stream
+    buffer = io.BufferedWriter(_TolerantOutput(raw.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=True)

@@ -1,4 +1,4 @@
-"""`segtrain plan`: what `train` would do, why, and where the memory goes."""
+"""`segtrain plan`: shows what `train` would do, why, and how much memory it needs."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -22,14 +22,15 @@ class PlanReport:
     plan: Plan
     device: Device
     fit: MemoryFit
-    is_timed: bool  # the budget is a time, so the device's speed decides the sizes
+    has_time_budget: bool  # If so, the network and patch sizes depend on the device's speed.
 
     @property
     def assumption(self) -> str | None:
-        if self.device.present or not self.is_timed:
+        """A caveat about the assumed speed, when planning for a GPU that this machine lacks."""
+        if self.device.present or not self.has_time_budget:
             return None
         return (
-            "This GPU is not here, so the sizes assume "
+            "This machine has no such GPU, so the sizes assume "
             f"{ASSUMED_GPU_SPEED.flops_a_second / 1e12:g} TFLOP/s. `train` measures the real "
             "speed, and on a faster GPU it chooses a larger network and patch."
         )
@@ -57,7 +58,8 @@ def plan(config: Config, on_event: OnEvent, trust_code: bool = False) -> PlanRep
     config = with_trusted_network(config, trust_code)
     import_custom_code(config)
     device = find_device(config.engine.device, config.engine.memory, on_event, may_be_absent=True)
-    source, dataset = read_source(config, on_event), find_cases(config.data)
+    source = read_source(config, on_event)
+    dataset = find_cases(config.data)
     dataset_stats = measure_dataset(
         config, dataset, on_event, source=source.plan if source else None
     )

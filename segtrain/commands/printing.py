@@ -1,4 +1,4 @@
-"""Each command's result, printed on stdout."""
+"""Prints each command's result on stdout."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,8 +10,8 @@ from rich.console import JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
-from segtrain.commands.display import out, plain, say
-from segtrain.errors import deduplicated, without_most_missing
+from segtrain.commands.display import out, print_message, printable
+from segtrain.errors import collapse_missing_files, deduplicated
 from segtrain.plan import format_axes
 from segtrain.units import format_bytes, format_duration
 
@@ -26,9 +26,7 @@ if TYPE_CHECKING:
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 PIPED_WIDTH = 160
-
-MOST_ROWS = 20
-
+MAX_AUDIT_ROWS = 20
 NOT_RECORDED = "not recorded"
 
 
@@ -38,32 +36,33 @@ def print_json(value: object) -> None:
 
 def print_path(label: str, path: Path) -> None:
     here = Path.cwd()
-    out.print(plain(f"{label} {path.relative_to(here) if path.is_relative_to(here) else path}"))
+    out.print(printable(f"{label} {path.relative_to(here) if path.is_relative_to(here) else path}"))
 
 
-def print_table(
+def _print_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], numeric: bool = False
 ) -> None:
+    """Print a table. With `numeric`, every column but the first is right-aligned."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, title in enumerate(header):
         justify: JustifyMethod = "right" if numeric and number else "left"
-        table.add_column(Text(plain(title)), justify=justify, overflow="fold")
+        table.add_column(Text(printable(title)), justify=justify, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     if not out.is_terminal:
         out.width = PIPED_WIDTH
     out.print("", table, "", sep="\n", soft_wrap=False)
 
 
-def format_number(value: float | None, digits: int = 3) -> str:
+def _format_number(value: float | None, digits: int = 3) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
 
-def _cases(count: int) -> str:
+def _format_cases(count: int) -> str:
     return "1 case" if count == 1 else f"{count} cases"
 
 
-def _interval(ends: Sequence[float] | None, patients: int) -> str:
+def _format_interval(ends: Sequence[float] | None, patients: int) -> str:
     from segtrain.metrics.summary import FEW_PATIENTS
 
     if not ends:
@@ -76,112 +75,119 @@ def _print_classes(classes: dict[str, Any]) -> None:
     rows = (
         (
             name,
-            own["cases"],
-            format_number(own["dice"]["mean"]),
-            format_number(own["dice"].get("sd")),  # Results of earlier releases have none.
-            _interval(own["dice"]["interval"], own["patients"]),
-            format_number(own["hd95_mm"]["mean"], 1),
-            own["outcomes"]["missed"] + own["no_overlap"],
-            own["outcomes"]["spurious"],
+            scores["cases"],
+            _format_number(scores["dice"]["mean"]),
+            _format_number(scores["dice"].get("sd")),  # Older stored results lack it.
+            _format_interval(scores["dice"]["interval"], scores["patients"]),
+            _format_number(scores["hd95_mm"]["mean"], 1),
+            scores["outcomes"]["missed"] + scores["no_overlap"],
+            scores["outcomes"]["spurious"],
         )
-        for name, own in classes.items()
+        for name, scores in classes.items()
     )
     header = ("class", "cases", "Dice", "SD", "95% interval", "HD95 mm")
-    print_table((*header, "missed", "spurious"), rows, numeric=True)
+    _print_table((*header, "missed", "spurious"), rows, numeric=True)
 
 
 def _print_lesions(classes: dict[str, Any]) -> None:
     counts = ("found", "missed", "spurious")
-    rows = [
-        (name, *(own["lesions"][count] for count in counts), format_number(own["lesions"]["f1"]))
-        for name, own in classes.items()
-        if own["several_pieces"]
-    ]
+    rows = []
+    for name, scores in classes.items():
+        if scores["several_pieces"]:
+            lesions = scores["lesions"]
+            rows.append((name, *(lesions[key] for key in counts), _format_number(lesions["f1"])))
     if rows:
-        print_table(("lesions of", *counts, "F1"), rows, numeric=True)
+        _print_table(("lesions of", *counts, "F1"), rows, numeric=True)
 
 
 def _print_breakdown(by: dict[str, Any]) -> None:
     rows = (
         (
             value or "(blank)",
-            len(own["cases"]),
-            format_number(own["mean_dice"]),
-            _interval(own["mean_dice_interval"], own["patients"]),
+            len(scores["cases"]),
+            _format_number(scores["mean_dice"]),
+            _format_interval(scores["mean_dice_interval"], scores["patients"]),
         )
-        for value, own in by["values"].items()
+        for value, scores in by["values"].items()
     )
-    print_table((by["column"], "cases", "mean Dice", "95% interval"), rows, numeric=True)
+    _print_table((by["column"], "cases", "mean Dice", "95% interval"), rows, numeric=True)
 
 
 def print_result(result: "Result") -> None:
-    if metrics := result.metrics:
+    metrics = result.metrics
+    if metrics:
         _print_classes(metrics["classes"])
         _print_lesions(metrics["classes"])
         if "by" in metrics:
             _print_breakdown(metrics["by"])
-        mean_dice = format_number(metrics["mean_dice"], 4)
-        out.print(f"Mean Dice {mean_dice} on {_cases(len(metrics['cases']))}.")
+        mean_dice = _format_number(metrics["mean_dice"], 4)
+        out.print(f"Mean Dice {mean_dice} on {_format_cases(len(metrics['cases']))}.")
     else:
         out.print("Nothing was held out, so there are no scores.")
     print_path("Report:", result.folder / "report.html")
 
 
 def print_prediction(prediction: "Prediction") -> None:
-    volumes = ", ".join(f"{name} {ml:,.2f} ml" for name, ml in prediction.volumes_ml.items())
-    if by_frame := prediction.volumes_ml_by_frame:
-        ranges = (f"{name} {min(ml):,.2f} to {max(ml):,.2f} ml" for name, ml in by_frame.items())
-        volumes = ", ".join(ranges)
-    if prediction.uncertainty is not None:
-        volumes += f"; uncertainty {prediction.uncertainty:.3f}"
+    by_frame = prediction.volumes_ml_by_frame
+    if by_frame:
+        volumes = [f"{name} {min(ml):,.2f} to {max(ml):,.2f} ml" for name, ml in by_frame.items()]
+    else:
+        volumes = [f"{name} {ml:,.2f} ml" for name, ml in prediction.volumes_ml.items()]
     place = prediction.masks[0].parent if len(prediction.masks) > 1 else prediction.masks[0]
-    out.print(plain(f"{place}: {volumes}"))
+    line = f"{place}: {', '.join(volumes)}"
+    if prediction.uncertainty is not None:
+        line += f"; uncertainty {prediction.uncertainty:.3f}"
+    out.print(printable(line))
 
 
 def print_check(result: "CheckResult") -> None:
-    summary: dict[str, Any] = result.summary
+    summary = result.summary
     split = ", ".join(f"{count} {side}" for side, count in summary["split"].items() if count)
-    counts = f"{_cases(summary['cases'])}, {summary['readable']} readable"
+    counts = f"{_format_cases(summary['cases'])}, {summary['readable']} readable"
     out.print(f"{counts}: {split}" if split else counts)
     if summary["readable"]:
-        out.print(f"Channels: {summary['channels']}. Empty masks: {summary['empty_masks']}.")
-        if "unlabelled" in summary:
-            out.print(
-                "Unlabelled scans: {scans}. To learn from: {usable}. Copies: {copies}. "
-                "Of held-out patients: {held_out}.".format_map(summary["unlabelled"])
-            )
-        spreads = (
-            (key, *(" x ".join(f"{n:g}" for n in axes) for axes in summary[key].values()))
-            for key in ("shape", "spacing_mm")
-        )
-        print_table(("LR x AP x SI", "least", "median", "most"), spreads)
-        rows = (
-            (
-                name,
-                own["value"],
-                own.get("drawn", "-"),
-                own["cases"],
-                format_number(own["median_ml"], 2),
-            )
-            for name, own in summary["classes"].items()
-        )
-        print_table(("class", "value", "drawn in", "present in", "median ml"), rows, numeric=True)
+        _print_data_summary(summary)
     for finding in deduplicated(f for f in result.findings if f.severity != "error"):
-        say(f"{finding.severity}: ", SEVERITY_STYLES[finding.severity], finding, out)
-    for error in without_most_missing([str(f) for f in result.findings if f.severity == "error"]):
-        say("error: ", SEVERITY_STYLES["error"], error, out)
+        print_message(finding, f"{finding.severity}: ", SEVERITY_STYLES[finding.severity], out)
+    errors = [str(finding) for finding in result.findings if finding.severity == "error"]
+    for error in collapse_missing_files(errors):
+        print_message(error, "error: ", SEVERITY_STYLES["error"], out)
     if not result.findings:
         out.print("No problems found.")
     if result.contact_sheets:
-        print_path("See that each mask lies on its anatomy:", result.contact_sheets[0].parent)
+        print_path("Check that each mask matches its anatomy:", result.contact_sheets[0].parent)
+
+
+def _print_data_summary(summary: dict[str, Any]) -> None:
+    out.print(f"Channels: {summary['channels']}. Empty masks: {summary['empty_masks']}.")
+    if "unlabelled" in summary:
+        out.print(
+            "Unlabelled scans: {scans}. To learn from: {usable}. Copies: {copies}. "
+            "Of held-out patients: {held_out}.".format_map(summary["unlabelled"])
+        )
+    ranges = []
+    for key in ("shape", "spacing_mm"):
+        cells = [" x ".join(f"{n:g}" for n in axes) for axes in summary[key].values()]
+        ranges.append((key, *cells))
+    _print_table(("LR x AP x SI", "min", "median", "max"), ranges)
+    rows = (
+        (
+            name,
+            stats["value"],
+            stats.get("drawn", "-"),
+            stats["cases"],
+            _format_number(stats["median_ml"], 2),
+        )
+        for name, stats in summary["classes"].items()
+    )
+    _print_table(("class", "value", "annotated in", "present in", "median ml"), rows, numeric=True)
 
 
 def print_plan_report(report: "PlanReport") -> None:
-    device, footprint = report.device, report.fit.footprint
-    print_table(
-        ("setting", "value", "why"),
-        ((d.setting, d.value, d.reason) for d in report.plan.decisions),
-    )
+    device = report.device
+    footprint = report.fit.footprint
+    decisions = ((d.setting, d.value, d.reason) for d in report.plan.decisions)
+    _print_table(("setting", "value", "why"), decisions)
     parts = {
         "weights": footprint.weights,
         "gradients": footprint.gradients,
@@ -190,12 +196,11 @@ def print_plan_report(report: "PlanReport") -> None:
         "peak of a training step": footprint.peak,
         "one validation window, at most": report.validation_window_bytes,
     }
-    print_table(
-        ("memory", "estimated"), ((k, format_bytes(v)) for k, v in parts.items()), numeric=True
-    )
+    sizes = ((part, format_bytes(size)) for part, size in parts.items())
+    _print_table(("memory", "estimated"), sizes, numeric=True)
     out.print(
-        f"It fits {device.name}, whose {format_bytes(device.memory_bytes)} leave "
-        f"{format_bytes(device.available_bytes)} for tensors: {report.fit.execution}."
+        f"Training fits on {device.name}, where {format_bytes(device.available_bytes)} of "
+        f"{format_bytes(device.memory_bytes)} is available for tensors: {report.fit.execution}."
     )
     if report.assumption:
         out.print(report.assumption)
@@ -204,7 +209,7 @@ def print_plan_report(report: "PlanReport") -> None:
 def print_verdicts(device_name: str, verdicts: Sequence["Verdict"]) -> None:
     out.print(f"Self-test on {device_name}")
     rows = ((v.check, "pass" if v.passed else "FAIL", v.detail) for v in verdicts)
-    print_table(("check", "result", "found"), rows)
+    _print_table(("check", "result", "found"), rows)
 
 
 def print_timings(timings: Sequence["Timing"]) -> None:
@@ -212,14 +217,14 @@ def print_timings(timings: Sequence["Timing"]) -> None:
         (t.job, t.shape, t.path, f"{t.patches_per_second:,.1f}", "chosen" if t.chosen else "")
         for t in timings
     )
-    print_table(("job", "shape", "path", "patches a second", ""), rows)
+    _print_table(("job", "shape", "path", "patches per second", ""), rows)
 
 
 def print_audit(audit: "Audit") -> None:
-    worst = [own[0] for own in audit.suspects.values()]
+    worst = [verdicts[0] for verdicts in audit.suspects.values()]
     rows = [(v.case, audit.names[v.class_index], f"{v.score:.1f}", v.reason) for v in worst]
     if rows:
-        print_table(("case", "class", "score", "reason"), rows[:MOST_ROWS])
+        _print_table(("case", "class", "score", "reason"), rows[:MAX_AUDIT_ROWS])
     out.print(f"Cases to look at: {len(worst)} of {len({v.case for v in audit.verdicts})}.")
     print_path("Report:", audit.page)
 
@@ -238,9 +243,9 @@ def print_comparison(comparison: "Comparison") -> None:
         )
         for run in content["runs"]
     )
-    print_table(("run", f"mean {score.title}", "training", "settings that differ"), runs)
-    for each in content["differences"]:
-        out.print(plain(f"{each['run']} minus {each['against']}:"))
+    _print_table(("run", f"mean {score.title}", "training", "settings that differ"), runs)
+    for pair in content["differences"]:
+        out.print(printable(f"{pair['run']} minus {pair['against']}:"))
         rows = [
             (
                 name,
@@ -250,31 +255,34 @@ def print_comparison(comparison: "Comparison") -> None:
                 p_text(difference["p_corrected"]),
                 difference["verdict"],
             )
-            for name, difference in [("mean", each), *each["classes"].items()]
+            for name, difference in [("mean", pair), *pair["classes"].items()]
         ]
         header = ("class", score.title, "95% interval", "p", "corrected", "verdict")
-        print_table(header, rows, numeric=True)
+        _print_table(header, rows, numeric=True)
     out.print(
         f"Cases in common: {len(content['cases'])}. Patients: {content['patients']}. "
-        "p is of a permutation test over patients, and corrected by Holm's method."
+        "p comes from a permutation test over patients. The correction is Holm's."
     )
     print_path("Report:", comparison.page)
 
 
 def print_info(info: dict[str, Any]) -> None:
-    print_table(("model", info["name"]), _facts(info))
+    _print_table(("model", info["name"]), _info_rows(info))
     scores = info["scores"]
     dice = scores["dice"] if scores else {}
-    rows = ((name, value, format_number(dice.get(name))) for name, value in info["classes"].items())
-    print_table(("class", "value", "held-out Dice"), rows, numeric=True)
-    if info["decisions"]:
-        print_table(("setting", "value", "why"), (d.values() for d in info["decisions"]))
-
-
-def _facts(info: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    inputs, network, training, scores = (
-        info[key] for key in ("inputs", "network", "training", "scores")
+    rows = (
+        (name, value, _format_number(dice.get(name))) for name, value in info["classes"].items()
     )
+    _print_table(("class", "value", "held-out Dice"), rows, numeric=True)
+    if info["decisions"]:
+        _print_table(("setting", "value", "why"), (d.values() for d in info["decisions"]))
+
+
+def _info_rows(info: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    inputs = info["inputs"]
+    network = info["network"]
+    training = info["training"]
+    scores = info["scores"]
     for model in info["models"]:
         yield "file", f"{model['file']} (weights {model['checksum']})"
     yield "inputs", ", ".join(f"{c['name']} ({c['modality'].upper()})" for c in inputs["channels"])
@@ -292,7 +300,8 @@ def _facts(info: dict[str, Any]) -> Iterator[tuple[str, str]]:
         done.append("not finished")
     yield "training", ", ".join(done) or NOT_RECORDED
     if scores:
-        yield "mean Dice", f"{format_number(scores['mean_dice'])} on {scores['cases']} held out"
+        yield "mean Dice", f"{_format_number(scores['mean_dice'])} on {scores['cases']} held out"
     if info["largest_component_only"]:
         yield "largest component only", ", ".join(info["largest_component_only"])
-    yield "software", ", ".join(map(" ".join, info["versions"].items())) or NOT_RECORDED
+    versions = [f"{package} {version}" for package, version in info["versions"].items()]
+    yield "software", ", ".join(versions) or NOT_RECORDED

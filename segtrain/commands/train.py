@@ -1,4 +1,4 @@
-"""`segtrain train`: one run, or every fold of a cross-validation."""
+"""`segtrain train`: trains one run, or every fold of a cross-validation."""
 
 import importlib.util
 from collections.abc import Mapping
@@ -27,23 +27,41 @@ def train(
     trust_code: bool = False,
     on_event: OnEvent = log_event,
 ) -> Result:
-    """Check the data, plan, train and validate. Called again, it resumes.
+    """Check the data, plan, train and validate. Calling it again resumes an interrupted run.
 
-    `config` is a loaded config, or anything that `load_config` takes. `restart` moves an old run
-    of the same name aside. `cv` trains every fold, or only that of an override `data.fold=N`.
-    `trust_code` lets the network that `train.init_from` names be imported.
+    Args:
+        config: A `Config`, or anything that `load_config` accepts.
+        restart: Move an existing run of the same name aside, and start again.
+        cv: Train every fold. If the config was loaded with the override `data.fold=N`, train only
+            that fold.
+        trust_code: Allow importing the custom network of the model in `train.init_from`.
+        on_event: Called with each `Event`. By default, notes and warnings are logged.
+
+    Returns:
+        A `Result` with the run folder and the scores on the held-out cases.
+
+    Raises:
+        SegtrainError: The config or the data is invalid, the config conflicts with the existing
+            run, or training failed or was interrupted.
+
+    Example:
+        >>> config = segtrain.load_config("config.yaml", ["name=quick", "train.steps=5"])
+        >>> result = segtrain.train(config)
+        >>> result.run.name
+        'quick'
     """
     config = config if isinstance(config, Config) else load_config(config)
     log = WarningLog(on_event if is_rank_zero() else ignore_event)
     if config.engine.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise InputError("engine.tensorboard is on, but it is missing: pip install tensorboard")
+        raise InputError("engine.tensorboard needs a missing package: pip install tensorboard")
     run = Run(config.output / config.name)
     config = with_trusted_network(config, trust_code, [] if restart else [run, *run.folds()])
     import_custom_code(config)
     device = find_device(config.engine.device, config.engine.memory, log)
     config = config_to_train(run, config, cv, restart)
     dataset = find_cases(config.data)
-    if not restart and (run.checkpoint.exists() if cv else run.folds()):
+    trained_the_other_way = run.checkpoint.exists() if cv else run.folds()
+    if trained_the_other_way and not restart:
         raise InputError(
             f"{run.folder} was trained {'without' if cv else 'with'} --cv. Do the same, or use "
             "--restart, or give this run another name with name=NAME."

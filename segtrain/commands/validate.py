@@ -44,48 +44,79 @@ def validate(
     trust_code: bool = False,
     on_event: OnEvent = log_event,
 ) -> Result:
-    """Score whole scans on their own grids, and write the metrics, the report and the masks.
+    """Score whole scans on their own grids, and write the masks, the metrics and a report.
 
-    The cases are those that `run` held out, or those of `data` (a config or a folder; its `test`
-    rows if it has any). With `predictions`, the masks in that folder are scored and no model runs.
-    `by` names a column whose values are also scored apart. `tolerance` is surface Dice's, in mm.
-    `tta`, `overlap` and `postprocess` are as in `predict`. Several runs are scored as one ensemble.
+    Args:
+        run: A run folder or a model file, or a list of them for an ensemble. Default: the newest
+            run under ./runs. None is needed if both `data` and `predictions` are given.
+        data: A config or a data folder. Its test cases are scored, or all its cases if it has
+            none. Default: the cases that `run` held out.
+        output: The folder for the results. Default: `RUN/validation`, with a suffix for other
+            data, masks or prediction options.
+        predictions: A folder of masks, from any tool, to score instead of predicting.
+        by: A table column or pattern field, such as `site`. Each of its values also gets scores.
+        tolerance: The tolerance of surface Dice, in mm.
+        tta: As in `predict`.
+        overlap: As in `predict`.
+        postprocess: As in `predict`. `largest` also applies to the masks in `predictions`.
+        preview: Also draw each case, in `previews/`.
+        device: As in `predict`.
+        precision: As in `predict`.
+        memory: As in `predict`.
+        trust_code: As in `predict`.
+        on_event: Called with each `Event`. By default, notes and warnings are logged.
+
+    Returns:
+        A `Result` with the metrics and the folder that they were written to.
+
+    Raises:
+        SegtrainError: An argument, the model or the data is invalid, or there are no cases to
+            score.
+
+    Example:
+        >>> result = segtrain.validate("runs/demo", output="scores", tolerance=1.0)
+        >>> 0 <= result.mean_dice <= 1
+        True
+        >>> (result.folder / "report.html").exists()
+        True
     """
-    log, options = WarningLog(on_event), ScoreOptions(tolerance, by, preview)
+    log = WarningLog(on_event)
+    options = ScoreOptions(tolerance, by, preview)
     inference = InferenceOptions(tta, overlap, postprocess)
     if predictions and (tta or overlap != "auto"):
         raise InputError(
-            "--tta and --overlap change how a model predicts, and with --predictions none runs. "
-            "Leave them out."
+            "--tta and --overlap change how a model predicts, but with --predictions no model "
+            "runs. Leave them out."
         )
     config = data if data is None or isinstance(data, Config) else load_config(data)
     masks = Path(predictions).expanduser() if predictions else None
     paths = [] if masks and config and not run else find_runs(run, log)
-    path = paths[0] if len(paths) == 1 else None  # An ensemble's results belong to no run.
-    runs = [Run(own) for own in paths]
+    only_run = paths[0] if len(paths) == 1 else None  # An ensemble's results belong to no run.
+    runs = [Run(path) for path in paths]
     models = read_model_files(paths, log) if paths else []
-    running = [] if masks else models
-    refuse_unlike_plans([model.plan for model in running])
-    for model in running:
+    predicting = [] if masks else models
+    refuse_unlike_plans([model.plan for model in predicting])
+    for model in predicting:
         model.refuse_untrusted(trust_code)
-    lacks_folds = len(models) < sum(len(own.planned_parts()) for own in runs)
+    lacks_folds = len(models) < sum(len(member.planned_parts()) for member in runs)
     is_unfinished = not masks and (lacks_folds or any(model.unfinished for model in models))
-    label = _label(paths, masks, config, is_unfinished, inference)
-    folder = _output_folder(path, output, label)
+    suffix = _folder_suffix(paths, masks, config, is_unfinished, inference)
+    folder = _output_folder(only_run, output, suffix)
     check_folder(folder)
 
     if config:
         evaluation, loaded = other_data_evaluation(config, models, not masks, log)
     else:
-        for own in runs:
-            refuse_nothing_held_out(own, "Give the data to score with --data.")
-        evaluation, loaded = held_out_evaluation(runs, models, log), None
+        for member in runs:
+            refuse_nothing_held_out(member, "Give the data to score with --data.")
+        evaluation = held_out_evaluation(runs, models, log)
+        loaded = None
         config = stored_config(runs[0])
     by_case = {} if masks else evaluation.models
     evaluation = replace(evaluation, options=options, models=by_case, inference=inference)
     options.values_of(evaluation.cases)  # A mistyped column is refused before any prediction.
     class_count = len(evaluation.reader.labelling.classes)
-    largest_only = classes_to_filter(postprocess, class_count, [model.plan for model in running])
+    largest_only = classes_to_filter(postprocess, class_count, [model.plan for model in predicting])
 
     def make_segmenter(files: Sequence[ModelFile]) -> Segmenter:
         built = [file.load(trust_code, log) for file in files]
@@ -94,13 +125,14 @@ def validate(
     if masks:
         predict = evaluation.given(masks)
     else:
-        _refuse_writing_over(folder, evaluation.cases)
+        _refuse_writing_among_data(folder, evaluation.cases)
         hardware = open_device(device, precision, memory, log)
         predict = evaluation.predicted(make_segmenter)
 
-    # With another folder for the results, the run is only read: it may be read-only or in training.
-    is_runs_own = path and not label and folder.resolve() == runs[0].validation.resolve()
-    if is_runs_own:
+    # The run is locked only to update its validation folder. Otherwise it is only read, so it may
+    # be read-only or still in training.
+    updates_run = only_run and not suffix and folder.resolve() == runs[0].validation.resolve()
+    if updates_run:
         destination = replace(Destination.own(runs[0]), folder=folder)
     else:
         sources: list[Path | None] = [*paths] or [None]
@@ -111,19 +143,19 @@ def validate(
         files = result_files(origin, has_masks=not masks)
         fallback = folder if output is None else folder / "validation"
         chosen = files.choose(folder, fallback, log, evaluation.file_names())
-        destination = Destination(None if masks else path, chosen, files)
-    with runs[0].locked(log) if is_runs_own else nullcontext():
+        destination = Destination(None if masks else only_run, chosen, files)
+    with runs[0].locked(log) if updates_run else nullcontext():
         return evaluate(evaluation, predict, destination, largest_only, loaded)
 
 
-def _label(
+def _folder_suffix(
     runs: Sequence[Path],
     masks: Path | None,
     config: Config | None,
     is_unfinished: bool,
     inference: InferenceOptions,
 ) -> str:
-    """What sets these results apart from a run's own. For those it is empty."""
+    """Name what differs from a run's default validation, or return "" if nothing does."""
     parts = ["+".join(run.resolve().name for run in runs)] if len(runs) > 1 else []
     if masks:
         parts.append(masks.resolve().name)
@@ -134,21 +166,21 @@ def _label(
     return "-".join([*parts, *inference.changes()])
 
 
-def _output_folder(run: Path | None, output: str | Path | None, label: str) -> Path:
-    """`label` names other data or masks, whose results never replace the held-out ones."""
+def _output_folder(run: Path | None, output: str | Path | None, suffix: str) -> Path:
+    """Choose the results' folder. Results with a `suffix` never replace a run's held-out ones."""
     home = run if run and run.is_dir() else Path()
     if output is None:
-        return home / (f"validation-{safe_name(label)}" if label else "validation")
+        return home / (f"validation-{safe_name(suffix)}" if suffix else "validation")
     folder = Path(output).expanduser()
     owner = Run(folder.resolve().parent)
-    is_own = not label and owner.folder == home.resolve()
-    if folder.resolve() == owner.validation and owner.plan.exists() and not is_own:
+    is_default = not suffix and owner.folder == home.resolve()
+    if folder.resolve() == owner.validation and owner.plan.exists() and not is_default:
         raise InputError(f"{folder} holds a run's held-out results. Choose another folder with -o.")
     return folder
 
 
-def _refuse_writing_over(folder: Path, cases: Sequence[Case]) -> None:
-    """A data set's own masks often lie in `masks/` too, under the same names as the predictions."""
+def _refuse_writing_among_data(folder: Path, cases: Sequence[Case]) -> None:
+    """Protect reference masks, which are often in `masks/` too, with the predictions' names."""
     masks = (folder / MASKS).resolve()
     for path in (path for case in cases for path in case.paths):
         if masks in (path.parent.resolve(), *path.resolve().parents):

@@ -1,4 +1,4 @@
-"""What the user asked for: read from YAML and overrides, checked, and frozen."""
+"""The user's settings: read from YAML and overrides, validated, and frozen."""
 
 from segtrain.config.loading import apply_overrides, dump_config, load_config, with_defaults
 from segtrain.config.models import (

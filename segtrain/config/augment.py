@@ -1,4 +1,4 @@
-"""`train.augment` as a mapping: a preset, and the changes that are to differ from it."""
+"""`train.augment` as a mapping: a preset, and the transforms that differ from it."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -10,7 +10,7 @@ from segtrain.config.values import NUMBER, Auto, Number, as_choice, as_items, ch
 from segtrain.plan import Augmentation
 
 Preset = Literal[Auto, Augmentation]
-# Each change, and the least and most that its parameter may be.
+# The lowest and highest value of each transform's parameter.
 LIMITS = {
     "rotation": (-180, 180),
     "scale": (0.25, 4),
@@ -27,84 +27,88 @@ LIMITS = {
 }
 
 
-class ChangeConfig(BaseModel, frozen=True, extra="forbid"):
-    """What is not given stays as the preset has it."""
+class TransformConfig(BaseModel, frozen=True, extra="forbid"):
+    """One transform's settings. Those that are not set follow the preset."""
 
     probability: Annotated[float, Field(ge=0, le=1), NUMBER] | None = None
     range: Annotated[tuple[Number, Number], BeforeValidator(as_items)] | None = None
 
 
-def _as_change(given: Any) -> Any:
-    if isinstance(given, Mapping):
-        if given.keys() - ChangeConfig.model_fields.keys():
-            raise ValueError(f"found the keys {list(given)}. Give a probability, a range or both.")
-        return given
-    if as_choice(given, ["none"]) == "none":
+def _as_transform(value: Any) -> Any:
+    """Expand the short forms of a transform's settings: true, false or a range."""
+    if isinstance(value, Mapping):
+        if value.keys() - TransformConfig.model_fields.keys():
+            raise ValueError(f"found the keys {list(value)}. Give a probability, a range or both.")
+        return value
+    if as_choice(value, ["none"]) == "none":
         return {"probability": 0}
-    if str(given).lower() in ("true", "yes", "on"):
+    if str(value).lower() in ("true", "yes", "on"):
         return {}
-    if len(as_items(given)) != 2:
-        raise ValueError(f"found {shown(given)}. Give true, false, or a range such as [0.9, 1.1].")
-    return {"range": given}
+    if len(as_items(value)) != 2:
+        raise ValueError(f"found {shown(value)}. Give true, false, or a range such as [0.9, 1.1].")
+    return {"range": value}
 
 
-Change = (
-    Annotated[ChangeConfig, BeforeValidator(_as_change, bool | list[float] | ChangeConfig)] | None
+Transform = (
+    Annotated[TransformConfig, BeforeValidator(_as_transform, bool | list[float] | TransformConfig)]
+    | None
 )
 
 
 class AugmentConfig(BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=True):
-    """Each change is true, false, a range, or {probability: P, range: [LOW, HIGH]}."""
+    """Each transform is `true`, `false`, a range, or `{probability: P, range: [LOW, HIGH]}`."""
 
     preset: Annotated[Preset, BeforeValidator(lambda word: as_choice(word, choices(Preset)))] = (
         "auto"
     )
-    """What the changes that are not named follow."""
-    rotation: Change = None
-    """Degrees."""
-    scale: Change = None
-    """How many times as much of the scan a patch shows along each axis."""
-    class_contrast: Change = None
-    """MR only: how far each class's intensities move on their own, in standard deviations."""
-    remap: Change = None
-    """MR only: how far a random curve bends the intensities. From about 1, their order changes."""
-    texture: Change = None
-    """MR only: the share of the image that has gone through random convolutions."""
-    bias: Change = None
-    """MR only: the standard deviation of a smooth field's logarithm."""
-    noise: Change = None
-    """Its standard deviation, as a share of the scan's."""
-    blur: Change = None
+    """The preset for the transforms that are not named."""
+    rotation: Transform = None
+    """The angle in degrees."""
+    scale: Transform = None
+    """The factor on a patch's field of view along each axis."""
+    class_contrast: Transform = None
+    """MR only: each class's own intensity shift, in standard deviations."""
+    remap: Transform = None
+    """MR only: the strength of a random intensity curve. From about 1, it is not monotonic."""
+    texture: Transform = None
+    """MR only: the weight of a randomly convolved copy of the image."""
+    bias: Transform = None
+    """MR only: the standard deviation of the log bias field."""
+    noise: Transform = None
+    """The standard deviation, relative to the scan's."""
+    blur: Transform = None
     """The Gaussian's standard deviation in voxels."""
-    brightness: Change = None
-    """What is added, in standard deviations."""
-    contrast: Change = None
-    """What the intensities are multiplied by."""
-    resolution: Change = None
-    """The share of the voxels that is kept along each axis."""
-    gamma: Change = None
-    """The power that the intensities are raised to."""
+    brightness: Transform = None
+    """The intensity shift, in standard deviations."""
+    contrast: Transform = None
+    """The factor on the intensities."""
+    resolution: Transform = None
+    """The fraction of voxels kept along each axis."""
+    gamma: Transform = None
+    """The exponent on the intensities."""
 
     @property
-    def changes(self) -> dict[str, ChangeConfig]:
-        return {name: change for name, change in self if isinstance(change, ChangeConfig)}
+    def changes(self) -> dict[str, TransformConfig]:
+        """The transforms that were set, by name."""
+        return {name: change for name, change in self if isinstance(change, TransformConfig)}
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        if not isinstance(given, Mapping | cls):
-            raise PydanticKnownError("dict_type")  # So the message is about the presets.
-        for key in dict(given).keys() - cls.model_fields.keys():
+    def _known_keys(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping | cls):
+            # With this error type, the loader's message lists the presets.
+            raise PydanticKnownError("dict_type")
+        for key in dict(value).keys() - cls.model_fields.keys():
             raise ValueError(f"there is no key {key}. Choose from {', '.join(cls.model_fields)}.")
-        return given
+        return value
 
     @model_validator(mode="after")
     def _ranges_within_limits(self) -> "AugmentConfig":
         for name, change in self.changes.items():
-            least, most = LIMITS[name]
-            if change.range and not least <= change.range[0] <= change.range[1] <= most:
+            low, high = LIMITS[name]
+            if change.range and not low <= change.range[0] <= change.range[1] <= high:
                 raise ValueError(
                     f"the range of {name} is {list(change.range)}. Give the lower end first, and "
-                    f"both from {least} to {most}."
+                    f"both from {low} to {high}."
                 )
         return self

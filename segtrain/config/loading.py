@@ -1,6 +1,6 @@
-"""Pydantic's errors, reworded to give the line, the cause and the nearest right key.
+"""Loads a config from a file, a folder or a mapping, and writes it back as YAML.
 
-From a file, a folder or a mapping to a checked config, and back to YAML.
+Pydantic's errors are reworded to give the line, the cause and the closest valid key or value.
 """
 
 import difflib
@@ -18,10 +18,13 @@ from segtrain.config.draft import SECTIONS, Document, Draft, KeyPath, Origin
 from segtrain.config.models import WORD_FOR_NONE, Config, ConflictError
 from segtrain.config.values import absolute_path, folder_name, shown
 from segtrain.custom.references import FACTORY_KEYS
-from segtrain.errors import InputError, list_problems
+from segtrain.errors import InputError, combined_error
 from segtrain.files import read_text
 
-# What other tools call our keys, where the spelling gives no clue.
+MAX_CONFIG_BYTES = 2**20
+_FOLD = ("data", "fold")
+
+# Other tools' names for our keys, which a spelling match would not find.
 _SYNONYMS = {
     "learning_rate": "train.lr",
     "max_epochs": "train.epochs",
@@ -36,7 +39,7 @@ _SYNONYMS = {
     "channels": "model.features",
     "pretrained": "train.init_from",
 }
-# What to do about each of pydantic's kinds of error. The fields are those of its context.
+# The remedy for each of pydantic's error types. The fields come from the error's context.
 _REMEDIES = {
     **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "Give a whole number."),
     **dict.fromkeys(("float_type", "float_parsing"), "Give a number, with a point for decimals."),
@@ -48,141 +51,71 @@ _REMEDIES = {
     "too_short": "Give {min_length} or more values.",
     "too_long": "Give {max_length} numbers at most.",
 }
-# A key of several types has an error for each. These say only that the value is of another type.
-_OTHER_TYPE = ("literal_error", "dict_type", "string_type")
-
-MAX_CONFIG_BYTES = 2**20
-_FOLD = ("data", "fold")
-
-
-def explain(error: ValidationError, draft: Draft) -> InputError:
-    """One error that lists a problem for each key at fault."""
-    by_key: dict[KeyPath, list[ErrorDetails]] = {}
-    for details in error.errors():
-        key = tuple(map(str, details["loc"]))
-        key = key[:2] if key and key[0] in SECTIONS else key[:1]
-        if isinstance(cause := details.get("ctx", {}).get("error"), ConflictError):
-            key += tuple(cause.key.split("."))
-        by_key.setdefault(key, []).append(details)
-    return list_problems(
-        [f"{_place(k, draft)}: {_describe(k, own, draft)}" for k, own in by_key.items()]
-    )
-
-
-def _describe(key: KeyPath, errors: list[ErrorDetails], draft: Draft) -> str:
-    details = max(errors, key=lambda e: (len(e["loc"]), e["type"] not in _OTHER_TYPE))
-    dotted, kind, context = ".".join(key), details["type"], details.get("ctx", {})
-    found = f"found {shown(details['input'])}."
-    if kind == "missing":
-        return "there is no `data` key. Add `data: FOLDER`."
-    if kind in ("extra_forbidden", "invalid_key"):
-        return f"there is no key {dotted}. {_suggest(key)}"
-    if kind == "model_type":
-        return f"{dotted} holds keys, but {found} Set one, such as {dotted}.{_keys_of(dotted)[0]}."
-    if isinstance(context.get("error"), ConflictError):
-        return f"{dotted}: {context['error']}"
-
-    if kind == "value_error":
-        message = str(context["error"])
-        named = [word for own in errors for word in _words(own)] if key in FACTORY_KEYS else []
-        if guess := _nearest(str(details["input"]), named):
-            message += f" Did you mean {guess}?"
-    elif kind == "literal_error":
-        guess = _nearest(str(details["input"]), _words(details))
-        message = f"{found} Did you mean {guess}?" if guess else found
-        message += f" Choose from {_listed(_words(details))}."
-    else:
-        message = f"{found} {_REMEDIES.get(kind, '{msg}.').format(**context, msg=details['msg'])}"
-    given = draft.get(key)
-    if names := [n for n in details["loc"][2:] if isinstance(given, Mapping) and n in given]:
-        message = f"for {names[0]}, {message}"
-    others = [word for e in errors for word in _words(e) if word not in _words(details)]
-    if key[-1] in WORD_FOR_NONE or key[-1] == "mirror":
-        others.append(WORD_FOR_NONE.get(key[-1], "none"))
-    return f"{dotted}: {message}" + (f" It can also be {_listed(others)}." if others else "")
-
-
-def _words(details: ErrorDetails) -> list[str]:
-    return re.findall(r"'(.*?)'", details.get("ctx", {}).get("expected", ""))
-
-
-def _listed(words: list[str]) -> str:
-    return f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else words[0]
-
-
-def _nearest(word: str, options: Iterable[str]) -> str | None:
-    by_lower = {option.lower(): option for option in options}
-    matches = difflib.get_close_matches(word.lower(), by_lower, n=1)
-    return by_lower[matches[0]] if matches else None
-
-
-def _place(key: KeyPath, draft: Draft) -> str:
-    below = (origin for known, origin in draft.origins.items() if known[: len(key)] == key)
-    return next(below, draft.origin(key)).place
-
-
-def _keys_of(section: str) -> list[str]:
-    model = Config.model_fields[section].annotation if section else Config
-    return list(getattr(model, "model_fields"))  # noqa: B009
-
-
-def _suggest(key: KeyPath) -> str:
-    section, name = ".".join(key[:-1]), key[-1]
-    if "." in name and name.split(".")[0] in SECTIONS:
-        outer, inner = name.split(".", maxsplit=1)
-        return f"In a file, write `{inner}:` indented under `{outer}:`."
-    homes = {
-        known: f"{home}.{known}".lstrip(".")
-        for home in (*SECTIONS, "", section)
-        for known in _keys_of(home)
-    }
-    homes = _SYNONYMS | homes
-    guess = name if name in homes else _nearest(name, _keys_of(section)) or _nearest(name, homes)
-    return (
-        f"Did you mean {homes[guess]}?" if guess else f"Choose from {_listed(_keys_of(section))}."
-    )
+# A union type gives an error for each of its members. These types are the least informative.
+_TYPE_MISMATCHES = ("literal_error", "dict_type", "string_type")
 
 
 def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """Read a config from a YAML file, a mapping, or a data folder that needs no other setting.
+    """Load and validate a config.
 
-    `overrides` are such as `train.time=10m`. A bad config raises a `SegtrainError` that gives the
-    line or the override at fault.
+    Args:
+        source: A YAML file, a mapping with the same keys, or a data folder whose layout needs no
+            patterns.
+        overrides: `key=value` settings, such as `train.time=10m`, applied in order.
+
+    Returns:
+        A frozen `Config`.
+
+    Raises:
+        SegtrainError: The source cannot be read, or a setting is invalid. The message gives the
+            line or the override.
+
+    Example:
+        >>> config = segtrain.load_config("config.yaml", ["train.time=10m", "data.fold=2"])
+        >>> config.train.time, config.data.fold
+        (600.0, 2)
     """
     name = ""
     if isinstance(source, Mapping):
         draft = Draft(Origin("the config", Path.cwd()), source)
-    elif os.path.isdir(path := absolute_path(str(source))):  # noqa: PTH112 (Path's own can raise)
-        draft, name = Draft(Origin(str(source), Path.cwd()), {"data": path}), path.name
     else:
-        draft, name = _read_file(path, str(source)), Path(str(source).replace("\\", "/")).stem
+        path = absolute_path(str(source))
+        if os.path.isdir(path):  # noqa: PTH112 (pathlib can raise)
+            draft = Draft(Origin(str(source), Path.cwd()), {"data": path})
+            name = path.name
+        else:
+            draft = _read_file(path, str(source))
+            name = Path(str(source).replace("\\", "/")).stem
 
     fold_origin = draft.origins.get(_FOLD)
     for override in [overrides] if isinstance(overrides, str) else overrides:
         draft.override(override)
     is_overridden = draft.origins.get(_FOLD) is not fold_origin and draft.get(_FOLD) is not None
 
-    # These defaults depend on where the config is and was loaded from, so a dump must hold them.
+    # These defaults depend on the config's location and the working directory. They are set
+    # explicitly, so that `dump_config` keeps them.
     if isinstance(draft.get(("data",)), Mapping):
         draft.put_default(("data", "root"), draft.source.folder)
     draft.anchor_paths()
     root = draft.get(("data", "root"))
-    draft.put_default(("name",), folder_name(name or (root.name if isinstance(root, Path) else "")))
+    if not name and isinstance(root, Path):
+        name = root.name
+    draft.put_default(("name",), folder_name(name))
     draft.put_default(("output",), "runs")
     try:
         return Config.model_validate(draft.values, context={"fold_is_overridden": is_overridden})
     except ValidationError as error:
-        raise explain(error, draft) from None
+        raise _explain(error, draft) from None
 
 
 def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
-    """A copy of `config` with some keys changed, checked as a whole."""
-    return load_config(_what_was_set(config), overrides)
+    """Return a copy of `config` with the overrides applied, validated again."""
+    return load_config(_set_values(config), overrides)
 
 
 def with_defaults(config: Config, defaults: Mapping[str, object]) -> Config:
-    """A copy of `config` with these values for the keys, such as `model.type`, that it lacks."""
-    values = _what_was_set(config)
+    """Return a copy of `config` with these defaults, by dotted key, for the keys left unset."""
+    values = _set_values(config)
     for dotted, value in defaults.items():
         section, key = dotted.split(".")
         values.setdefault(section, {}).setdefault(key, value)
@@ -190,11 +123,11 @@ def with_defaults(config: Config, defaults: Mapping[str, object]) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    """YAML of what was set, which loads to an equal config wherever it is kept."""
-    return yaml.safe_dump(_what_was_set(config), sort_keys=False, allow_unicode=True, width=2**16)
+    """Return the keys that were set as YAML, which loads to an equal config from any folder."""
+    return yaml.safe_dump(_set_values(config), sort_keys=False, allow_unicode=True, width=2**16)
 
 
-def _what_was_set(config: Config) -> dict[str, Any]:
+def _set_values(config: Config) -> dict[str, Any]:
     return config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
 
 
@@ -215,3 +148,110 @@ def _read_file(path: Path, label: str) -> Draft:
     for key, line in document.lines.items():
         draft.origins[key] = Origin(document.place(line), path.parent)
     return draft
+
+
+def _explain(error: ValidationError, draft: Draft) -> InputError:
+    """Turn pydantic's errors into one error, with a line for each invalid key."""
+    by_key: dict[KeyPath, list[ErrorDetails]] = {}
+    for details in error.errors():
+        key = tuple(map(str, details["loc"]))
+        key = key[:2] if key and key[0] in SECTIONS else key[:1]
+        cause = details.get("ctx", {}).get("error")
+        if isinstance(cause, ConflictError):
+            key += tuple(cause.key.split("."))
+        by_key.setdefault(key, []).append(details)
+    problems = [
+        f"{_place(key, draft)}: {_describe(key, errors, draft)}" for key, errors in by_key.items()
+    ]
+    return combined_error(problems)
+
+
+def _place(key: KeyPath, draft: Draft) -> str:
+    """Return where `key`, or a key inside it, was written."""
+    inside = (origin for other, origin in draft.origins.items() if other[: len(key)] == key)
+    return next(inside, draft.origin(key)).place
+
+
+def _describe(key: KeyPath, errors: list[ErrorDetails], draft: Draft) -> str:
+    """Describe the most specific of a key's errors, with a remedy."""
+    details = max(errors, key=lambda e: (len(e["loc"]), e["type"] not in _TYPE_MISMATCHES))
+    dotted = ".".join(key)
+    kind = details["type"]
+    context = details.get("ctx", {})
+    found = f"found {shown(details['input'])}."
+    if kind == "missing":
+        return "there is no `data` key. Add `data: FOLDER`."
+    if kind in ("extra_forbidden", "invalid_key"):
+        return f"there is no key {dotted}. {_suggest_key(key)}"
+    if kind == "model_type":
+        return f"{dotted} holds keys, but {found} Set one, such as {dotted}.{_keys_of(dotted)[0]}."
+    if isinstance(context.get("error"), ConflictError):
+        return f"{dotted}: {context['error']}"
+
+    choices = _expected_words(details)
+    all_choices = [word for error in errors for word in _expected_words(error)]
+    if kind == "value_error":
+        message = str(context["error"])
+        if key in FACTORY_KEYS:  # It may be a misspelt built-in network or loss.
+            message += _did_you_mean(details["input"], all_choices)
+    elif kind == "literal_error":
+        message = found + _did_you_mean(details["input"], choices)
+        message += f" Choose from {_join_with_or(choices)}."
+    else:
+        message = f"{found} {_REMEDIES.get(kind, '{msg}.').format(**context, msg=details['msg'])}"
+
+    value = draft.get(key)
+    entries = [name for name in details["loc"][2:] if isinstance(value, Mapping) and name in value]
+    if entries:
+        message = f"for {entries[0]}, {message}"
+    other_choices = [word for word in all_choices if word not in choices]
+    if key[-1] in WORD_FOR_NONE or key[-1] == "mirror":
+        other_choices.append(WORD_FOR_NONE.get(key[-1], "none"))
+    if other_choices:
+        message += f" It can also be {_join_with_or(other_choices)}."
+    return f"{dotted}: {message}"
+
+
+def _suggest_key(key: KeyPath) -> str:
+    """Suggest the valid key that an unknown one was probably meant to be."""
+    section = ".".join(key[:-1])
+    name = key[-1]
+    outer, dot, inner = name.partition(".")
+    if dot and outer in SECTIONS:
+        return f"In a file, write `{inner}:` indented under `{outer}:`."
+    dotted_keys = dict(_SYNONYMS)
+    for parent in (*SECTIONS, "", section):  # The key's own section is last, so that it wins.
+        for known in _keys_of(parent):
+            dotted_keys[known] = f"{parent}.{known}".lstrip(".")
+    if name in dotted_keys:
+        return f"Did you mean {dotted_keys[name]}?"
+    guess = _closest(name, _keys_of(section)) or _closest(name, dotted_keys)
+    if guess:
+        return f"Did you mean {dotted_keys[guess]}?"
+    return f"Choose from {_join_with_or(_keys_of(section))}."
+
+
+def _keys_of(section: str) -> list[str]:
+    """Return a section's keys, or the top-level keys if `section` is empty."""
+    model: Any = Config.model_fields[section].annotation if section else Config
+    return list(model.model_fields)
+
+
+def _expected_words(details: ErrorDetails) -> list[str]:
+    """Return the choices that a `Literal` error lists."""
+    return re.findall(r"'(.*?)'", details.get("ctx", {}).get("expected", ""))
+
+
+def _did_you_mean(value: object, choices: Iterable[str]) -> str:
+    guess = _closest(str(value), choices)
+    return f" Did you mean {guess}?" if guess else ""
+
+
+def _closest(word: str, options: Iterable[str]) -> str | None:
+    by_lower = {option.lower(): option for option in options}
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return by_lower[matches[0]] if matches else None
+
+
+def _join_with_or(words: list[str]) -> str:
+    return f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else words[0]

@@ -1,4 +1,8 @@
-"""Every key of a config, with its default, and the settings that cannot work together."""
+"""Every config key, its default, and the checks for settings that conflict.
+
+`scripts/make_reference.py` turns each key's docstring into docs/reference/config.md and the JSON
+Schema. It lists the key's choices, and takes a last sentence `Default: ...` as the default.
+"""
 
 from collections.abc import Iterator, Mapping
 from itertools import combinations
@@ -13,17 +17,22 @@ from segtrain.config.augment import AugmentConfig, Preset
 from segtrain.config.values import NUMBER, Auto, ByChannel, Count, IntensityWindow
 from segtrain.custom.references import Options, Reference, is_reference
 
-AskedModality = Literal[Auto, plan.Modality]
-Conflicts = Iterator[tuple[str, str]]  # the key at fault, and why
+ModalitySetting = Literal[Auto, plan.Modality]
+Conflicts = Iterator[tuple[str, str]]  # each conflicting key, with a message
 BUDGET_KEYS = ("time", "steps", "epochs")
 DEFAULT_SLICES = 3
 # The keys whose None can also be written as a word.
-WORD_FOR_NONE = dict.fromkeys(("table", "ignore", "init_from"), "none")
-WORD_FOR_NONE |= dict.fromkeys(("classes", "window"), "auto")
+WORD_FOR_NONE = {
+    "table": "none",
+    "ignore": "none",
+    "init_from": "none",
+    "classes": "auto",
+    "window": "auto",
+}
 
 
 class ConflictError(ValueError):
-    """A setting that cannot work with another. `key` is dotted, from the model that raises."""
+    """A setting conflicts with another. `key` is dotted, relative to the section that raises."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
@@ -31,33 +40,33 @@ class ConflictError(ValueError):
 
 
 class Section(BaseModel):
-    """Keys for which null means the default, and whose choices may be spelt loosely."""
+    """A group of keys. Null means the default, and choices ignore case and punctuation."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        if not isinstance(given, Mapping):
-            return given
-        nulls = {key for key in cls.model_fields if given.get(key) is None}
-        return cls._implied(given) | {
-            key: value for key, value in given.items() if key not in nulls
-        }
+    def _drop_nulls(cls, settings: Any) -> Any:
+        if not isinstance(settings, Mapping):
+            return settings
+        nulls = {key for key in cls.model_fields if settings.get(key) is None}
+        kept = {key: value for key, value in settings.items() if key not in nulls}
+        return cls._dependent_defaults(settings) | kept
 
     @classmethod
-    def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The defaults that depend on other keys."""
+    def _dependent_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the defaults that depend on other keys."""
         return {}
 
     @field_validator("*", mode="before")
     @classmethod
-    def _read_words(cls, given: Any, info: ValidationInfo) -> Any:
+    def _normalise_choice(cls, value: Any, info: ValidationInfo) -> Any:
         key = str(info.field_name)
-        given = given.strip() if isinstance(given, str) else given
-        if isinstance(given, str) and given.lower() == WORD_FOR_NONE.get(key):
-            return None
-        return values.as_choice(given, values.choices(cls.model_fields[key].annotation))
+        if isinstance(value, str):
+            value = value.strip()
+            if value.lower() == WORD_FOR_NONE.get(key):
+                return None
+        return values.as_choice(value, values.choices(cls.model_fields[key].annotation))
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
@@ -68,8 +77,12 @@ class Section(BaseModel):
     def _conflicts(self) -> Conflicts:
         yield from ()
 
+    def _changed(self, *keys: str) -> list[str]:
+        """Return those of `keys` that are not at their defaults."""
+        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
+
     def __eq__(self, other: object) -> bool:
-        """Equal settings are equal, whether they were given or are defaults."""
+        """Compare the values only, whether they were set or are defaults."""
         return type(self) is type(other) and vars(self) == vars(other)
 
 
@@ -77,47 +90,55 @@ class DataConfig(Section):
     """Where the scans are, and how to read them."""
 
     root: values.AbsolutePath = Field(default_factory=Path.cwd)
-    """The folder that patterns start from. A Decathlon or nnU-Net folder needs nothing more."""
+    """The folder that patterns start from. Default: the config's folder."""
     table: values.AbsolutePath | None = None
-    """A CSV or TSV file with a row a case. Its `split` column overrides the folds."""
+    """A CSV or TSV file with one row per case. It is also looked for in `data.root`."""
     images: values.PathPattern | ByChannel[values.PathPattern] | None = None
-    """A pattern such as "{patient}/ct.nii.gz", or a pattern for each channel name."""
+    """A pattern such as `"{patient}/ct.nii.gz"`, or `{NAME: PATTERN, ...}` for several channels.
+    The first channel sets the grid. Default: from the layout or table."""
     labels: values.PathPattern | None = None
-    """A pattern for the masks; with {class} in it, a file a class."""
+    """A pattern for the masks. With `{class}` in it, there is one file per class. Default: from the
+    layout or table."""
     unlabelled: values.Unlabelled = False
-    """Scans with no mask to learn from too: a folder, a pattern, or a pattern for each channel.
-    `true` takes the data's own scans that have no mask, such as rows with an empty label cell."""
+    """Scans without masks to learn from too: a folder, a pattern, or a pattern per channel. `true`
+    takes the data's own scans that have no mask."""
     exclude: values.Exclude = Field(default_factory=dict)
-    """Cases to leave out, by column or field; a plain list is of case ids."""
+    """Cases to leave out, by column or pattern field: `{patient: ["017"]}`. A plain list holds case
+    ids."""
     group: Literal["none"] | values.Text | None = None
-    """The patient: a column, a field, or an id's pattern such as "{patient}_*". `none` says that
-    every case stands alone. Default: a patient or subject column, else DICOM's Patient ID."""
+    """What identifies the patient: a column, a pattern field, or a pattern for the case id such as
+    `"{patient}_*"`. `none` makes every case its own patient. Default: found in the data."""
     split: Literal["auto", "none", "legacy"] | values.Text = "auto"
-    """The column or field that says train, val or test. `auto` follows any column or folder that
-    does, and `none` uses test cases like any other. `legacy` splits as formats 1 and 2 did."""
+    """The column or pattern field that says train, val or test. `auto` uses any column or folder
+    that does. `none` treats test cases like any other. `legacy` is for runs stored before this key
+    existed."""
     classes: values.Classes | None = None
-    """Each class's mask values, or ROI or segment names. Default: all that are found."""
+    """Each class's mask values, or its ROI, segment or file names. Default: all that are declared
+    or found."""
     ignore: Annotated[int, Field(ge=-(2**31), le=2**31 - 1), NUMBER] | None = None
-    """The mask value of voxels that were not labelled."""
+    """The mask value of unannotated voxels, such as 255. The loss and the scores leave them out."""
     missing_labels: plan.MissingLabels | None = None
-    """What a class is in a case with no file, ROI or segment for it: absent, or only not drawn.
-    It has no default, and is asked for if there is such a case."""
+    """What it means when a case has no file, ROI or segment for a class: `absent` from the scan, or
+    `unknown` because it was not annotated. Required if there is such a case."""
     align: plan.Align = "world"
-    """How masks meet images: in patient space, or by index if they have no geometry."""
-    modality: AskedModality | ByChannel[AskedModality] = "auto"
-    """Decides how intensities are normalised. It may be given by channel."""
+    """`world` aligns masks with images in patient space. `index` matches voxel to voxel, for masks
+    saved without geometry."""
+    modality: ModalitySetting | ByChannel[ModalitySetting] = "auto"
+    """Sets the intensity normalisation. It may be given by channel: `{a: ct, b: pet}`."""
     window: IntensityWindow | ByChannel[IntensityWindow] | None = None
-    """The intensities to keep. It may be given by channel."""
+    """The intensities to keep: `{center: 50, width: 400}`. It may be given by channel.
+    Default: `auto`."""
     suv: bool = False
-    """Whether DICOM PET is converted to body-weight SUV, in training and in prediction."""
+    """Convert DICOM PET to body-weight SUV, in training and in prediction."""
     spacing: Literal["auto", "native"] | values.Spacing = "auto"
-    """Millimetres a voxel: the in-plane axes, then the slice axis."""
+    """The voxel size in mm: one number, three, or for 2.5D the two in plane. `native` keeps each
+    scan's own."""
     folds: Annotated[int, Field(ge=2, le=2**31 - 1), NUMBER] = 5
-    """How many folds the cases are divided into."""
+    """The number of folds, 2 or more."""
     fold: Literal["all"] | Annotated[int, Field(ge=0), NUMBER] = 0
-    """The fold to hold out, from 0. `all` holds nothing out."""
+    """The fold to hold out, counted from 0. `all` holds nothing out."""
     split_seed: Annotated[int, Field(ge=0, le=2**32 - 1), NUMBER] = 0
-    """Decides the folds."""
+    """The seed that assigns cases to folds."""
 
     @property
     def group_column(self) -> str | None:
@@ -125,7 +146,7 @@ class DataConfig(Section):
 
     @property
     def doubt(self) -> Literal["error", "warning"]:
-        """How grave a likely leak or wrong label is. A run that began with one can be finished."""
+        """The severity of a suspected leak or label error. Legacy runs may finish despite one."""
         return "warning" if self.split == "legacy" else "error"
 
     def _conflicts(self) -> Conflicts:
@@ -145,19 +166,20 @@ class ModelConfig(Section):
     """The network."""
 
     type: Literal[Auto, "unet3d", "unet2.5d"] = "auto"
-    """3D on patches, or 2D on a few neighbouring slices. `auto` goes by spacing and budget."""
+    """`unet3d` works on 3D patches. `unet2.5d` labels the middle one of a few slices."""
     network: Literal["unet", plan.MonaiNetwork] | Reference = "unet"
-    """segtrain's U-Net, one of MONAI's, or your own: package.module:factory or file.py:factory."""
+    """The built-in U-Net, a MONAI network, or a custom one as `package.module:factory` or
+    `file.py:factory`."""
     options: Options = Field(default={})
-    """More arguments for a network other than the U-Net."""
+    """Extra arguments for a network other than the U-Net."""
     slices: Count = DEFAULT_SLICES
-    """2.5D only: an odd number of slices in, for the middle one out. 1 is plain 2D."""
+    """2.5D only: the odd number of input slices. 1 is plain 2D."""
     features: Auto | values.Features = "auto"
-    """The width of each level, from the top."""
+    """U-Net only: the width of each of 2 to 10 levels, such as `[32, 64, 128]`."""
     norm: plan.Norm = "instance"
-    """The normalisation after each convolution."""
+    """U-Net only: the normalisation layer."""
     residual: Auto | bool = "auto"
-    """Whether blocks have residual connections."""
+    """U-Net only: use residual blocks."""
 
     def _conflicts(self) -> Conflicts:
         if self.slices % 2 == 0:
@@ -168,35 +190,37 @@ class ModelConfig(Section):
             yield "options", "the U-Net takes none. Set model.network, or leave them out."
         for key in sorted(self.options.keys() & {"spatial_dims", "in_channels", "out_channels"}):
             yield "options", f"{key} follows from the data and model.type. Leave it out."
-        for key in ("features", "norm", "residual") if self.network != "unet" else ():
-            if getattr(self, key) != ModelConfig.model_fields[key].default:
+        if self.network != "unet":
+            for key in self._changed("features", "norm", "residual"):
                 yield key, "is for the U-Net. Give this network's own arguments in model.options."
 
 
 class LossConfig(Section):
-    """What training minimises."""
+    """The training loss."""
 
     type: plan.LossType | Reference = "dice_ce"
-    """One of segtrain's losses, or your own: package.module:factory or file.py:factory."""
+    """A built-in loss, or a custom one as `package.module:factory` or `file.py:factory`."""
     options: Options = Field(default={})
-    """The arguments of your own loss's factory."""
+    """The arguments of a custom loss."""
     class_weights: values.ClassWeights | None = None
-    """How much each class counts, by its name. Any other, and the background, weighs 1."""
+    """Built-in losses only: weights by class name, such as `{tumour: 3}`. Other classes and the
+    background weigh 1."""
     activation: Literal[Auto, plan.Activation] = "auto"
-    """Softmax, or sigmoid for one class and for classes that overlap."""
+    """`softmax`, or `sigmoid` for a single class or overlapping classes."""
     batch_dice: Auto | bool = "auto"
-    """Whether Dice sums over the batch, and not by sample."""
+    """Built-in losses only: compute Dice over the batch, not per sample."""
     weights: Literal["auto", "learned"] | values.Weights = "auto"
-    """A number for each term of the loss, or `learned`."""
+    """Built-in losses only: a weight for each term of the loss. `learned` needs a loss with two
+    terms."""
 
     def _conflicts(self) -> Conflicts:
         if is_reference(self.type):
-            for key in ("class_weights", "batch_dice", "weights"):
-                if getattr(self, key) != LossConfig.model_fields[key].default:
-                    yield key, "is for segtrain's losses. Give this one's own in loss.options."
+            for key in self._changed("class_weights", "batch_dice", "weights"):
+                yield key, "is for segtrain's losses. Give this one's own in loss.options."
         elif self.options:
-            yield "options", f"{self.type} takes none. They are for a loss of your own."
-        weights, terms = self.weights, 2 if self.type in get_args(plan.TwoTermLoss) else 1
+            yield "options", f"{self.type} takes none. They are for a custom loss."
+        weights = self.weights
+        terms = 2 if self.type in get_args(plan.TwoTermLoss) else 1
         if weights == "learned" and terms == 1:
             remedy = f"Use {' or '.join(get_args(plan.TwoTermLoss))}, or leave the weights out."
             yield "weights", f"`learned` balances two terms, and {self.type} has one. {remedy}"
@@ -206,74 +230,92 @@ class LossConfig(Section):
 
 
 class TrainConfig(Section):
-    """The budget and the recipe."""
+    """The budget and the hyperparameters."""
 
     time: values.Duration | None = 3600.0
-    """The time for each fold, such as 10m or 1h30m. Default: 1h, unless steps or epochs is set."""
+    """The time budget of each fold."""
     steps: Count | None = None
-    """A budget in updates, instead of time."""
+    """A budget in optimiser steps, instead of time."""
     epochs: Count | None = None
     """A budget in epochs of 250 steps, instead of time."""
     patch: Auto | values.Patch = "auto"
-    """Voxels a patch: the in-plane axes, then in 3D the slice axis."""
+    """The patch size in voxels: one number, three, or two for 2.5D."""
     batch_size: Auto | Count = "auto"
-    """Patches, or slices, in one update."""
+    """Patches per optimiser step."""
     optimizer: Literal[Auto, plan.OptimizerName] = "auto"
     """The optimiser."""
     lr: Auto | values.Positive = "auto"
     """The peak learning rate."""
     augment: Preset | AugmentConfig = "auto"
-    """How much the patches are varied. `robust` also changes contrast as another scanner would.
-    A mapping takes a `preset`, and switches single changes on or off or sets their ranges."""
+    """The augmentation preset, or a mapping of a `preset` and single transforms. `robust` also
+    simulates other scanners' contrast."""
     mirror: Auto | values.Mirror = "auto"
-    """The anatomical axes along which patches may be mirrored."""
+    """The axes along which patches may be mirrored, or `none`. An axis that would swap two classes
+    is dropped, with a warning."""
     init_from: values.AbsolutePath | None = None
-    """A run or a model file to fine-tune."""
+    """A run folder or a model file to fine-tune."""
 
     @classmethod
-    def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"time": None} if given.get("steps") or given.get("epochs") else {}
+    def _dependent_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {"time": None} if settings.get("steps") or settings.get("epochs") else {}
 
     def _conflicts(self) -> Conflicts:
-        given = [key for key in BUDGET_KEYS if getattr(self, key) is not None]
-        if len(given) > 1:
-            yield given[-1], f"train.{given[0]} is set too. Keep one budget."
+        budgets = [key for key in BUDGET_KEYS if getattr(self, key) is not None]
+        if len(budgets) > 1:
+            yield budgets[-1], f"train.{budgets[0]} is set too. Keep one budget."
 
 
 class EngineConfig(Section):
-    """How the work is done. These may change when a run resumes."""
+    """The hardware settings. They may change when a run resumes."""
 
     device: values.DeviceName = "auto"
-    """cuda, cuda:N, mps or cpu."""
+    """`cuda`, `cuda:N`, `mps` or `cpu`. Only `auto` falls back to the CPU."""
     precision: Literal["auto", "fp16", "bf16", "fp32"] = "auto"
     """The precision of activations. Weights stay in fp32."""
     memory: Auto | values.Size = "auto"
-    """The most device memory to use, such as 16GB."""
+    """A limit on device memory, such as `16GB`."""
     micro_batch: Auto | Count = "auto"
-    """How many samples of a batch are on the device at once."""
+    """The number of samples on the device at once."""
     checkpoint_activations: Auto | bool = "auto"
-    """Whether activations are computed again in the backward pass, to save memory."""
+    """Recompute activations in the backward pass, to save memory."""
     offload_activations: Auto | bool = "auto"
-    """Whether saved activations wait in host memory."""
+    """Keep saved activations in host memory."""
     compile: Auto | bool = "auto"
-    """Whether the network runs through torch.compile."""
+    """Use `torch.compile`. In long runs, `auto` measures whether it is faster."""
     save_every: values.Duration = 120.0
     """The time between checkpoints."""
     cache: Auto | values.AbsolutePath = "auto"
-    """The folder of preprocessed scans. Default: <output>/.cache."""
+    """The folder of preprocessed scans. `auto` is `<output>/.cache`."""
     tensorboard: bool = False
-    """Whether the history is also written for TensorBoard."""
+    """Also write the history for TensorBoard. It needs the `tensorboard` extra."""
 
 
 class Config(Section):
-    """A segtrain config. `data: FOLDER` is a whole one."""
+    """The validated, frozen settings of a run. Create one with `load_config`.
+
+    Attributes:
+        name: The run's name. Its folder is `output / name`.
+        output: The folder that holds the runs.
+        seed: The seed of the initial weights and the batches.
+        data: The `data` keys, as attributes. Paths are absolute.
+        model: The `model` keys.
+        loss: The `loss` keys.
+        train: The `train` keys. Durations are in seconds.
+        engine: The `engine` keys. Sizes are in bytes.
+
+    Example:
+        >>> config = segtrain.load_config({"data": "scans", "train": {"time": "10m"}})
+        >>> config.name, config.train.time, config.train.patch
+        ('scans', 600.0, 'auto')
+    """
 
     name: values.RunName = "run"
-    """The run is <output>/<name>. Default: the config file's stem."""
+    """The run's folder is `<output>/<name>`. Default: the config file's stem, or the data folder's
+    name."""
     output: values.AbsolutePath = Field(default_factory=lambda: Path.cwd() / "runs")
-    """The folder of runs, relative to the working directory. Default: runs."""
+    """The folder that holds the runs. Default: `runs`."""
     seed: Annotated[int, Field(ge=0, le=2**32 - 1), NUMBER] = 0
-    """Decides the first weights and every batch, but not the folds."""
+    """The seed of the initial weights and the batches, but not of the folds."""
     data: DataConfig
     model: ModelConfig = Field(default_factory=ModelConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
@@ -286,15 +328,14 @@ class Config(Section):
 
     @property
     def is_one_fold(self) -> bool:
-        """Whether `--cv` is narrowed to `data.fold`: by an override, and never by the file."""
+        """Whether `--cv` trains only `data.fold`, which an override must set, not the file."""
         return self._fold_is_overridden
 
     @field_validator("train")
     @classmethod
     def _patch_for_each_axis(cls, train: TrainConfig, info: ValidationInfo) -> TrainConfig:
-        if train.patch == "auto" or not (model := info.data.get("model")):
-            return train
-        if model.type == "auto":
+        model = info.data.get("model")  # It is missing if that section is invalid.
+        if train.patch == "auto" or not model or model.type == "auto":
             return train
         axes = 3 if model.type == "unet3d" else 2
         patch = train.patch * axes if len(train.patch) == 1 else train.patch
@@ -304,7 +345,8 @@ class Config(Section):
         return train.model_copy(update={"patch": patch})
 
     def _conflicts(self) -> Conflicts:
-        spacing, classes = self.data.spacing, self.data.classes or {}
+        spacing = self.data.spacing
+        classes = self.data.classes or {}
         if self.model.type == "unet3d" and isinstance(spacing, tuple) and len(spacing) < 3:
             yield "data.spacing", "found 2 numbers, and unet3d takes 3. Add the slice spacing."
         for name, other in combinations(classes, 2):

@@ -1,4 +1,4 @@
-"""The types of a config's values. Pydantic coerces them; here are the spellings that it lacks."""
+"""The types of config values, with parsers for the spellings that pydantic does not accept."""
 
 import os
 import re
@@ -16,7 +16,8 @@ from segtrain.geometry import Axis
 from segtrain.units import format_bytes, format_duration, parse_bytes, parse_duration
 
 T = TypeVar("T")
-# Other words for a choice. Each holds only for the keys that have that choice.
+DEVICES = r"^(auto|cpu|mps|cuda(:\d+)?)$"
+# Other accepted spellings of a choice, for any key that has that choice.
 SYNONYMS = {
     "generalized_dice": ["generalised_dice"],
     "none": ["false", "no", "off"],
@@ -32,55 +33,58 @@ SYNONYMS = {
 
 
 def choices(annotation: Any) -> list[str]:
-    """The words of every `Literal` in a type."""
+    """Return the values of every `Literal` in a type."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [word for inner in get_args(annotation) for word in choices(inner)]
 
 
 def as_choice(value: Any, words: list[str]) -> Any:
-    """The word that `value` spells, whatever its case and punctuation; or else `value`."""
+    """Return the word that matches `value`, ignoring case and punctuation, or else `value`."""
 
-    def squeezed(text: object) -> str:
+    def normalised(text: object) -> str:
         return re.sub(r"[\s_+.-]", "", str(text).lower())
 
     if isinstance(value, Mapping):
         return {name: as_choice(item, words) for name, item in value.items()}
-    for word in words if isinstance(value, str | bool) else ():
-        if squeezed(value) in map(squeezed, [word, *SYNONYMS.get(word, [])]):
+    if not isinstance(value, str | bool):
+        return value
+    for word in words:
+        if normalised(value) in map(normalised, [word, *SYNONYMS.get(word, [])]):
             return word
     return value
 
 
 def shown(value: Any) -> str:
-    """A value as a message names it."""
+    """Describe a value for an error message."""
     if isinstance(value, Mapping | list | tuple):
         return "a mapping" if isinstance(value, Mapping) else "a list"
     return "nothing" if value is None else repr(value).removesuffix(".0")
 
 
 def absolute_path(text: str, folder: Path = Path()) -> Path:
-    """`text` from `folder`, with `~` and Windows' backslashes understood."""
-    expanded = os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (Path's own can raise)
+    """Resolve `text` relative to `folder`, accepting `~` and Windows' backslashes."""
+    expanded = os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (pathlib can raise)
     return Path(os.path.realpath(folder / expanded))
 
 
 def folder_name(text: str) -> str:
-    """A run's name: `text` made safe, except that dots may repeat inside it."""
+    """Make `text` a safe name for a run's folder. Unlike `safe_name`, it allows repeated dots."""
     single_dots = re.sub(r"\.+", ".", text)
     return text if safe_name(single_dots) == single_dots else safe_name(text or "run")
 
 
 def _text(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float | Path):
-        raise ValueError(f"found {shown(value)}. Give one piece of text, in quotes if in doubt.")
-    if not (text := str(value).strip()) or re.search(r"[\x00-\x1f]", text):
+        raise ValueError(f"found {shown(value)}. Give a single text value, in quotes if in doubt.")
+    text = str(value).strip()
+    if not text or re.search(r"[\x00-\x1f]", text):
         raise ValueError(f"found {shown(value)}. Give some text, on one line.")
     return text
 
 
 def _number(value: Any) -> Any:
-    """Pydantic would refuse 1e4 as a whole number, and a typeset minus, and take True for 1."""
+    """Parse a number. Unlike pydantic, accept 1e4 as an integer and a Unicode minus, not True."""
     try:
         return float(str(value).replace("\N{MINUS SIGN}", "-"))
     except ValueError:
@@ -92,14 +96,15 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def as_items(value: Any) -> list[Any]:
-    """A list, or one value, or text such as `64,64,32` and `64x64x32`."""
+    """Return the items of a list, a single value, or text such as `64,64,32` or `64x64x32`."""
     if isinstance(value, str):
         return re.split(r"\s*,\s*|(?<=\d)\s*[x\N{MULTIPLICATION SIGN}]\s*|\s+", value.strip("() "))
     return _as_list(value)
 
 
 def _run_name(value: Any) -> str:
-    if (name := _text(value)) != folder_name(name):
+    name = _text(value)
+    if name != folder_name(name):
         raise ValueError(
             f"{name!r} cannot name a folder. Try {folder_name(name)!r}; "
             "`output` says where that folder goes."
@@ -115,18 +120,19 @@ def _device(value: Any) -> str:
 
 
 def _pattern(value: Any) -> str:
-    if value is None or isinstance(value, Mapping | list | tuple):  # as an unquoted {patient} is
+    # YAML reads an unquoted {patient} as a mapping.
+    if value is None or isinstance(value, Mapping | list | tuple):
         raise ValueError(
             f'found {shown(value)}. Give one pattern in quotes, such as "{{patient}}/ct.nii.gz". '
-            "Images may be {NAME: PATTERN, ...}, and labels may have {class} for a file a class."
+            "Images may be {NAME: PATTERN, ...}, and labels may have {class} for a file per class."
         )
     pattern = _text(value).replace("\\", "/")
     if re.search(r"[{}]", re.sub(r"\{[^{}/]+\}", "", pattern)):
-        raise ValueError(f"{pattern!r} has a stray brace. Write each field as {{name}}.")
+        raise ValueError(f"{pattern!r} has an unmatched brace. Write each field as {{name}}.")
     return pattern
 
 
-def _switch(value: Any) -> Any:
+def _as_bool(value: Any) -> Any:
     words = {"true": True, "yes": True, "false": False, "no": False, "none": False}
     return words.get(value.lower(), value) if isinstance(value, str) else value
 
@@ -135,8 +141,11 @@ def _named_classes(value: Any) -> Any:
     return value if isinstance(value, Mapping) else {_text(name): name for name in _as_list(value)}
 
 
-def _foreground(given: dict[str, tuple[int | str, ...]]) -> dict[str, tuple[int | str, ...]]:
-    classes = {name: tuple(dict.fromkeys(own)) for name, own in given.items() if set(own) != {0}}
+def _foreground(listed: dict[str, tuple[int | str, ...]]) -> dict[str, tuple[int | str, ...]]:
+    """Drop the background and repeated values, and refuse classes that are empty or identical."""
+    classes = {
+        name: tuple(dict.fromkeys(values)) for name, values in listed.items() if set(values) != {0}
+    }
     if not classes:
         raise ValueError("names no class but the background. Give some, as in {liver: 1}.")
     for name, values in classes.items():
@@ -175,6 +184,8 @@ def _axes(value: Any) -> list[Any]:
 
 
 def _with_unit(parse: Callable[[str], float]) -> BeforeValidator:
+    """Make a validator from a parser of text such as `10m` or `16GB`."""
+
     def read(value: Any) -> float:
         try:
             return parse(str(value))
@@ -185,6 +196,7 @@ def _with_unit(parse: Callable[[str], float]) -> BeforeValidator:
 
 
 def _duration_text(seconds: float) -> str:
+    """Format a duration so that it parses back to exactly the same value."""
     short = format_duration(seconds)
     return short if seconds >= 1 and parse_duration(short) == seconds else f"{seconds!r}s"
 
@@ -194,8 +206,7 @@ def _size_text(size: int) -> str:
     return short if parse_bytes(short) == size else f"{size} B"
 
 
-# The second argument of a validator is what the JSON Schema tells editors to accept.
-DEVICES = r"^(auto|cpu|mps|cuda(:\d+)?)$"
+# The second argument of a validator is the type that the JSON Schema tells editors to accept.
 Names = int | str | list[int | str]
 Auto = Literal["auto"]
 Text = Annotated[str, PlainValidator(_text, str)]
@@ -246,7 +257,7 @@ Classes = Annotated[
 ClassWeights = Annotated[dict[Text, Weight], BeforeValidator(_by_class_name)]
 ByChannel = Annotated[dict[Text, T], Field(min_length=1)]
 Unlabelled = Annotated[
-    pydantic.StrictBool | PathPattern | ByChannel[PathPattern], BeforeValidator(_switch)
+    pydantic.StrictBool | PathPattern | ByChannel[PathPattern], BeforeValidator(_as_bool)
 ]
 
 
@@ -258,12 +269,12 @@ class IntensityWindow(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _either_spelling(cls, given: Any) -> Any:
-        if isinstance(given, Mapping) and len(given) == 2:
+    def _accept_other_spellings(cls, value: Any) -> Any:
+        if isinstance(value, Mapping) and len(value) == 2:
             numbers = {
-                re.sub("centre|level", "center", str(k).lower()): v for k, v in given.items()
+                re.sub("centre|level", "center", str(k).lower()): v for k, v in value.items()
             }
             if set(numbers) == {"center", "width"}:
                 return numbers
-        found = f"the keys {list(given)}" if isinstance(given, Mapping) else shown(given)
+        found = f"the keys {list(value)}" if isinstance(value, Mapping) else shown(value)
         raise ValueError(f"found {found}. Give a center and a width: {{center: 50, width: 400}}.")

@@ -1,4 +1,4 @@
-"""Tiny labelled data sets that a few steps can learn, and ways to look at what became of them."""
+"""Tiny labelled data sets that a few steps can learn, and helpers to inspect the results."""
 
 import json
 
@@ -30,7 +30,7 @@ SMALL = [
 
 
 def blocks(seed, count=2):
-    """A mask of `count` blocks that do not touch, numbered from 1, in places drawn by the seed."""
+    """A mask of `count` blocks that do not touch, numbered from 1, at seeded random positions."""
     random, mask = np.random.default_rng(seed), np.zeros(SHAPE, np.uint8)
     for number, corner in enumerate(random.permutation(4)[:count], start=1):
         i, j, k = random.integers(1, 3, 3) + 8 * np.array([corner // 2, corner % 2, 0])
@@ -76,7 +76,7 @@ def write_site(root, seeds=range(4), values=(1, 2), dtype=np.uint16):
 
 
 def arguments(root, *overrides):
-    """For the command line. The runs go beside the data."""
+    """The command-line arguments of a small run. The runs go beside the data."""
     return [str(root), f"output={root.parent / 'runs'}", *SMALL, *overrides]
 
 
@@ -111,7 +111,7 @@ def dice(a, b):
 
 
 class Heard(list):
-    """An `on_event` that keeps what it is told."""
+    """An `on_event` callback that records every event."""
 
     __call__ = list.append
 

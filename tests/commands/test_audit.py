@@ -20,7 +20,7 @@ def rows_of(folder):
         return list(csv.DictReader(file))
 
 
-def test_a_fold_judges_only_what_it_held_out_and_a_corrected_mask_leaves_the_list(tmp_path, capsys):
+def test_each_fold_audits_its_held_out_cases_and_a_corrected_mask_leaves_the_list(tmp_path, capsys):
     root = sites.write_site(tmp_path / "site", range(10))
     for kind in ("images", "masks"):
         (root / kind / "c1.nii.gz").rename(root / kind / f"{MARKUP}.nii.gz")
@@ -52,7 +52,7 @@ def test_a_fold_judges_only_what_it_held_out_and_a_corrected_mask_leaves_the_lis
     assert not any(verdict.is_suspect for verdict in result.verdicts if verdict.case == MARKUP)
 
 
-def test_few_cases_are_warned_of_and_a_table_with_notes_is_kept(project):
+def test_few_cases_give_a_warning_and_an_edited_table_is_kept(project):
     heard = Heard()
     folder = audit(device="cpu", on_event=heard).page.parent
     assert heard.warnings("Only 2 cases were held out")
@@ -64,7 +64,7 @@ def test_few_cases_are_warned_of_and_a_table_with_notes_is_kept(project):
     assert (folder / "cases.csv").read_text() == noted
 
 
-def test_overlapping_classes_ignored_voxels_and_a_learned_scan(site_run, tmp_path):
+def test_overlapping_classes_ignored_voxels_and_a_scan_seen_in_training(site_run, tmp_path):
     root, heard = sites.write_site(tmp_path / "site", range(2), values=(1, 2, 9)), Heard()
     classes = "data.classes={organ: [1, 2], lesion: 2}", "data.ignore=9", "data.folds=2"
     sites.write_case(root, "c0", *(sites.load(site_run.parents[1] / path) for path in LEARNED))

@@ -22,7 +22,7 @@ def test_help_lists_the_commands_without_importing_torch():
     assert "typer" in imported
     assert not imported & {"torch", "monai", "matplotlib"}
     listed = re.findall(r"^  ([a-z]+) ", done.stdout.partition("Commands:")[2], re.MULTILINE)
-    manual = (Path(__file__).parents[2] / "docs" / "commands.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/commands.md").read_text("utf-8")
     assert sorted(listed) == sorted(re.findall(r"^## ([a-z]+)$", manual, re.MULTILINE))
 
 
@@ -116,7 +116,7 @@ def test_a_name_that_stdout_cannot_encode_is_escaped(project, monkeypatch):
     assert rb"\u809d" in stdout.buffer.getvalue()
 
 
-def test_names_stay_text_and_progress_is_plain_lines(tmp_path, capsys):
+def test_names_are_escaped_and_progress_is_plain_lines(tmp_path, capsys):
     root = sites.write_site(tmp_path / "deep" / "[red]site", range(4))
     ids = ["plain", "../../../../escape", "<script>alert(1)</script>", "=SUM(A1)"]
     rows = [

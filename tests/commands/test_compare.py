@@ -82,7 +82,7 @@ def test_scans_of_one_patient_count_once_if_any_run_says_so(key):
     assert heard.warnings("too few patients (4)")
 
 
-def test_names_tell_the_patients_where_no_run_does():
+def test_patients_come_from_case_names_if_no_run_records_them():
     dice = {f"p{n}_{phase}": {"lv": 0.5} for n in range(3) for phase in ("ED", "ES")}
     assert compare([scored("a", dice), scored("b", dice)]).content["patients"] == 3
     alone = scored("c", dice, patient={case: case for case in dice})
@@ -106,7 +106,7 @@ def test_cases_that_were_trained_on_or_have_another_reference_are_left_out():
         compare(folders)
 
 
-def test_a_class_that_was_not_drawn_is_left_out_of_every_run():
+def test_a_class_that_was_not_annotated_is_left_out_of_every_run():
     absent = {"x": {"cord": 0.5, "larynx": 0.0}, "y": {"cord": 0.5, "larynx": 0.5}}
     unknown = {"x": {"cord": 0.75}, "y": {"cord": 0.75, "larynx": 0.5}}
     folders = [scored("a", absent), scored("b", unknown)]
@@ -156,7 +156,7 @@ def test_bad_input_is_refused_and_nothing_is_written(second, message):
     assert not Path("comparison").exists()
 
 
-def test_names_stay_text(capsys):
+def test_names_are_escaped(capsys):
     name = "<script>[red]"
     scored("<i>a", {name: {name: 0.5}}), scored("b", {name: {name: 0.75}})
     assert run(["compare", "<i>a", "b"]) == 0
@@ -190,7 +190,7 @@ def test_nnunets_folds_are_pooled_and_named_by_its_dataset_json():
     assert (one_fold["cases"], one_fold["differences"][0]["mean_dice"]) == (["c1"], 0.25)
 
 
-def test_a_run_beside_a_variant_other_masks_and_nnunet(project):
+def test_a_run_is_compared_with_a_variant_other_masks_and_nnunet(project):
     variant = shutil.copytree("runs/site", "runs/variant")
     config = Path(variant, "config.yaml")
     config.write_text(f"{config.read_text()}seed: 7\n")

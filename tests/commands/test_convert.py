@@ -71,7 +71,7 @@ def test_masks_are_resampled_by_nearest_and_images_linearly(tmp_path, series, en
     ],
     ids=["negative", "NaN", "600 labels", "a channel a class"],
 )
-def test_labels_that_no_mask_may_hold_are_not_blended_either(tmp_path, series, labels):
+def test_invalid_label_values_are_not_interpolated_either(tmp_path, series, labels):
     convert(save_nifti(tmp_path / "a.nii", labels, series_affine(6)), tmp_path / "b.nii", series)
     assert_array_equal(nibabel.load(tmp_path / "b.nii").dataobj, labels[:5, :6, [0, 0, 1, 1]])
 
@@ -111,7 +111,7 @@ def test_only_a_conversion_of_the_same_input_is_replaced(tmp_path, suffix):
     assert len(list(output.parent.iterdir())) == 2
 
 
-def test_a_folder_of_segments_takes_the_place_of_no_file(tmp_path, series):
+def test_a_folder_of_segments_replaces_no_file(tmp_path, series):
     rois = {"a": [rectangle((0, 3), (0, 6), 1)], "c": [rectangle((2, 4), (0, 6), 1)]}
     (tmp_path / "m").mkdir()
     (tmp_path / "m/c.nii").write_text("mine")
@@ -125,7 +125,7 @@ def test_a_name_of_the_greatest_length_is_written(tmp_path, series):
     assert_array_equal(nibabel.load(path).dataobj, ramp())
 
 
-def test_a_refusal_offers_no_key_of_a_config(tmp_path, series):
+def test_an_error_suggests_no_config_key(tmp_path, series):
     mask = save_nifti(tmp_path / "m.nii", np.ones((5, 6, 4), np.uint8), np.eye(4))
     with pytest.raises(InputError, match=r"another affine.*save it again") as refusal:
         convert(mask, tmp_path / "a.nii", series)

@@ -112,7 +112,7 @@ def test_a_model_file_gives_its_names():
     assert pydicom.dcmread(path).StructureSetROISequence[0].ROIName == target.name
 
 
-def test_a_run_that_was_not_asked_for_names_nothing():
+def test_class_names_come_from_a_run_only_if_it_is_given():
     a_run(liver=1, tumour=4)
     path = converted(mask(), heard=(heard := Heard()))
     assert_holds(path, {"class_1": VALUES == 1, "class_4": VALUES == 4})
@@ -125,7 +125,7 @@ def test_slicers_names_are_kept_and_its_placeholders_replaced():
     assert roi_types(path) == ["ORGAN", "GTV"]
 
 
-def test_a_file_that_is_called_as_a_structure_keeps_that_name():
+def test_a_file_named_after_a_structure_keeps_that_name():
     a_run(liver=1)
     assert_holds(converted(mask(VALUES > 0, "Brainstem.nii.gz")), {"Brainstem": VALUES > 0})
 
@@ -182,7 +182,7 @@ def test_a_mask_is_manual_only_if_its_source_says_so():
     assert made_by(converted(copy, "copy.seg.dcm")) == ("AUTOMATIC", "segtrain")
 
 
-def test_it_may_be_written_again_among_the_slices_but_never_over_one():
+def test_a_mask_may_be_rewritten_in_the_series_folder_but_never_over_a_slice():
     paths = [converted(mask(values), "ct/RS.dcm") for values in (VALUES, VALUES > 0)]
     assert paths == [CT / "RS.dcm"] * 2
     (CT / "0.dcm").rename(CT / "seg.dcm")
@@ -203,7 +203,7 @@ def test_it_may_be_written_again_among_the_slices_but_never_over_one():
         ("m.nii.gz o.seg.dcm --like ct --class 1=liver", "Write it as liver=1"),
         ("m.nii.gz o.seg.dcm --like ct --run runs/a", "the value 4, which is in no class"),
         ("m.nii.gz o.seg.dcm --like ct --run ct", "neither a run folder nor a model file"),
-        ("m.nii.gz o.nii --class liver=1", "holds no names"),
+        ("m.nii.gz o.nii --class liver=1", "cannot store class names"),
     ],
 )
 def test_bad_input_is_refused_and_nothing_is_written(capsys, arguments, message):

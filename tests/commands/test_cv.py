@@ -114,7 +114,7 @@ def fold_masks(run):
     return sorted(run.glob("fold_*/validation/masks/*"))
 
 
-def test_the_filter_is_chosen_on_all_folds_together_and_kept(tmp_path, monkeypatch):
+def test_postprocessing_is_chosen_on_all_folds_together_and_kept(tmp_path, monkeypatch):
     monkeypatch.setattr("segtrain.inference.postprocessing.SIGNIFICANCE", 0.1)  # four patients
     root, run = tmp_path / "site", Run(tmp_path / "runs/site")
     for seed in range(4):
@@ -154,7 +154,7 @@ def test_pooling_reuses_the_folds_scores_whatever_became_of_their_masks(copied, 
     assert contents(run.validation / "masks") == pooled_masks
 
 
-def test_a_pool_does_not_outlive_one_of_its_folds(copied):
+def test_the_pooled_result_is_not_kept_once_a_fold_changes(copied):
     run = Run(copied.parent / "runs/site")
     shutil.rmtree(run.fold(1).folder)
     assert info(run.folder, ignore_event)["scores"] is None
@@ -221,7 +221,7 @@ def test_every_fold_of_a_splits_file_is_trained_or_refused_before_any_work(tmp_p
     assert held_out == names
 
 
-def test_folds_that_kept_only_their_models_are_not_planned_over(copied):
+def test_folds_that_kept_only_their_models_are_not_planned_again(copied):
     run = copied.parent / "runs/site"
     for checkpoint in run.glob("fold_*/checkpoint.pt"):
         checkpoint.unlink()

@@ -24,7 +24,7 @@ def test_the_demo_finds_the_organ_in_a_new_scan(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "phantoms"])
-def test_the_demo_writes_over_nothing_of_the_users(tmp_path, name):
+def test_the_demo_overwrites_none_of_the_users_files(tmp_path, name):
     (tmp_path / name).write_text("mine")
     assert run(["demo", str(tmp_path)]) == 2
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

@@ -42,7 +42,7 @@ def root(tmp_path):
     return tmp_path / "data"
 
 
-def test_unlike_units_and_corrections_are_named(root):
+def test_differing_units_and_corrections_are_reported(root):
     write_patient(root, 2, CorrectedImage=["DECY", "ATTN", "SCAT", "RADL"])
     write_patient(root, 3, Units="GML")
     assert [w.split(". ")[0] for w in said(measured(root, *LAYOUT), "warning")] == [

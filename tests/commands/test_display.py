@@ -31,6 +31,6 @@ def test_on_a_terminal_there_is_a_bar_and_the_cursor_comes_back(monkeypatch):
     assert "\x1b[?25h" in screen.getvalue()
 
 
-def test_a_name_cannot_steer_the_terminal(capsys):
+def test_control_characters_in_a_name_are_escaped(capsys):
     display.Display()(WarningEvent("[red]case\x1b[2J"))
     assert capsys.readouterr().err == "warning: [red]case\\x1b[2J\n"

@@ -20,7 +20,7 @@ def tilted(tmp_path):
     )
 
 
-def test_a_nifti_that_itk_refuses_is_warned_of_and_the_remedy_works(tmp_path, tilted):
+def test_a_nifti_that_itk_refuses_gives_a_warning_and_the_remedy_works(tmp_path, tilted):
     heard = Heard()
     convert(tilted, tmp_path / "a.nrrd", on_event=heard)
     assert not heard
@@ -32,7 +32,7 @@ def test_a_nifti_that_itk_refuses_is_warned_of_and_the_remedy_works(tmp_path, ti
 
 
 @pytest.mark.parametrize(("format", "count"), [("nifti", 1), ("nrrd", 0)])
-def test_so_is_a_predicted_mask(tmp_path, tilted, format, count):
+def test_a_predicted_mask_of_a_tilted_series_gives_a_warning(tmp_path, tilted, format, count):
     heard, model = Heard(), tmp_path / "model.safetensors"
     saved(thresholding(), model)
     predict(tilted, model, tmp_path / "out", format=format, on_event=heard)

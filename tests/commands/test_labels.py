@@ -126,7 +126,7 @@ def test_a_tiny_lesion_is_learned_or_raises_a_warning(root):
         (np.arange(np.prod(SHAPE), dtype=np.int16).reshape(SHAPE), "too many for a mask"),
     ],
 )
-def test_what_is_no_mask_is_refused_before_a_run_is_begun(root, mask, message):
+def test_an_invalid_mask_is_refused_before_a_run_starts(root, mask, message):
     sites.save(sites.write_site(root) / "masks" / "c1.nii.gz", mask)
     with pytest.raises(InputError, match=rf"c1\.nii\.gz .*{message}"):
         trained(root)
@@ -149,7 +149,7 @@ def planned(root, *overrides):
     return plan(sites.configured(root, *overrides), heard).plan, heard
 
 
-def test_one_organ_of_many_is_picked_and_a_class_that_no_case_has_is_warned_of(root):
+def test_one_organ_of_many_is_picked_and_a_class_that_no_case_has_gives_a_warning(root):
     sites.write_site(root, values=(1, 6, 7))
     made, heard = planned(root, "data.classes={liver: 6, spleen: 9}")
     assert [(c.name, c.value) for c in made.labelling.classes] == [("liver", 6), ("spleen", 9)]

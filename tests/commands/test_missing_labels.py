@@ -1,4 +1,4 @@
-"""Classes that are drawn in only some cases, from the files to the scores."""
+"""Classes that are annotated in only some cases, from the files to the scores."""
 
 import csv
 import shutil
@@ -36,7 +36,7 @@ def root(tmp_path):
 
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):
-    """Of four training cases, one has `rare` drawn. So has the held-out c4, and c5 has not."""
+    """Of four training cases, one has `rare` annotated. So has the held-out c4, and c5 has not."""
     root = tmp_path_factory.mktemp("partial") / "site"
     for seed in range(6):
         write_case(root, seed, "organ", *["rare"][: seed % 4 == 0])
@@ -46,7 +46,7 @@ def result(tmp_path_factory):
     return sites.trained(root, *UNKNOWN, f"data.table={root / 'cases.csv'}")
 
 
-def test_a_class_is_learned_from_where_it_is_drawn_and_scored_only_there(result):
+def test_a_class_is_learned_from_where_it_is_annotated_and_scored_only_there(result):
     masks = {seed: load(result.folder / f"masks/c{seed}.nii.gz") for seed in (4, 5)}
     assert dice(masks[5] == 2, blocks(5) == 2) > 0.7, "it is predicted where nobody drew it"
     scored = {case["case"]: list(case["classes"]) for case in result.metrics["cases"]}
@@ -59,7 +59,9 @@ def test_a_class_is_learned_from_where_it_is_drawn_and_scored_only_there(result)
     assert rows == [("c4", "organ"), ("c4", "rare"), ("c5", "organ")]
 
 
-def test_other_data_and_other_tools_masks_are_scored_where_they_are_drawn(result, root, tmp_path):
+def test_other_data_and_other_tools_masks_are_scored_where_they_are_annotated(
+    result, root, tmp_path
+):
     write_case(root, 5, "organ")
     write_case(root, 7, "other")
 
@@ -102,7 +104,7 @@ def test_what_a_missing_file_means_is_asked_only_if_one_is_missing(root, classes
     assert said(measured(root, *settings, "data.missing_labels=absent"), "error") == []
 
 
-def test_other_tools_masks_are_not_scored_until_that_is_answered(root, tmp_path):
+def test_other_tools_masks_are_not_scored_until_missing_labels_is_set(root, tmp_path):
     write_case(root, 0, "organ", "rare")
     write_case(root, 1, "organ")
     for seed in range(2):
@@ -112,7 +114,7 @@ def test_other_tools_masks_are_not_scored_until_that_is_answered(root, tmp_path)
     assert not (tmp_path / "out/metrics.json").exists()
 
 
-def test_an_empty_file_is_absent_and_so_is_other_data_than_no_file(root):
+def test_an_empty_file_means_absent_and_differs_from_a_missing_file(root):
     write_case(root, 0, "organ", "rare")
     write_case(root, 1, "organ")
     before = measured(root, *UNKNOWN, "data.fold=all")
@@ -124,7 +126,7 @@ def test_an_empty_file_is_absent_and_so_is_other_data_than_no_file(root):
     assert before.cohort.train["c1"] != after.cohort.train["c1"]
 
 
-def test_a_class_that_no_training_case_has_drawn_is_refused_before_any_fold(root):
+def test_a_class_that_no_training_case_has_annotated_is_refused_before_any_fold(root):
     for seed in range(3):
         write_case(root, seed, "organ", *["rare"][: seed == 0])
     write_case(root, 3, "other")
@@ -140,7 +142,7 @@ def test_a_class_that_no_training_case_has_drawn_is_refused_before_any_fold(root
         sites.train(config, cv=True, on_event=Heard())
 
 
-def test_classes_nest_though_the_outer_is_seldom_drawn_and_a_part_does_not_draw_it(root):
+def test_classes_nest_if_the_outer_is_rarely_annotated_and_a_part_does_not_annotate_it(root):
     for seed in range(3):
         write_case(root, seed, "rare")
     sites.save(root / "c0/masks/body.nii", (blocks(0) > 0).astype(np.uint8))
@@ -152,7 +154,7 @@ def test_classes_nest_though_the_outer_is_seldom_drawn_and_a_part_does_not_draw_
     assert (labelling.arrangement, labelling.classes[1].inside) == ("nested", (0,))
 
 
-def test_a_class_with_only_some_of_its_parts_is_refused_and_a_label_map_warned_of(root):
+def test_a_class_with_only_some_of_its_parts_is_refused_and_a_label_map_gives_a_warning(root):
     write_case(root, 0, "organ", "rare")
     write_case(root, 1, "organ")
     stats = measured(root, *UNKNOWN, "data.fold=all", "data.classes={both: [organ, rare]}")

@@ -152,7 +152,7 @@ def test_channels_reach_the_model_in_its_order(predict, tmp_path, arguments):
 
 
 @pytest.mark.parametrize(("value", "options"), [(300, {}), (255, {"activation": "sigmoid"})])
-def test_a_lone_class_keeps_its_value(predict, tmp_path, value, options):
+def test_a_single_class_keeps_its_value(predict, tmp_path, value, options):
     lines = ((1, -0.5),) if options else ((0, 0), (1, -0.5))
     use(thresholding(lines, values=(value,), **options), tmp_path)
     predict("scan.nii.gz")
@@ -190,7 +190,7 @@ def test_probabilities_lie_on_the_scans_grid(predict):
     ("options", "removed"),
     [([], [100]), (["--postprocess", "none"], []), (["--postprocess", "largest"], [100, 200])],
 )
-def test_stray_components_are_removed_where_the_model_or_the_user_says(
+def test_non_largest_components_are_removed_where_the_model_or_the_user_says(
     predict, tmp_path, options, removed
 ):
     use(thresholding(largest_component_only=(0,)), tmp_path)
@@ -249,7 +249,7 @@ def test_one_bad_scan_is_listed_and_the_rest_are_written(predict, tmp_path):
     assert np.array_equal(voxels("predictions/deep/c.nii.gz"), mask_of(-HU))
 
 
-def test_a_scan_that_exhausts_the_memory_spares_the_rest(predict, monkeypatch):
+def test_a_scan_that_exhausts_the_memory_does_not_stop_the_rest(predict, monkeypatch):
     def range_warnings(image, *_):
         if image.grid.shape == HU.shape:
             raise MemoryError
@@ -289,7 +289,7 @@ def test_an_input_is_never_overwritten(predict):
 
 
 @pytest.mark.parametrize("output", [".", "predictions"])
-def test_probabilities_take_the_place_of_no_input_or_mask(predict, tmp_path, output):
+def test_probabilities_replace_no_input_or_mask(predict, tmp_path, output):
     save_nifti("case.nii", HU)
     save_nifti("case.probabilities.nii.gz", -HU)
     before = len(files(tmp_path))
@@ -369,7 +369,7 @@ def test_the_python_function_raises_what_the_command_prints(predict):
         segtrain.predict("scan.nii.gz", "model.safetensors", postprocess="all")
 
 
-def test_a_scans_working_grid_is_worked_out_once(project):
+def test_a_scans_working_grid_is_computed_once(project):
     with mock.patch.object(Frame, "of", wraps=Frame.of) as of:
         [prediction] = segtrain.predict("site/images/c3.nii.gz", probabilities=True, preview=True)
     assert (of.call_count, len(prediction.masks)) == (1, 1)

@@ -70,7 +70,7 @@ def correct(path):
     sites.save(Path(path), np.where(sites.load(path) == 7, 3, 0).astype(np.uint8), image.affine)
 
 
-def test_volumes_stay_whole_and_true_as_scans_are_added_skipped_and_corrected():
+def test_volumes_stay_complete_and_correct_as_scans_are_added_skipped_and_corrected():
     predict("scans/a.nii.gz")
     assert table() == counted("a")
     predict("scans/=b.nii.gz")

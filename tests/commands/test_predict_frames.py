@@ -114,7 +114,7 @@ def test_a_dicom_cine_gets_a_4d_mask_with_its_timing(predict):
     ],
     ids=["temporal position", "over midnight"],
 )
-def test_other_clocks_order_a_series_too(tmp_path, timing):
+def test_other_time_attributes_order_a_series_too(tmp_path, timing):
     scan = read_scan(save_cine(tmp_path, timing), in_time=True)
     assert np.array_equal(np.moveaxis(scan.volume.array, 0, 3), SERIES)
     assert scan.source.time_axis is None
@@ -133,7 +133,7 @@ def test_an_enhanced_cine_is_ordered_by_its_frames_own_times(tmp_path):
     assert scan.source.time_axis.step == 31.5
 
 
-def test_a_series_that_is_no_whole_time_series_is_refused(tmp_path):
+def test_an_incomplete_time_series_is_refused(tmp_path):
     echoes = save_cine(tmp_path / "echoes", lambda n: {"EchoNumbers": n, "TriggerTime": n})
     unordered = save_cine(tmp_path / "unordered", lambda n: {"InstanceNumber": n})
     (save_cine(tmp_path / "gap", lambda n: {"TriggerTime": n}) / "a2.dcm").unlink()

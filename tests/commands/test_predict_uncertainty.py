@@ -18,7 +18,7 @@ def rows(path="predictions/uncertainty.csv"):
 
 @pytest.fixture
 def run(predict, tmp_path):  # noqa: F811
-    """Predicts scans whose organ is so bright. The model's threshold is 50."""
+    """Predicts scans whose organs have these intensities. The model's threshold is 50."""
     saved(thresholding(SHARP, values=(1,)), tmp_path / "model.safetensors")
 
     def command(brightness_by_name, *options):

@@ -1,4 +1,4 @@
-"""The command. Its checks also run in tests/simulated, and on a card in tests/training."""
+"""The command. Its checks also run in tests/simulated, and on a GPU in tests/training."""
 
 import json
 

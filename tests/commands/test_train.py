@@ -13,16 +13,7 @@ from tests.commands.sites import CLASSES, Heard, contents, trained
 from tests.io import builders
 
 
-def test_the_public_names():
-    names = ["Predictor", "SegtrainError", "load_config", "predict", "train", "validate"]
-    assert segtrain.__all__ == names
-    assert [getattr(segtrain, name).__name__ for name in names] == names
-    assert set(names) <= set(dir(segtrain))
-    with pytest.raises(segtrain.SegtrainError, match="does not exist"):
-        segtrain.train("no-such-config.yaml")
-
-
-def test_moved_data_is_known_by_its_content(project):
+def test_moved_data_is_recognised_by_its_content(project):
     before = contents(project / "runs/site/validation")
     moved, heard = (project / "site").rename(project / "moved"), Heard()
     trained(moved, "name=site", "data.table=cases.csv", CLASSES, on_event=heard)
@@ -47,7 +38,7 @@ def test_a_plain_run_is_not_continued_as_a_cross_validation(project):
         trained(project / "site", cv=True)
 
 
-def test_no_patients_name_or_birth_date_is_kept_or_said(tmp_path):
+def test_no_patients_name_or_birth_date_is_stored_or_printed(tmp_path):
     for seed in range(3):
         folder, mask = tmp_path / "site" / f"c{seed}", np.zeros(sites.SHAPE, np.uint8)
         mask[3:9, 4:10, 2:6] = 1

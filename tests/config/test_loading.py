@@ -1,5 +1,4 @@
 import pickle
-from pathlib import Path
 
 import pytest
 import yaml
@@ -216,7 +215,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         ("data:\n  images: {patient}/ct", "line 2: .*Put the pattern in quotes"),
         ("data:\n  images: {patient}", "line 2: .*pattern in quotes"),
         ("data:\n  images: *.nii", "line 2: .*pattern in quotes"),
-        ('data:\n  images: "{patient/ct"', "line 2: .*stray brace"),
+        ('data:\n  images: "{patient/ct"', "line 2: .*unmatched brace"),
         ('data: "C:\\Users"', "line 1: .*single quotes"),
         ('data: "open\nseed: 1\n', "line 1: this is not valid YAML"),
         ("data: !!python/object/apply:os.getcwd []", "line 1: the tag !!python"),
@@ -294,12 +293,7 @@ def test_any_value_of_any_key_loads_or_is_refused(value):
             assert apply_overrides(config, []) == config
 
 
-def test_the_reference_describes_every_key():
-    reference = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
-    assert [key for key in KEYS if key not in SECTIONS and f"| `{key}` |" not in reference] == []
-
-
 def test_only_an_override_narrows_cross_validation_to_one_fold(load):
     text = "data: {root: ., fold: 0}"
     overrides = ("seed=1", "data.fold=null", "data.fold=0", "data={fold: 2}")
-    assert [load(text, own).is_one_fold for own in overrides] == [False, False, True, True]
+    assert [load(text, item).is_one_fold for item in overrides] == [False, False, True, True]
