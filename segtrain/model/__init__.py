@@ -4,8 +4,8 @@ import torch
 
 from segtrain.errors import InputError
 
-# The bounds of pyproject.toml. They are checked here, before any network imports MONAI, which ends
-# in a traceback with a later torch.
+# These bounds match pyproject.toml. They are checked here, before any network imports MONAI,
+# because that import fails with a traceback under a newer torch.
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 15)
 
 

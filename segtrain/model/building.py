@@ -1,4 +1,4 @@
-"""From a plan's description of a network to the network, and to what it costs."""
+"""Building the network that a plan describes, and counting its FLOPs."""
 
 import math
 from collections.abc import Sequence
@@ -17,36 +17,37 @@ from segtrain.plan import Network
 
 
 def build_network(spec: Network) -> SegmentationNetwork:
-    """For a user's own network this runs their code, so the caller must know that it is trusted."""
+    """Build a network. This runs a custom network's code, which the caller must trust."""
     if spec.external:
         return ExternalNetwork(spec)
     return UNet(spec, NnunetBlocks(spec) if spec.nnunet_blocks else None)
 
 
 def seeded_network(spec: Network, seed: int) -> SegmentationNetwork:
-    """A network whose weights depend on the seed alone. The caller's random state is kept."""
+    """Build a network whose weights depend only on the seed, preserving the global random state."""
     with seeded(torch.device("cpu"), seed):
         torch.default_generator.manual_seed(seed)
         return build_network(spec)
 
 
 def training_flops(spec: Network, patch: Sequence[int]) -> float:
-    """Of one patch's forward pass, and of the backward pass, which takes twice as many."""
-    return 3 * _flops_a_voxel(spec) * math.prod(spec.output_shape(patch))
+    """Return the FLOPs to train on one patch. The backward pass counts as two forward passes."""
+    return 3 * _flops_per_voxel(spec) * math.prod(spec.output_shape(patch))
 
 
 @cache
-def _flops_a_voxel(spec: Network) -> float:
-    from torch.utils.flop_counter import FlopCounterMode  # slow to import, and only for planning
+def _flops_per_voxel(spec: Network) -> float:
+    from torch.utils.flop_counter import FlopCounterMode  # It is slow to import.
 
-    # A user's code may look at values, which the meta device lacks.
+    # Custom code may read tensors' values, which the meta device does not have.
     with torch.device("cpu" if spec.custom_factory else "meta"), torch.no_grad():
-        network, patch = seeded_network(spec, 0).eval(), spec.dry_run_patch
-        blame = (
-            reporting_custom_errors(f"{spec.name} fails", "Mend model.options.")
+        network = seeded_network(spec, 0).eval()
+        patch = spec.dry_run_patch
+        reporting = (
+            reporting_custom_errors(f"{spec.name} fails", "Check model.options.")
             if spec.external
             else nullcontext()
         )
-        with blame, FlopCounterMode(display=False) as counter:
+        with reporting, FlopCounterMode(display=False) as counter:
             network(torch.zeros(1, spec.in_channels, *patch))
     return max(1.0, float(counter.get_total_flops() / math.prod(spec.output_shape(patch))))

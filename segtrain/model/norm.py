@@ -1,4 +1,4 @@
-"""Instance and group norm, by the best kernel for each device."""
+"""Instance and group norm, using the best kernel for each device."""
 
 import math
 from typing import Any
@@ -9,29 +9,24 @@ from torch.nn import functional
 
 from segtrain.device.fused_norm import fused_norm
 
-VOXELS_A_ROW = 16  # Rows of this many voxels fill the CPU's vectors, however few the channels.
+VOXELS_PER_ROW = 16  # This many voxels fill the CPU's SIMD registers even with few channels.
 
 
 class GroupNorm(nn.GroupNorm):
     """Group norm, which is instance norm when each channel is a group."""
 
-    fused = False  # for instance norm alone
-    _imitates_accelerator = False
-
-    def fuse(self, fused: bool) -> None:
-        self.fused = fused
-
-    def imitate_accelerator(self) -> None:
-        """The input's layout cannot decide this: some of a CPU's convolutions change it."""
-        self._imitates_accelerator = True
+    fused = False  # Whether to use the Triton kernel, which supports only instance norm.
+    # Whether to take the GPU's path on CPU tensors. The input's memory format cannot signal this,
+    # because some CPU convolutions change it.
+    imitates_accelerator = False
 
     def forward(self, input: Tensor, fused_slope: float = 1.0) -> Tensor:
-        if input.is_meta:  # when operations are counted; it has no autocast
+        if input.is_meta:  # FLOPs are counted on the meta device, which has no autocast.
             return super().forward(input)
         if self.fused:
             return fused_norm(input, self.weight, self.bias, self.eps, fused_slope)
-        is_cpu = input.device.type == "cpu" and not self._imitates_accelerator
-        # fp16 could not hold the sums. bf16 can, and torch adds them up in fp32.
+        is_cpu = input.device.type == "cpu" and not self.imitates_accelerator
+        # The sums would overflow fp16. They fit in bf16, and torch accumulates them in fp32.
         if is_cpu and input.dtype != torch.float16 and not torch.compiler.is_compiling():
             return _ChannelsLastNorm.apply(input, self.weight, self.bias, self)  # type: ignore[no-any-return,no-untyped-call]
         if self.num_groups == self.num_channels and not is_cpu:
@@ -51,8 +46,9 @@ def normalise_and_activate(input: Tensor, norm: nn.Module, activation: nn.LeakyR
 class _ChannelsLastNorm(torch.autograd.Function):
     """Group norm in a few passes over channels-last memory.
 
-    On a CPU, torch's instance norm leaves channels-last, which the convolutions need. Its group
-    norm stays, but is off by 1e-3 on a large patch and is five times slower backwards.
+    On a CPU, torch's instance norm does not preserve the channels-last format that the convolutions
+    need. Its group norm does, but has errors of 1e-3 on a large patch, and its backward pass is
+    five times slower than this one.
     """
 
     @staticmethod
@@ -61,40 +57,40 @@ class _ChannelsLastNorm(torch.autograd.Function):
         result = rows.empty()
         values, out = rows.view(input), rows.view(result)
         mean = rows.group_mean(rows.total(values))
-        squares = torch.sub(values, rows.spread(mean), out=out).square_()
-        inverse_deviation = (rows.group_mean(rows.total(squares)) + norm.eps).rsqrt()
-        gain = inverse_deviation * weight
-        torch.addcmul(rows.spread(bias - mean * gain), values, rows.spread(gain), out=out)
-        ctx.save_for_backward(input, weight, mean, inverse_deviation)
+        squares = torch.sub(values, rows.broadcast(mean), out=out).square_()
+        inverse_std = (rows.group_mean(rows.total(squares)) + norm.eps).rsqrt()
+        gain = inverse_std * weight
+        torch.addcmul(rows.broadcast(bias - mean * gain), values, rows.broadcast(gain), out=out)
+        ctx.save_for_backward(input, weight, mean, inverse_std)
         ctx.rows = rows
         return result
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        input, weight, mean, inverse_deviation = ctx.saved_tensors
+        input, weight, mean, inverse_std = ctx.saved_tensors
         rows: _Rows = ctx.rows
         result = rows.empty()
         values, upstream, out = rows.view(input), rows.view(gradients[0]), rows.view(result)
-        by_bias = rows.total(upstream)
-        by_weight = rows.total(torch.mul(upstream, values, out=out)) - mean * by_bias
-        by_weight = by_weight * inverse_deviation
-        slope = -rows.group_mean(by_weight * weight) * inverse_deviation**2
-        offset = -rows.group_mean(by_bias * weight) * inverse_deviation - slope * mean
-        torch.addcmul(rows.spread(offset), values, rows.spread(slope), out=out)
-        out.addcmul_(upstream, rows.spread(inverse_deviation * weight))
-        return result, by_weight.sum(0), by_bias.sum(0), None
+        bias_grad = rows.total(upstream)
+        weight_grad = rows.total(torch.mul(upstream, values, out=out)) - mean * bias_grad
+        weight_grad = weight_grad * inverse_std
+        slope = -rows.group_mean(weight_grad * weight) * inverse_std**2
+        offset = -rows.group_mean(bias_grad * weight) * inverse_std - slope * mean
+        torch.addcmul(rows.broadcast(offset), values, rows.broadcast(slope), out=out)
+        out.addcmul_(upstream, rows.broadcast(inverse_std * weight))
+        return result, weight_grad.sum(0), bias_grad.sum(0), None
 
 
 class _Rows:
-    """Sees (sample, channel, ...) as (sample, row, a few voxels' channels).
+    """Views a tensor of (sample, channel, ...) as rows that each hold all channels of a few voxels.
 
-    Statistics are (sample, channel), in at least fp32.
+    Statistics have the shape (sample, channel), and are in fp32 or wider.
     """
 
     def __init__(self, input: Tensor, groups: int) -> None:
         self._shape, self._dtype, self._groups = input.shape, input.dtype, groups
         self._voxels = math.prod(input.shape[2:])
-        self._repeats = math.gcd(self._voxels, VOXELS_A_ROW)
+        self._repeats = math.gcd(self._voxels, VOXELS_PER_ROW)
 
     def empty(self) -> Tensor:
         layout = torch.channels_last_3d if len(self._shape) == 5 else torch.channels_last
@@ -111,6 +107,6 @@ class _Rows:
         grouped = totals.view(len(totals), self._groups, -1)
         return (grouped.mean(2, keepdim=True) / self._voxels).expand_as(grouped).flatten(1)
 
-    def spread(self, statistics: Tensor) -> Tensor:
-        """In the input's type: with any other, torch would first copy the input."""
+    def broadcast(self, statistics: Tensor) -> Tensor:
+        """Tile statistics along a row, in the input's dtype to avoid a copy of the input."""
         return statistics.to(self._dtype).repeat(1, self._repeats)[:, None]

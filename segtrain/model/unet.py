@@ -1,7 +1,7 @@
 """One U-Net for 3D and 2.5D.
 
-Its blocks compute what MONAI's do and name their weights alike. They are written out here because
-importing MONAI takes two seconds, which is longer than many scans take to predict.
+Its blocks compute the same as MONAI's, and use the same names for their weights. They are defined
+here because importing MONAI takes two seconds, which is longer than many scans take to predict.
 """
 
 import math
@@ -15,13 +15,13 @@ from segtrain.model.network import SegmentationNetwork, subsample_first
 from segtrain.model.norm import GroupNorm, normalise_and_activate
 from segtrain.plan import Network, Stage
 
-LEAK = 0.01
-GROUPS = 8
+LEAK = 0.01  # the negative slope of the leaky ReLU
+GROUPS = 8  # in a group norm
 ONES = (1, 1, 1)
 
 
 class UNet(SegmentationNetwork):
-    """In 2.5D, the slices become channels of a 2D network, which gives the middle one's logits."""
+    """A U-Net. In 2.5D it is a 2D network that takes slices as channels and predicts the middle."""
 
     def __init__(self, spec: Network, blocks: "Blocks | None" = None) -> None:
         super().__init__(spec)
@@ -32,7 +32,7 @@ class UNet(SegmentationNetwork):
         self.head = blocks.convolution(widths[1], spec.out_channels, bias=True)
         subsample_first(self)
         for module in self.modules():
-            # A model file is read on the meta device, where this would import torch._dynamo.
+            # Model files are loaded on the meta device, where this would import torch._dynamo.
             if isinstance(module, nn.modules.conv._ConvNd) and not module.weight.is_meta:
                 nn.init.kaiming_normal_(module.weight, a=LEAK)
 
@@ -49,8 +49,8 @@ class UNet(SegmentationNetwork):
         return logits.unsqueeze(2) if self.spec.slices else logits
 
     def stages(self) -> dict[str, nn.Module]:
-        halves = {"encoder": self.encoder, "decoder": self.decoder}
-        return {f"{half} {n}": stage for half in halves for n, stage in enumerate(halves[half])}
+        encoder = {f"encoder {n}": stage for n, stage in enumerate(self.encoder)}
+        return encoder | {f"decoder {n}": stage for n, stage in enumerate(self.decoder)}
 
 
 class DecoderStage(nn.Module):
@@ -65,7 +65,7 @@ class DecoderStage(nn.Module):
 
 
 class ActivatedNorm(nn.Module):
-    """A norm and its activation. Model files hold them by the names of MONAI's `ADN`."""
+    """A norm and its activation. Model files store them under the names used by MONAI's `ADN`."""
 
     def __init__(self, norm: nn.Module) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class ActivatedNorm(nn.Module):
 
 
 class ResidualBlock(nn.Module):
-    """Two convolutions, and a shortcut that is projected where their result has another shape."""
+    """Two convolutions and a shortcut, which has a 1x1 projection if the shape changes."""
 
     def __init__(
         self, blocks: "Blocks", in_features: int, stage: Stage, stride: Sequence[int]
@@ -130,7 +130,7 @@ class Blocks:
         stride: Sequence[int] = ONES,
         bias: bool = False,
     ) -> nn.Sequential:
-        """A block that holds one convolution, to which a norm may be added."""
+        """Return a block with one convolution, to which the caller may add a norm."""
         kernel, stride = kernel[-self.dims :], stride[-self.dims :]
         padding = [(size - step + 1) // 2 for size, step in zip(kernel, stride, strict=True)]
         layer: type[nn.Module] = nn.Conv2d if self.dims == 2 else nn.Conv3d

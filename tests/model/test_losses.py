@@ -66,7 +66,7 @@ def test_value_and_gradient_are_monais(kind, activation, batch_dice):
 
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("kind", TYPES)
-def test_ignored_voxels_count_as_if_cut_away(kind, activation):
+def test_ignored_voxels_count_as_if_cropped(kind, activation):
     logits, labels, _ = example(activation)
     loss = make_loss(kind, activation)
     expected = value(loss, logits[..., :5], labels[..., :5])
@@ -79,7 +79,7 @@ def test_ignored_voxels_count_as_if_cut_away(kind, activation):
 @pytest.mark.parametrize("batch_dice", [False, True])
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("kind", TYPES)
-def test_an_empty_target_punishes_false_positives(kind, activation, batch_dice):
+def test_an_empty_target_penalises_false_positives(kind, activation, batch_dice):
     logits, labels, _ = example(activation)
     loss, empty = make_loss(kind, activation, batch_dice), torch.zeros_like(labels)
     raised = torch.zeros_like(logits)
@@ -96,7 +96,7 @@ def test_half_precision_logits_are_reduced_in_fp32(kind):
     assert value(loss, half, labels).item() == value(loss, half.float(), labels).item()
 
 
-def test_a_batch_with_nothing_labelled_is_finite_and_moves_nothing():
+def test_a_batch_with_nothing_labelled_is_finite_and_has_no_gradient():
     logits, labels, _ = example("softmax")
     found = value(make_loss("dice_ce", "softmax"), logits, torch.full_like(labels, IGNORED))
     assert found.item() == 0
@@ -110,10 +110,10 @@ def test_weights_scale_their_terms():
     assert ours.item() == pytest.approx(monai.DiceCELoss(**options)(logits, target).item())
 
 
-# Two samples of two voxels. The first has only class 1 drawn, the second 1 and 2, and none has 3.
+# Two samples of two voxels. The first has class 1 annotated, the second 1 and 2, and neither 3.
 KNOWN = torch.tensor([[True, False, False], [True, True, False]])
 NUMBERS = torch.tensor([[[1, 0]], [[2, 0]]], dtype=torch.int16)
-CHANCES = torch.tensor(
+PROBABILITIES = torch.tensor(
     [
         [[0.1, 0.6, 0.2, 0.1], [0.2, 0.1, 0.4, 0.3]],
         [[0.1, 0.3, 0.5, 0.1], [0.6, 0.1, 0.1, 0.2]],
@@ -125,16 +125,16 @@ CHANCES = torch.tensor(
     ("batch_dice", "dice"),
     [(True, (1.2 / 2.1 + 1.0 / 1.6) / 2), (False, (1.2 / 1.7 + 0 / 0.4 + 1.0 / 1.6) / 3)],
 )
-def test_unknown_classes_give_the_loss_that_is_worked_out_on_paper(batch_dice, dice):
-    # A blank voxel's chance is the background's and the unknown classes' together.
+def test_unannotated_classes_give_the_loss_that_is_worked_out_on_paper(batch_dice, dice):
+    # A voxel labelled 0 has the summed probability of the background and the unannotated classes.
     entropy = -math.log(0.6 * (0.2 + 0.4 + 0.3) * 0.5 * (0.6 + 0.2)) / 4
-    found = value(make_loss("dice_ce", "softmax", batch_dice), CHANCES.log(), NUMBERS, KNOWN)
+    found = value(make_loss("dice_ce", "softmax", batch_dice), PROBABILITIES.log(), NUMBERS, KNOWN)
     assert found.item() == pytest.approx(1 - dice + entropy, abs=2e-5)
 
     entropy = -math.log((0.6 * 0.9) * (0.7 * 0.9) * (0.5 * 0.9)) / 6
     layers = torch.cat([number == NUMBERS for number in (1, 2, 3)], 1).short()
     found = value(
-        make_loss("dice_ce", "sigmoid", batch_dice), CHANCES[:, 1:].logit(), layers, KNOWN
+        make_loss("dice_ce", "sigmoid", batch_dice), PROBABILITIES[:, 1:].logit(), layers, KNOWN
     )
     assert found.item() == pytest.approx(1 - dice + entropy, abs=2e-5)
 
@@ -142,7 +142,7 @@ def test_unknown_classes_give_the_loss_that_is_worked_out_on_paper(batch_dice, d
 @pytest.mark.parametrize("batch_dice", [False, True])
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("kind", TYPES)
-def test_an_unknown_class_is_as_if_the_network_had_no_such_output(kind, activation, batch_dice):
+def test_an_unannotated_class_is_as_if_the_network_had_no_such_output(kind, activation, batch_dice):
     logits, labels, _ = example(activation)
     if activation == "softmax":
         labels[labels == 3] = 0

@@ -22,7 +22,7 @@ def test_values_and_gradients_are_torchs(shape, groups, channels_last):
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, theirs)))
 
 
-def test_a_large_patch_far_from_zero_keeps_its_digits():
+def test_a_large_patch_far_from_zero_keeps_its_precision():
     values = 20 + torch.randn(1, 4, 96, 96, 96, generator=torch.Generator().manual_seed(0))
     found = GroupNorm(4, 4)(values.to(memory_format=torch.channels_last_3d))
     assert (found - functional.instance_norm(values.double())).abs().max() < 5e-5

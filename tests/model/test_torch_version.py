@@ -30,7 +30,7 @@ def test_the_check_agrees_with_the_declared_bounds(version):
             require_supported_torch(version)
 
 
-def test_a_later_torch_gives_one_line_from_each_command(tmp_path):
+def test_a_newer_torch_gives_a_one_line_error_from_each_command(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", LATER_TORCH, tmp_path], cwd=tmp_path, capture_output=True, text=True
     )

@@ -39,7 +39,7 @@ def test_a_plain_network_computes_what_monais_dynunet_does():
     torch.testing.assert_close(ours(images), theirs(images), atol=1e-4, rtol=1e-4)
 
 
-def test_a_thin_network_gives_one_slice_that_depends_on_all_its_inputs():
+def test_a_2_5d_network_gives_one_slice_that_depends_on_all_its_inputs():
     images = torch.randn(1, 2, 5, 16, 16, requires_grad=True)
     logits = seeded_network(spec(slices=5), 0)(images)
     assert logits.shape == (1, 3, 1, 16, 16)
@@ -139,11 +139,11 @@ def test_a_new_network_starts_as_background(activation, classes):
     network = seeded_network(plan.network, 0)
     network.start_as_background([0.0] * classes)
     logits = network(random_batch(plan).images)
-    chances = logits.softmax(1)[:, 1:] if activation == "softmax" else logits.sigmoid()
-    assert 0.002 < chances.sum(1).median() < 0.15
+    probabilities = logits.softmax(1)[:, 1:] if activation == "softmax" else logits.sigmoid()
+    assert 0.002 < probabilities.sum(1).median() < 0.15
 
 
-def test_a_large_class_starts_at_its_share_of_the_scans():
+def test_a_large_class_starts_at_its_fraction_of_the_voxels():
     plan = tiny_plan(classes=2)
     plain, network = (seeded_network(plan.network, 0) for _ in range(2))
     network.start_as_background([0.3, 1e-6])
