@@ -1,7 +1,7 @@
-"""Operations and waits outside the network for bench_predict.py's CT, on the simulated device.
+"""Count the GPU operations and host waits of a prediction, apart from those in the network.
 
-Batches and slabs are sized for the real U-Net on a card of 16 GB. One layer stands in for it, to
-save time.
+It predicts the CT of `benchmarks.predict` on the simulated device. Batches and slabs are sized for
+the real U-Net on a 16 GB GPU, but a single layer replaces that network to save time.
 """
 
 import itertools
@@ -36,7 +36,8 @@ def model_for(patch: tuple[int, int, int], spacing_mm: float | None, activation:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        write_scan(path := Path(folder, "ct.nii.gz"), (512, 512, 300), CLASSES)
+        path = Path(folder, "ct.nii.gz")
+        write_scan(path, (512, 512, 300), CLASSES)
         image = read_scan(path).volume
     device = fusing(tensor_room("cuda", 16 * GIB))
     for name, spacing_mm, activation in itertools.product(

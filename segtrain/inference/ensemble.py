@@ -1,4 +1,4 @@
-"""Models that predict together: which can, and the mean of their scores."""
+"""Ensembles: which models can be combined, what they share, and how their scores are averaged."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,61 +13,68 @@ from segtrain.device import Precision
 from segtrain.errors import InputError
 from segtrain.geometry import Axis, Volume
 from segtrain.inference.forward import Forward
-from segtrain.inference.probabilities import Spread
+from segtrain.inference.probabilities import EnsembleVariance
 from segtrain.model.model_file import Model
 from segtrain.plan import ArrayAxis, Plan
 
 
 @dataclass(frozen=True)
 class EnsembleGroup:
-    """Models that see the very same patches, and so share a slab."""
+    """Models that take identical patches, so their logits are averaged within each window."""
 
     plan: Plan
     models: tuple[Model, ...]
-
-    @property
-    def window_shape(self) -> tuple[int, ...]:
-        return self.plan.network.output_shape(self.plan.patch)
 
     def scores(
         self,
         patches: Tensor,
         forward: Forward,
         precision: Precision,
-        mirror: Sequence[Axis],
-        with_spread: bool,
+        tta_axes: Sequence[Axis],
+        with_variance: bool,
     ) -> Tensor:
-        """The mean logits over models and mirrorings, as (patch, slice, row, column, output).
+        """Return the mean logits over models and flips, as (patch, slice, row, column, output).
 
-        `mirror` gives each array axis's name, for TTA. A `Spread`'s variance follows the outputs.
+        `tta_axes` is the anatomical name of each array axis, or is empty for no TTA.
+        `with_variance` appends the models' `EnsembleVariance` to the outputs as one more channel.
         """
         images = patches.to(torch.float32, memory_format=forward.layout)
-        names = enumerate(zip(mirror, get_args(ArrayAxis), strict=False))
-        axes = [n + 2 for n, own in names if set(own) & set(self.plan.recipe.mirror)]
-        mirrorings = _subsets([axis for axis in axes if images.shape[axis] > 1])
-        count = len(self.models) * len(mirrorings)
-        if count == 1 and not with_spread:  # With nothing to sum, half precision can stay.
+        flips = self._flips(images.shape, tta_axes)
+        count = len(self.models) * len(flips)
+        if count == 1 and not with_variance:  # With nothing to sum, half precision is enough.
             return forward(self.models[0].network, images, precision).movedim(1, -1)
-        spread = Spread(self.plan.loss.activation)
+        variance = EnsembleVariance(self.plan.loss.activation)
         total: Tensor | None = None
         for model in self.models:
-            own: Tensor | None = None
-            for flips in mirrorings:
-                logits = forward(model.network, images.flip(flips) if flips else images, precision)
-                logits = (logits.flip(flips) if flips else logits).float().movedim(1, -1)
-                if with_spread:
-                    own = logits.clone() if own is None else own.add_(logits)
+            model_total: Tensor | None = None
+            for dims in flips:
+                logits = forward(model.network, images.flip(dims) if dims else images, precision)
+                logits = (logits.flip(dims) if dims else logits).float().movedim(1, -1)
+                if with_variance:
+                    model_total = (
+                        logits.clone() if model_total is None else model_total.add_(logits)
+                    )
                 total = logits if total is None else total.add_(logits)
-            if own is not None:
-                spread.add(own.div_(len(mirrorings)), 1 / len(self.models))
+            if model_total is not None:
+                variance.add(model_total.div_(len(flips)), 1 / len(self.models))
         assert total is not None
         mean = total.div_(count)
-        return torch.cat([mean, spread.variance()[..., None]], -1) if with_spread else mean
+        return torch.cat([mean, variance.result()[..., None]], -1) if with_variance else mean
+
+    def _flips(self, shape: Sequence[int], tta_axes: Sequence[Axis]) -> list[tuple[int, ...]]:
+        """Return every subset of the batch's dimensions that training mirrored."""
+        dims = []
+        # The config may name an axis by anatomy or by its position in the array.
+        for dim, names in enumerate(zip(tta_axes, get_args(ArrayAxis), strict=False), start=2):
+            if shape[dim] > 1 and set(names) & set(self.plan.recipe.mirror):
+                dims.append(dim)
+        sizes = range(len(dims) + 1)
+        return [subset for size in sizes for subset in itertools.combinations(dims, size)]
 
 
 @dataclass(frozen=True)
 class WorkingGrid:
-    """Where in a scan some groups predict. Their scores are averaged before they are resampled."""
+    """A working grid and the groups that use it. Their scores are averaged before resampling."""
 
     frame: Frame
     groups: tuple[EnsembleGroup, ...]
@@ -81,54 +88,6 @@ class WorkingGrid:
         return [len(group.models) for group in self.groups]
 
 
-def working_grids(groups: Sequence[EnsembleGroup], image: Volume) -> list[WorkingGrid]:
-    specs = dict.fromkeys(group.plan.preprocessing for group in groups)
-    frames = {spec: Frame.of(image, spec) for spec in specs}
-    distinct: list[Frame] = []
-    for frame in frames.values():
-        if frame not in distinct:
-            distinct.append(frame)
-    return [
-        WorkingGrid(frame, tuple(g for g in groups if frames[g.plan.preprocessing] == frame))
-        for frame in distinct
-    ]
-
-
-def mean_scores(parts: Sequence[Tensor], models: Sequence[int], plan: Plan) -> Tensor:
-    """The mean of scores (..., output), each that of so many models. It leaves them unchanged.
-
-    If a variance follows their outputs, it grows by that between them.
-    """
-    if len(parts) == 1:
-        return parts[0]
-    shares, outputs = [count / sum(models) for count in models], plan.network.out_channels
-    mean = parts[0] * shares[0]
-    for part, share in zip(parts[1:], shares[1:], strict=True):
-        mean.add_(part, alpha=share)
-    if mean.shape[-1] > outputs:
-        between = Spread(plan.loss.activation)
-        for part, share in zip(parts, shares, strict=True):
-            between.add(part[..., :outputs], share)
-        mean[..., outputs].add_(between.variance())
-    return mean
-
-
-def _subsets(axes: list[int]) -> list[tuple[int, ...]]:
-    return [s for size in range(len(axes) + 1) for s in itertools.combinations(axes, size)]
-
-
-def refuse_unlike_plans(plans: Sequence[Plan]) -> None:
-    for other in plans[1:]:
-        ours, theirs = _what_must_agree(plans[0]), _what_must_agree(other)
-        if differences := [
-            f"{k} ({ours[k]} and {theirs[k]})" for k in ours if ours[k] != theirs[k]
-        ]:
-            raise InputError(
-                f"these models cannot be combined: they differ in {'; '.join(differences)}. "
-                "Predict with each on its own, or train them with the same settings."
-            )
-
-
 def group_models(models: Sequence[Model]) -> list[EnsembleGroup]:
     refuse_unlike_plans([model.plan for model in models])
     groups: dict[object, list[Model]] = {}
@@ -139,11 +98,57 @@ def group_models(models: Sequence[Model]) -> list[EnsembleGroup]:
     return [EnsembleGroup(members[0].plan, tuple(members)) for members in groups.values()]
 
 
-def _what_must_agree(plan: Plan) -> dict[str, str]:
-    """What makes scores comparable. Networks, patches and all of preprocessing may differ."""
+def refuse_unlike_plans(plans: Sequence[Plan]) -> None:
+    """Raise an `InputError` unless the scores of models with these plans can be averaged."""
+    for first, second in itertools.pairwise(map(_settings_that_must_agree, plans)):
+        differences = [
+            f"{name} ({first[name]} and {second[name]})"
+            for name in first
+            if first[name] != second[name]
+        ]
+        if differences:
+            raise InputError(
+                f"these models cannot be combined: they differ in {'; '.join(differences)}. "
+                "Predict with each on its own, or train them with the same settings."
+            )
+
+
+def _settings_that_must_agree(plan: Plan) -> dict[str, str]:
     return {
         "classes": ", ".join(f"{c.name}={c.value}" for c in plan.labelling.classes),
-        "how the classes lie": plan.labelling.arrangement,
+        "class arrangement": plan.labelling.arrangement,
         "channels": ", ".join(f"{c.name}: {c.modality}" for c in plan.preprocessing.channels),
         "loss.activation": plan.loss.activation,
     }
+
+
+def working_grids(groups: Sequence[EnsembleGroup], image: Volume) -> list[WorkingGrid]:
+    """Return the distinct working grids on which these groups see a scan."""
+    specs = dict.fromkeys(group.plan.preprocessing for group in groups)
+    frames = {spec: Frame.of(image, spec) for spec in specs}
+    grids: list[WorkingGrid] = []
+    for frame in frames.values():
+        if not any(grid.frame == frame for grid in grids):
+            members = (group for group in groups if frames[group.plan.preprocessing] == frame)
+            grids.append(WorkingGrid(frame, tuple(members)))
+    return grids
+
+
+def mean_scores(parts: Sequence[Tensor], model_counts: Sequence[int], plan: Plan) -> Tensor:
+    """Average scores of (..., output), weighted by their numbers of models, without changing them.
+
+    If they have a variance channel, the variance between the parts is added to it.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    weights = [count / sum(model_counts) for count in model_counts]
+    mean = parts[0] * weights[0]
+    for part, weight in zip(parts[1:], weights[1:], strict=True):
+        mean.add_(part, alpha=weight)
+    outputs = plan.network.out_channels
+    if mean.shape[-1] > outputs:
+        between = EnsembleVariance(plan.loss.activation)
+        for part, weight in zip(parts, weights, strict=True):
+            between.add(part[..., :outputs], weight)
+        mean[..., outputs].add_(between.result())
+    return mean

@@ -1,4 +1,4 @@
-"""A model as ONNX, with its preprocessing recipe, checked against onnxruntime."""
+"""Exporting a model to ONNX with a description of its preprocessing, checked in onnxruntime."""
 
 import importlib.util
 import json
@@ -19,39 +19,40 @@ from segtrain.model.model_file import Model, without_folders
 from segtrain.outputs import staged
 from segtrain.plan import Plan
 
-TOLERANCE = 1e-4  # of the largest logit
-RECIPE = (
-    "Orient the scan so that its axes are (slice, row, column), each running towards R, A or S. "
-    "The slice axis is the coarsest, or slice_axis if that is within 10% of it or, with "
-    "thin_slices, if any other is; column is the first of the others in the order LR, AP, SI. With "
-    "crop_zeros, crop the borders that are zero in every channel, then with an air_channel, to 2 "
-    "voxels round all that is above -500 in it. "
-    "Normalise each channel: with a scaling, clip to [low, high], subtract mean and divide by "
-    "deviation, then take the asinh if that is set; "
-    "with none, use the scan's own mean and deviation (if nonzero_only, those of its "
-    "non-zero voxels, and zeros stay zero). Resample linearly to spacing_mm, which is listed as "
-    "(column, row, slice); null keeps the scan's own. Pad with zeros, and feed patches of the "
-    "input's shape. A 2.5D model gives the middle slice. Apply the activation over axis 1; with "
-    "softmax, output 0 is the background."
-)
-NNUNET_RECIPE = (
-    "The model comes from nnU-Net, and takes scans as that prepares them. If nnunet.orientation "
-    "is given, turn the scan so that its axes (i, j, k) run to those directions; else keep the "
-    "file's order. nnunet.file_axes says which of (i, j, k) become (column, row, slice); the input "
-    "is (slice, row, column). With crop_zeros, crop the borders that are zero in every channel. "
-    "Normalise each "
-    "channel: with a scaling, clip to [low, high], subtract mean and divide by deviation; with "
-    "unit_range, scale the scan's own range to [0, 1]; else use its own mean and deviation (if "
-    "nonzero_only, those of the voxels that are not zero in some channel, with holes filled, and "
-    "the rest stay zero). Resample to spacing_mm, which is listed as (column, row, slice); null "
-    "keeps the scan's own. Use splines of nnunet.image.order, but of coarse_order along an axis "
-    "that is over coarse_ratio times as coarse as the finest. Pad with zeros, and feed patches of "
-    "the input's shape. Apply the activation over axis 1; with softmax, output 0 is the "
-    "background, and with sigmoid, a later class is painted over an earlier one."
-)
+TOLERANCE = 1e-4  # relative to the largest logit
+RECIPE = """\
+1. Reorient the scan to (slice, row, column), with each axis increasing towards R, A or S. The slice
+   axis is the one with the coarsest spacing. Use slice_axis instead if its spacing is within 10% of
+   that or, with thin_slices, if any other axis's is. The column axis is the first remaining axis in
+   the order LR, AP, SI.
+2. With crop_zeros, crop the borders that are zero in every channel. Then, with an air_channel, crop
+   to a margin of 2 voxels around everything above -500 in that channel.
+3. Normalise each channel. If it has a scaling, clip to [low, high], subtract mean, divide by
+   deviation, and take the asinh if that is set. Otherwise use the scan's mean and standard
+   deviation. With nonzero_only, compute those over the non-zero voxels, and leave zeros at zero.
+4. Resample linearly to spacing_mm, which is listed as (column, row, slice). Null keeps the scan's
+   spacing.
+5. Pad with zeros, and feed patches of the input's shape. A 2.5D model predicts the middle slice.
+6. Apply the activation over axis 1. With softmax, output 0 is the background."""
+NNUNET_RECIPE = """\
+The model was trained by nnU-Net, and needs nnU-Net's preprocessing.
+1. If nnunet.orientation is given, reorient the scan's axes (i, j, k) to it. Otherwise keep the
+   file's order. nnunet.file_axes lists which of (i, j, k) become (column, row, slice). The input's
+   axes are (slice, row, column).
+2. With crop_zeros, crop the borders that are zero in every channel.
+3. Normalise each channel. If it has a scaling, clip to [low, high], subtract mean and divide by
+   deviation. With unit_range, rescale the scan's range to [0, 1]. Otherwise use the scan's mean and
+   standard deviation. With nonzero_only, compute those over the voxels that are non-zero in any
+   channel, with holes filled, and leave the other voxels at zero.
+4. Resample to spacing_mm, which is listed as (column, row, slice). Null keeps the scan's spacing.
+   Use splines of nnunet.image.order, but of coarse_order along an axis whose spacing is more than
+   coarse_ratio times the finest.
+5. Pad with zeros, and feed patches of the input's shape.
+6. Apply the activation over axis 1. With softmax, output 0 is the background. With sigmoid, a later
+   class overwrites an earlier one."""
 
 
-class _Mean(nn.Module):
+class _MeanOfNetworks(nn.Module):
     def __init__(self, networks: Sequence[nn.Module]) -> None:
         super().__init__()
         self.networks = nn.ModuleList(networks)
@@ -61,30 +62,32 @@ class _Mean(nn.Module):
 
 
 def export_onnx(models: Sequence[Model], path: Path) -> float:
-    """Write the file, and return the largest difference of its logits from torch's."""
-    if missing := [
-        m for m in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(m)
-    ]:
+    """Write the ONNX file, and return the largest difference between its logits and torch's."""
+    packages = ("onnx", "onnxscript", "onnxruntime")
+    missing = [package for package in packages if not importlib.util.find_spec(package)]
+    if missing:
         raise InputError(f"exporting needs more packages: pip install {' '.join(missing)}")
     import onnxruntime
 
     if len(group_models(models)) > 1:
         raise InputError("these folds take different patches. Export each on its own.")
     plan = models[0].plan
-    network = (models[0].network if len(models) == 1 else _Mean([m.network for m in models])).eval()
+    network = (
+        models[0].network if len(models) == 1 else _MeanOfNetworks([m.network for m in models])
+    ).eval()
     shape = (plan.network.in_channels, *plan.patch)
-    with _blaming_own(plan):
+    with _reporting_custom_network(plan):
         program = _convert(network, torch.zeros(2, *shape))
     program.model.metadata_props.update(_metadata(plan))
 
     image = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
     with staged(path) as partial, torch.no_grad():
         program.save(partial, external_data=False)
-        with _blaming_own(plan):
+        with _reporting_custom_network(plan):
             session = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"])
-            found = session.run(None, {"image": image.numpy()})[0]
+            actual = session.run(None, {"image": image.numpy()})[0]
         expected = network(image).numpy()
-        difference = float(np.abs(found - expected).max())
+        difference = float(np.abs(actual - expected).max())
         if not difference <= TOLERANCE * max(1.0, float(np.abs(expected).max())):
             raise SegtrainError(
                 f"onnxruntime's scores differ from torch's by {difference:.2g}, so nothing was "
@@ -93,15 +96,16 @@ def export_onnx(models: Sequence[Model], path: Path) -> float:
     return difference
 
 
-def _blaming_own(plan: Plan) -> AbstractContextManager[None]:
-    if (factory := plan.network.custom_factory) is None:
+def _reporting_custom_network(plan: Plan) -> AbstractContextManager[None]:
+    factory = plan.network.custom_factory
+    if factory is None:
         return nullcontext()
     remedy = "ONNX holds a fixed graph, so the network must not branch on values or the batch size."
     return reporting_custom_errors(f"{factory.name} cannot be exported", remedy)
 
 
 def _convert(network: nn.Module, example: Tensor) -> torch.onnx.ONNXProgram:
-    # The exporter talks about its own deprecations and about packages that we do not use.
+    # The exporter warns about its internal deprecations and about packages that are not used here.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
@@ -115,7 +119,7 @@ def _convert(network: nn.Module, example: Tensor) -> torch.onnx.ONNXProgram:
         )
     assert program is not None
     for node in program.model.graph:
-        node.metadata_props.clear()  # They hold the paths of this machine's source files.
+        node.metadata_props.clear()  # They contain local paths of source files.
     return program
 
 

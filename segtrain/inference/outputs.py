@@ -1,7 +1,4 @@
-"""The name that each scan's files take in `predict`'s output folder.
-
-Which files `predict` writes for a scan, and those that it gathers slab by slab.
-"""
+"""The files that `predict` writes for each scan: which they are, and which names they get."""
 
 import os
 from collections import deque
@@ -9,26 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from segtrain.data.discovery.prediction_inputs import PredictionInput, ReservedPaths
 from segtrain.errors import InputError
 from segtrain.events import Event, WarningEvent
-from segtrain.geometry import Array
-from segtrain.inference.decoding import Callbacks
-from segtrain.inference.folder_files import UNCERTAINTY, describe
-from segtrain.inference.probabilities import LEVELS, Measure, StoredSlabs, Tallies
-from segtrain.inference.resampling import ScanBox
-from segtrain.io import (
-    SUFFIXES,
-    MaskFormat,
-    Scan,
-    VolumeFormat,
-    class_paths,
-    mask_format,
-    read_scan,
-    write_channels,
-)
+from segtrain.inference.folder_files import UNCERTAINTY
+from segtrain.io import SUFFIXES, MaskFormat, VolumeFormat, class_paths, mask_format, read_scan
 from segtrain.io.origins import lies_on, place_and_content
 from segtrain.outputs import (
     Kind,
@@ -49,115 +32,10 @@ PROBABILITIES, PREVIEW, VOLUMES = ".probabilities.nii.gz", ".png", ".volumes.csv
 EXTRAS = (PROBABILITIES, UNCERTAINTY, PREVIEW, VOLUMES)
 
 
-class Destinations:
-    """A name is settled only as its files arrive, since other jobs may write to the folder too.
-
-    Args:
-        folder: The output folder.
-        endings: What follows the name in each of a scan's files, and its kind. Masks come first.
-        scans: All that may be delivered.
-        model: A digest of the models and their options.
-        extras: The endings of all files that can lie beside a mask, asked for or not.
-    """
-
-    def __init__(
-        self,
-        folder: Path,
-        endings: Mapping[str, Kind],
-        scans: Sequence[PredictionInput],
-        model: str = "",
-        extras: Sequence[str] = (),
-    ) -> None:
-        self._folder, self._endings, self._model = folder, endings, model
-        self._unasked = [ending for ending in extras if ending not in endings]
-        self._scans = {scan.name: scan for scan in scans}
-        self._reserved = ReservedPaths(image for scan in scans for image in scan.images)
-        for scan in scans:
-            self._reserved.add(self._paths(scan.name))
-        self.warnings: deque[WarningEvent] = deque()  # for the caller's thread to report
-
-    def deliver(self, stage: Path, wanted: str) -> str:
-        """Move a scan's files from `stage` to the first name at which nothing must be kept."""
-        scan = self._scans[wanted]
-        place, content = place_and_content(scan.images)
-        origin = frozenset([place, content])
-        names: dict[Path, str] = {}  # by the mask's path
-
-        def candidates() -> Iterator[Path]:
-            for name in self._names(wanted):
-                mask = next(iter(self._paths(name)))
-                names[mask] = name
-                yield mask
-
-        def to_keep(mask: Path) -> list[Path]:
-            kinds = self._paths(names[mask])
-            for path in self._unasked_extras(names[mask]):
-                if read_tag(path) or mask.exists():  # It would pass for the new mask's.
-                    kinds[path] = "extra"
-            return [path for path, kind in kinds.items() if must_keep(path, Tag(kind, origin))]
-
-        def warn(event: Event) -> None:
-            assert isinstance(event, WarningEvent)
-            self.warnings.append(WarningEvent(f"{scan.images[0]}: {event.message}"))
-
-        mask = choose_path(candidates(), to_keep, warn)
-        name, files = names[mask], {}
-        for ending, kind in self._endings.items():
-            write_tag(stage / (wanted + ending), Tag(kind, origin, self._model))
-            files[self._folder / (name + ending)] = stage / (wanted + ending)
-        move_all(
-            files, [path for path in self._outdated(name, content, origin) if path not in files]
-        )
-        record_input(mask, content)
-        self._reserved.add(files)
-        return name
-
-    def done_as(self, scan: PredictionInput) -> str | None:
-        """The name at which all the scan's files exist. A mask that was corrected still counts."""
-        with suppress(InputError):  # Prediction reports this read error later.
-            for name in self._names(scan.name):
-                paths = self._paths(name)
-                if not any(map(os.path.lexists, paths)):
-                    break
-                if all(map(os.path.lexists, paths)) and _is_mask_of(next(iter(paths)), scan):
-                    return name
-        return None
-
-    def _outdated(self, name: str, content: str, origin: Origin) -> Iterator[Path]:
-        """The scan's unchanged maps and class files from another model or an earlier content."""
-        kinds: dict[Path, Kind] = dict.fromkeys(self._unasked_extras(name), "extra")
-        suffix = next(iter(self._endings)).rpartition(".")[2]
-        kinds |= dict.fromkeys((self._folder / name).glob(f"*.{suffix}"), "class")
-        for path, kind in kinds.items():
-            tag = read_tag(path)
-            is_current = tag and tag.model == self._model and content in tag.origin
-            if not is_current and is_own(path, kind, origin):
-                yield path
-
-    def _unasked_extras(self, name: str) -> list[Path]:
-        return [self._folder / (name + ending) for ending in self._unasked]
-
-    def _paths(self, name: str) -> dict[Path, Kind]:
-        return {self._folder / (name + ending): kind for ending, kind in self._endings.items()}
-
-    def _names(self, wanted: str) -> Iterator[str]:
-        for name in numbered(wanted):
-            if name == wanted or self._reserved.is_free(self._paths(name)):
-                yield name
-
-
-def _is_mask_of(path: Path, scan: PredictionInput) -> bool:
-    """A shared grid proves nothing: all scans that are registered to one atlas have it."""
-    _, content = place_and_content(scan.images)
-    tag = read_tag(path)
-    if tag:
-        return tag.kind in ("mask", "class") and content in tag.origin
-    names_its_scan = path.suffix == ".dcm" or recorded_input(path) == content
-    return names_its_scan and lies_on(path, read_scan(scan.images[0]))
-
-
 @dataclass(frozen=True)
 class Outputs:
+    """The options of `predict` that select the files to write."""
+
     format: MaskFormat = "nifti"
     probabilities: bool = False
     uncertainty: bool = False
@@ -172,12 +50,11 @@ class Outputs:
             )
 
     def endings(self, labelling: LabelSchema) -> dict[str, Kind]:
-        """What follows a scan's name in each of its files, and that file's kind. Masks first."""
+        """Map what follows the scan's name in each file's path to the file's kind, masks first."""
         suffix = SUFFIXES[self.format]
         endings: dict[str, Kind] = {suffix: "mask"}
-        if labelling.arrangement == "overlapping" and isinstance(
-            mask_format(self.format), VolumeFormat
-        ):
+        has_one_label_per_voxel = isinstance(mask_format(self.format), VolumeFormat)
+        if labelling.arrangement == "overlapping" and has_one_label_per_voxel:
             paths = class_paths(Path(f"scan{suffix}"), labelling.names)
             endings = {f"/{path.name}": "class" for path in paths}
         extras = {
@@ -189,47 +66,114 @@ class Outputs:
         return endings | {ending: "extra" for ending, is_wanted in extras.items() if is_wanted}
 
 
-class SoftOutputs:
-    """A scan's probabilities and uncertainty, for each of its frames, waiting in one file."""
+class Destinations:
+    """Moves each scan's files into the output folder, without overwriting a file that must be kept.
+
+    A name is chosen only when the files are ready, because other jobs may write to the folder too.
+
+    Args:
+        folder: The output folder.
+        endings: The result of `Outputs.endings`.
+        scans: All the scans that may be delivered.
+        model: A digest of the models and their options.
+        extras: The endings of all the files that can accompany a mask, requested or not.
+    """
 
     def __init__(
-        self, outputs: Outputs, image: Scan, names: Sequence[str], file: IO[bytes]
+        self,
+        folder: Path,
+        endings: Mapping[str, Kind],
+        scans: Sequence[PredictionInput],
+        model: str = "",
+        extras: Sequence[str] = (),
     ) -> None:
-        self._outputs, self._names, self._file = outputs, names, file
-        self._grid, self._source = image.volume.grid, image.source
-        self._probabilities: list[StoredSlabs] = []
-        self._maps: list[StoredSlabs] = []
-        self._tallies: list[Tallies] = []
+        self._folder, self._endings, self._model = folder, endings, model
+        self._unrequested = [ending for ending in extras if ending not in endings]
+        self._scans = {scan.name: scan for scan in scans}
+        self._reserved = ReservedPaths(image for scan in scans for image in scan.images)
+        for scan in scans:
+            self._reserved.add(self._paths(scan.name))
+        # `deliver` runs in the writer's thread, so the main thread reports its warnings.
+        self.warnings: deque[WarningEvent] = deque()
 
-    def next_frame(self) -> Callbacks:
-        self._probabilities.append(probabilities := StoredSlabs(self._file))
-        self._maps.append(voxels := StoredSlabs(self._file))
-        self._tallies.append(tallies := Tallies())
+    def deliver(self, stage: Path, scan_name: str) -> str:
+        """Move a scan's files from `stage` to the first usable name, and return that name."""
+        scan = self._scans[scan_name]
+        location, content = place_and_content(scan.images)
+        origin = frozenset([location, content])
+        name_of_mask: dict[Path, str] = {}
 
-        def on_uncertainty(place: ScanBox, levels: Array, own_tallies: Array) -> None:
-            voxels.add(place, levels)
-            tallies.add(place, own_tallies)
+        def candidates() -> Iterator[Path]:
+            for name in self._candidate_names(scan_name):
+                mask = next(iter(self._paths(name)))
+                name_of_mask[mask] = name
+                yield mask
 
-        return Callbacks(
-            probabilities.add if self._outputs.probabilities else None,
-            on_uncertainty if self._outputs.uncertainty else None,
-        )
+        def files_to_keep(mask: Path) -> list[Path]:
+            kinds = self._paths(name_of_mask[mask])
+            for path in self._unrequested_paths(name_of_mask[mask]):
+                if read_tag(path) or mask.exists():  # It would seem to belong to the new mask.
+                    kinds[path] = "extra"
+            return [path for path, kind in kinds.items() if must_keep(path, Tag(kind, origin))]
 
-    def write_probabilities(self, path: Path) -> None:
-        classes = range(len(self._names))
-        volumes = (frame.volume(n, self._grid) for n in classes for frame in self._probabilities)
-        further_axes = (*self._time_axis(), len(classes))
-        write_channels(path, volumes, further_axes, self._grid, self._source, 1 / LEVELS)
+        def warn(event: Event) -> None:
+            assert isinstance(event, WarningEvent)
+            self.warnings.append(WarningEvent(f"{scan.images[0]}: {event.message}"))
 
-    def write_uncertainty(self, path: Path, measure: Measure) -> float:
-        """Write the map, and return the score of the least certain frame."""
-        worst = max((own.uncertainty() for own in self._tallies), key=lambda own: own.score)
-        volumes = (frame.volume(0, self._grid) for frame in self._maps)
-        description = describe(worst, measure, self._names)
-        write_channels(
-            path, volumes, self._time_axis(), self._grid, self._source, 1 / LEVELS, description
-        )
-        return worst.score
+        mask = choose_path(candidates(), files_to_keep, warn)
+        name = name_of_mask[mask]
+        files = {}
+        for ending, kind in self._endings.items():
+            staged = stage / (scan_name + ending)
+            write_tag(staged, Tag(kind, origin, self._model))
+            files[self._folder / (name + ending)] = staged
+        outdated = [path for path in self._outdated(name, content, origin) if path not in files]
+        move_all(files, outdated)
+        record_input(mask, content)
+        self._reserved.add(files)
+        return name
 
-    def _time_axis(self) -> tuple[int, ...]:
-        return (len(self._maps),) if len(self._maps) > 1 else ()
+    def done_as(self, scan: PredictionInput) -> str | None:
+        """Return the name under which all the scan's files exist, even if the mask was edited."""
+        with suppress(InputError):  # Prediction reports this read error later.
+            for name in self._candidate_names(scan.name):
+                paths = self._paths(name)
+                if not any(map(os.path.lexists, paths)):
+                    break
+                if all(map(os.path.lexists, paths)) and _is_mask_of(next(iter(paths)), scan):
+                    return name
+        return None
+
+    def _outdated(self, name: str, content: str, origin: Origin) -> Iterator[Path]:
+        """Yield the scan's unedited extras and class masks from another model or an older image."""
+        kinds: dict[Path, Kind] = dict.fromkeys(self._unrequested_paths(name), "extra")
+        suffix = next(iter(self._endings)).rpartition(".")[2]
+        kinds |= dict.fromkeys((self._folder / name).glob(f"*.{suffix}"), "class")
+        for path, kind in kinds.items():
+            tag = read_tag(path)
+            is_current = tag and tag.model == self._model and content in tag.origin
+            if not is_current and is_own(path, kind, origin):
+                yield path
+
+    def _paths(self, name: str) -> dict[Path, Kind]:
+        return {self._folder / (name + ending): kind for ending, kind in self._endings.items()}
+
+    def _unrequested_paths(self, name: str) -> list[Path]:
+        return [self._folder / (name + ending) for ending in self._unrequested]
+
+    def _candidate_names(self, scan_name: str) -> Iterator[str]:
+        """Yield the scan's name, and then its numbered variants that no other scan has reserved."""
+        for name in numbered(scan_name):
+            if name == scan_name or self._reserved.is_free(self._paths(name)):
+                yield name
+
+
+def _is_mask_of(path: Path, scan: PredictionInput) -> bool:
+    """Return whether the mask was written for this scan as it is now."""
+    _, content = place_and_content(scan.images)
+    tag = read_tag(path)
+    if tag:
+        return tag.kind in ("mask", "class") and content in tag.origin
+    # A matching grid is not enough, since all scans that are registered to an atlas share one.
+    refers_to_scan = path.suffix == ".dcm" or recorded_input(path) == content
+    return refers_to_scan and lies_on(path, read_scan(scan.images[0]))

@@ -1,6 +1,6 @@
-"""Removing stray components from a mask.
+"""Keeping only a class's largest connected component, and choosing the classes to do that for.
 
-Choosing the classes that keep only their largest component. docs/metrics.md states the rule.
+docs/metrics.md states the rule for choosing.
 """
 
 import math
@@ -18,58 +18,51 @@ from segtrain.metrics.masks import ClassMasks, VoxelRuns
 from segtrain.metrics.scores import CaseScore
 from segtrain.plan import Plan, Postprocess
 
-# Smaller changes of Dice, for a patient and in any one case, are taken as noise.
-GAIN_DICE = 1e-4
-HARM_DICE = 0.01
-SIGNIFICANCE = 0.05  # It takes five patients, if none loses.
-SEVERAL_PIECES = 1.1  # on average, however small: the filter would lose them for good
-LESION_ML = math.pi / 6  # A ball of 10 mm is no stray, however large the piece beside it.
-
-
-def classes_to_filter(
-    postprocess: Postprocess, classes: int, plans: Sequence[Plan]
-) -> tuple[int, ...]:
-    """Those that keep only their largest component. Left to the models, all must say so."""
-    if postprocess == "auto" and plans:
-        return tuple(n for n in range(classes) if all(n in p.largest_component_only for p in plans))
-    return tuple(range(classes)) if postprocess == "largest" else ()
+MIN_DICE_CHANGE = 1e-4  # A smaller change in mean Dice counts as no change.
+MAX_DICE_LOSS = 0.01  # No single case may lose more than this.
+SIGNIFICANCE = 0.05  # The sign test needs at least five patients to reach this.
+# A class is not filtered if its reference masks have this many components on average,
+MAX_MEAN_COMPONENTS = 1.1
+# or if any of them has two components of this volume, which is that of a sphere 10 mm across.
+MIN_LESION_ML = math.pi / 6
 
 
 def keep_largest(labels: LabelMap, classes: Collection[int]) -> LabelMap:
-    """Take each of `classes` away from the voxels outside its largest 26-connected component.
+    """Remove each of `classes` from the voxels outside its largest 26-connected component.
 
     Those voxels also lose the classes that are nested inside it, and keep any others.
     """
     if not classes:
         return labels
+    # Voxels only lose classes, so the input's bounding boxes stay valid throughout.
     boxes = code_boxes(labels)
     members, codes = labels.members, labels.codes.copy(order="K")
-    # Voxels only ever lose classes, so the boxes of the input hold throughout. Outer classes go
-    # first, or an inner class could keep only a part that is then removed with its surroundings.
+    # Outer classes go first. Otherwise an inner class might keep only a component that is then
+    # removed with the outer class around it.
     for index in sorted(classes, key=lambda c: (-_nested_in(labels.members, c).sum(), c)):
-        own = [box for code, box in boxes.items() if labels.members[code, index]]
-        if not own:
+        class_boxes = [box for code, box in boxes.items() if labels.members[code, index]]
+        if not class_boxes:
             continue
-        box = enclosing(own)
-        strays = _strays(look_up(members[:, index], codes[box]), labels.grid)
-        old_codes = codes[box][strays]
-        members, new_code = _without(members, old_codes, _nested_in(labels.members, index))
+        box = enclosing(class_boxes)
+        removed = _outside_largest(look_up(members[:, index], codes[box]), labels.grid)
+        old_codes = codes[box][removed]
+        members, new_code = _remove_classes(members, old_codes, _nested_in(labels.members, index))
         codes = codes.astype(np.promote_types(codes.dtype, new_code.dtype), copy=False)
-        codes[box][strays] = new_code[old_codes]
+        codes[box][removed] = new_code[old_codes]
     return replace(labels, codes=codes, members=members)
 
 
 def _nested_in(members: NDArray[np.bool_], outer: int) -> NDArray[np.bool_]:
-    """The classes that no code has without `outer`, which is one of them."""
+    """Mark the classes that never occur without `outer`, including `outer` itself."""
     return np.asarray(~members[~members[:, outer]].any(axis=0))
 
 
-def _strays(mask: NDArray[np.bool_], grid: Grid) -> NDArray[np.bool_]:
-    """The voxels outside the largest component."""
+def _outside_largest(mask: NDArray[np.bool_], grid: Grid) -> NDArray[np.bool_]:
+    """Return the voxels of the mask that are outside its largest connected component."""
     from scipy import ndimage
 
-    # Components are numbered as they are met. In anatomical order, the first of several equally
-    # large ones is therefore the same whatever the file's order.
+    # Components are numbered in scan order. Using anatomical order breaks a tie between equally
+    # large components in the same way for any orientation of the file.
     orientation = Orientation.towards(grid, ("SI", "AP", "LR"))
     components, count = ndimage.label(orientation.apply(mask), np.ones((3, 3, 3)))
     if count < 2:
@@ -78,43 +71,57 @@ def _strays(mask: NDArray[np.bool_], grid: Grid) -> NDArray[np.bool_]:
     return np.asarray(mask & orientation.undo(components != largest))
 
 
-def _without(
-    members: NDArray[np.bool_], codes: Array, lost: NDArray[np.bool_]
+def _remove_classes(
+    members: NDArray[np.bool_], codes: Array, removed: NDArray[np.bool_]
 ) -> tuple[NDArray[np.bool_], Array]:
-    """The table, grown as needed, and what each of `codes` becomes on losing some classes."""
+    """Return `members` with any new combinations added, and a table from old codes to new."""
     new_code = np.zeros(len(members), np.intp)
     for code in np.unique(codes):
-        remaining = members[code] & ~lost
+        remaining = members[code] & ~removed
         if not (members == remaining).all(axis=1).any():
             members = np.vstack([members, remaining])
         new_code[code] = (members == remaining).all(axis=1).argmax()
     return members, new_code.astype(np.min_scalar_type(len(members) - 1))
 
 
+def classes_to_filter(
+    postprocess: Postprocess, class_count: int, plans: Sequence[Plan]
+) -> tuple[int, ...]:
+    """Return the classes to pass to `keep_largest`. With `auto`, all models must choose a class."""
+    classes = range(class_count)
+    if postprocess == "auto" and plans:
+        return tuple(n for n in classes if all(n in plan.largest_component_only for plan in plans))
+    return tuple(classes) if postprocess == "largest" else ()
+
+
 def classes_that_gain(
     scores: Sequence[CaseScore], filtered: Sequence[Sequence[float | None]]
 ) -> tuple[int, ...]:
-    """`filtered` is the Dice with only the largest components, as (case, class)."""
-    gaining = []
+    """Return the classes whose Dice is significantly improved by keeping the largest component.
+
+    `filtered` is the Dice after that filter, by case and class.
+    """
+    improved = []
     for number, dices in enumerate(zip(*filtered, strict=True)):
-        changes = defaultdict(list)
+        changes_by_patient = defaultdict(list)
         for case, after in zip(scores, dices, strict=True):
-            if (before := case.classes[number].dice) is not None and after is not None:
-                changes[case.unit].append(after - before)
-        if changes and _is_evidence(list(changes.values())):
-            gaining.append(number)
-    return tuple(gaining)
+            before = case.classes[number].dice
+            if before is not None and after is not None:
+                changes_by_patient[case.unit].append(after - before)
+        if changes_by_patient and _is_significant_gain(changes_by_patient.values()):
+            improved.append(number)
+    return tuple(improved)
 
 
-def _is_evidence(changes_by_patient: Sequence[Sequence[float]]) -> bool:
-    """Whether the mean rises, no case is harmed, and a sign test over the patients agrees."""
-    changes = [change for own in changes_by_patient for change in own]
-    means = np.array([fmean(own) for own in changes_by_patient])
-    gains, losses = int(np.sum(means > GAIN_DICE)), int(np.sum(means < -GAIN_DICE))
-    is_harmless = fmean(changes) > GAIN_DICE and min(changes) >= -HARM_DICE
-    if not (is_harmless and gains):
+def _is_significant_gain(changes_by_patient: Collection[Sequence[float]]) -> bool:
+    """Return whether mean Dice rises, no case is harmed, and a sign test over patients agrees."""
+    changes = [change for patient in changes_by_patient for change in patient]
+    means = [fmean(patient) for patient in changes_by_patient]
+    gains = sum(mean > MIN_DICE_CHANGE for mean in means)
+    losses = sum(mean < -MIN_DICE_CHANGE for mean in means)
+    if not (gains and fmean(changes) > MIN_DICE_CHANGE and min(changes) >= -MAX_DICE_LOSS):
         return False
-    from scipy.stats import binomtest  # It is slow to load.
+    from scipy.stats import binomtest  # It is slow to import.
 
     return bool(binomtest(gains, gains + losses, alternative="greater").pvalue <= SIGNIFICANCE)
 
@@ -122,22 +129,28 @@ def _is_evidence(changes_by_patient: Sequence[Sequence[float]]) -> bool:
 def single_component_classes(
     classes: Collection[int], references: Iterable[LabelMap]
 ) -> tuple[int, ...]:
-    """Those of `classes` that come in one piece, and whose perfect mask the filter would not harm.
+    """Return those of `classes` whose reference masks the filter would leave almost unchanged.
 
-    The references are read only for as long as some class is left.
+    It stops reading `references` once every class has been ruled out.
     """
-    pieces: dict[int, list[int]] = {number: [] for number in classes}
+    component_counts: dict[int, list[int]] = {number: [] for number in classes}
     for reference in references:
         masks = ClassMasks(reference)
-        for number in list(pieces):
-            if mask := masks[number]:
-                runs = VoxelRuns.of(mask, reference.grid)
-                voxels = np.bincount(runs.pieces(), runs.lengths)
-                pieces[number].append(len(voxels))
-                lost_dice = 1 - 2 * voxels.max() / (voxels.max() + voxels.sum())
-                lesions = np.sum(voxels * reference.grid.voxel_ml >= LESION_ML)
-                if lost_dice > HARM_DICE or lesions > 1:
-                    del pieces[number]
-        if not pieces:
+        for number in list(component_counts):
+            mask = masks[number]
+            if not mask:
+                continue
+            runs = VoxelRuns.of(mask, reference.grid)
+            sizes = np.bincount(runs.pieces(), runs.lengths)
+            component_counts[number].append(len(sizes))
+            lost_dice = 1 - 2 * sizes.max() / (sizes.max() + sizes.sum())
+            lesions = np.sum(sizes * reference.grid.voxel_ml >= MIN_LESION_ML)
+            if lost_dice > MAX_DICE_LOSS or lesions > 1:
+                del component_counts[number]
+        if not component_counts:
             break
-    return tuple(n for n, counts in pieces.items() if counts and fmean(counts) < SEVERAL_PIECES)
+    return tuple(
+        number
+        for number, counts in component_counts.items()
+        if counts and fmean(counts) < MAX_MEAN_COMPONENTS
+    )

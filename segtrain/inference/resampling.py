@@ -1,12 +1,4 @@
-"""A box of a scan's own voxels, in the axis order in which it is streamed.
-
-A CPU's short cut to the winners of a resampled slice.
-
-Where all the neighbours of a voxel agree on the winner, interpolation cannot change it, so scores
-are interpolated only at the boundaries. A GPU would have to stop and count those voxels.
-
-Scores on working grids, resampled linearly to the scan's own voxels a slab at a time.
-"""
+"""Resampling scores from a working grid to the scan's grid, one slab at a time."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,35 +19,42 @@ from segtrain.geometry import Array, Grid, Orientation
 from segtrain.labels import Box
 from segtrain.nnunet.resampling import nearest_indices
 
-# With more boundary than this, as from an untrained model, it is quicker to interpolate it all.
-DENSE_ABOVE_SHARE = 0.1
+# If more of a slice than this is near a boundary between classes, as with an untrained model, it
+# is faster to interpolate the whole slice.
+MAX_BOUNDARY_FRACTION = 0.1
 
 
 @dataclass(frozen=True)
 class ScanBox:
+    """A box of voxels on a scan's grid, in the orientation in which the scan is streamed."""
+
     grid: Grid
     orientation: Orientation
     box: Box  # in the reoriented scan
 
     @classmethod
     def spanned_by(cls, frame: Frame, orientation: Orientation) -> Self:
-        """The voxels that a working grid spans, in any axis order."""
-        turn, box = turn_between(frame.orientation, orientation), []
-        for axis, own_axis in enumerate(turn.order):
-            span, size = frame.box[own_axis], frame.grid.shape[orientation.order[axis]]
-            box.append(slice(size - span.stop, size - span.start) if axis in turn.flipped else span)
+        """Return the box that a working grid covers, expressed in the given orientation."""
+        change = reorientation(frame.orientation, orientation)
+        box = []
+        for axis, frame_axis in enumerate(change.order):
+            span = frame.box[frame_axis]
+            if axis in change.flipped:
+                size = frame.grid.shape[orientation.order[axis]]
+                span = slice(size - span.stop, size - span.start)
+            box.append(span)
         return cls(frame.grid, orientation, tuple(box))
 
-    def within(self, other: Self) -> Self:
-        """The part that lies in another box of the same axis order."""
+    def intersection(self, other: Self) -> Self:
+        """Return the part that lies in another box of the same orientation."""
         common = tuple(
-            slice(max(own.start, limit.start), min(own.stop, limit.stop))
-            for own, limit in zip(self.box, other.box, strict=True)
+            slice(max(span.start, limit.start), min(span.stop, limit.stop))
+            for span, limit in zip(self.box, other.box, strict=True)
         )
         if any(span.start >= span.stop for span in common):
             raise InputError(
-                "the models crop this scan to parts that do not overlap. "
-                "Check its values, or predict with each model on its own."
+                "the models crop this scan to regions that do not overlap. "
+                "Check its intensities, or predict with each model separately."
             )
         return replace(self, box=common)
 
@@ -64,44 +63,115 @@ class ScanBox:
         return tuple(span.stop - span.start for span in self.box)
 
     def slab(self, slices: slice) -> Self:
-        """Some slices, which are counted from this box's first."""
+        """Return a range of this box's slices, counted from its first slice."""
         first = self.box[0].start
         return replace(self, box=(slice(first + slices.start, first + slices.stop), *self.box[1:]))
 
     def view(self, array: Array) -> Array:
-        """These voxels of an array (..., i, j, k) on the scan's grid, as (slice, row, column)."""
-        slices, rows, columns = self.box
-        return self.orientation.apply(array)[..., slices, rows, columns]
+        """View this box in an array of (..., i, j, k), as (..., slice, row, column)."""
+        return self.orientation.apply(array)[..., *self.box]
 
 
-def turn_between(source: Orientation, target: Orientation) -> Orientation:
-    """What takes an array from one orientation of a scan to another."""
+def reorientation(source: Orientation, target: Orientation) -> Orientation:
+    """Return the permutation and flips that take an array from one orientation to another."""
     order = tuple(source.order.index(axis) for axis in target.order)
     flipped = (n for n in range(3) if (n in target.flipped) != (order[n] in source.flipped))
     return Orientation(order, tuple(flipped))
 
 
+class ResampledScores:
+    """A stream of `count` score slices that cover `crop`, interpolated linearly within `target`.
+
+    Slabs are counted from the first slice of `target`, and must be requested in order. Each result
+    is preceded by the sum of the scores that it came from, which shows whether they are finite.
+
+    Attributes:
+        is_cropped: Whether some of `target` lies outside `crop`.
+        depth: The depth of `target`, measured in slices of the working grid.
+    """
+
+    def __init__(
+        self, slices: Iterator[Tensor], count: int, crop: ScanBox, target: ScanBox, device: Device
+    ) -> None:
+        self._stream = slices
+        self._buffer = SliceBuffer(map(_ScoreSlice, slices))
+        self._plane = crop.shape[1:]
+        covered = crop.intersection(target)
+        in_crop, self._rows, self._columns = _relative_to(covered.box, crop.box)
+        self._in_target = _relative_to(covered.box, target.box)
+        self.is_cropped = covered.box != target.box
+        self.depth = math.ceil(count * target.shape[0] / crop.shape[0])
+        neighbours = _Neighbours.along(crop.shape[0], count)
+        self._lower = neighbours.lower[in_crop].tolist()
+        self._upper = neighbours.upper[in_crop].tolist()
+        fractions = neighbours.fraction.numpy()[in_crop, None, None, None]
+        (self._fractions,) = device.upload_together([fractions])
+
+    def scores(self, slab: slice) -> tuple[Tensor, Tensor]:
+        """Return the scores in the crop, as (slice, row, column, output). Do not modify them."""
+        lower, upper = self._lower[slab], self._upper[slab]
+        slices = [buffered.scores for buffered in self._buffer.get(lower + upper)]
+        scores = stacked(slices[: len(lower)])
+        if lower != upper:
+            scores = scores.lerp(stacked(slices[len(lower) :]), self._fractions[slab])
+        total = scores.sum()
+        if scores.shape[1:3] != self._plane:
+            scores = functional.interpolate(scores.movedim(-1, 1), self._plane, mode="bilinear")
+            scores = scores.movedim(1, -1)
+        return total, scores[:, self._rows, self._columns]
+
+    def filled_scores(self, slab: slice, fill: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the scores of the whole slab, taking those outside the crop from `fill`."""
+        slices, rows, columns = self._in_target
+        start, stop = max(slab.start, slices.start), min(slab.stop, slices.stop)
+        if start >= stop:
+            return fill.new_zeros(()), fill
+        total, inside = self.scores(slice(start - slices.start, stop - slices.start))
+        scores = fill.clone()
+        scores[start - slab.start : stop - slab.start, rows, columns] = inside
+        return total, scores
+
+    def fast_argmax(self, index: int) -> tuple[Tensor, Tensor] | None:
+        """Return the argmax of one slice on a CPU, or None if `scores` would be faster."""
+        lower, upper = self._buffer.get([self._lower[index], self._upper[index]])
+        labels = _interpolated_argmax(lower, upper, float(self._fractions[index]), self._plane)
+        if labels is None:
+            return None
+        return lower.total + upper.total, labels[None, self._rows, self._columns]
+
+    def finish(self) -> None:
+        """Exhaust the stream so that progress completes. A coarse scan skips its last slices."""
+        for _ in self._stream:
+            pass
+
+
+def _relative_to(inner: Sequence[slice], outer: Sequence[slice]) -> list[slice]:
+    pairs = zip(inner, outer, strict=True)
+    return [slice(part.start - whole.start, part.stop - whole.start) for part, whole in pairs]
+
+
 @dataclass(frozen=True)
-class Neighbours:
-    """For each source voxel along an axis: the working voxels on either side, and its place."""
+class _Neighbours:
+    """For each scan voxel along one axis, the two working voxels to interpolate between."""
 
     lower: Tensor
     upper: Tensor
-    fraction: Tensor
+    fraction: Tensor  # the weight of `upper`
 
     @classmethod
-    def along(cls, count: int, working_count: int) -> "Neighbours":
-        places = np.clip(centres(count, working_count), 0, working_count - 1)
-        lower, upper = (torch.from_numpy(f(places)).long() for f in (np.floor, np.ceil))
-        return cls(lower, upper, torch.from_numpy(places % 1).float())
+    def along(cls, scan_size: int, working_size: int) -> Self:
+        positions = np.clip(centres(scan_size, working_size), 0, working_size - 1)
+        lower = torch.from_numpy(np.floor(positions)).long()
+        upper = torch.from_numpy(np.ceil(positions)).long()
+        return cls(lower, upper, torch.from_numpy(positions % 1).float())
 
 
 @dataclass(frozen=True)
-class ScoreSlice:
-    scores: Tensor  # (row, column, class)
+class _ScoreSlice:
+    scores: Tensor  # (row, column, output)
 
     @cached_property
-    def winners(self) -> Tensor:
+    def labels(self) -> Tensor:
         return argmax(self.scores)
 
     @cached_property
@@ -109,132 +179,71 @@ class ScoreSlice:
         return self.scores.sum()
 
 
-def winners_between(
-    lower: ScoreSlice, upper: ScoreSlice, fraction: float, plane: tuple[int, ...]
+def _interpolated_argmax(
+    lower: _ScoreSlice, upper: _ScoreSlice, fraction: float, plane: tuple[int, ...]
 ) -> Tensor | None:
-    """The winners on a plane of this size, or None if there is too much boundary."""
-    if lower is upper and lower.scores.shape[:2] == plane:
-        return lower.winners
-    height, width, _ = lower.scores.shape
-    rows, columns = Neighbours.along(plane[0], height), Neighbours.along(plane[1], width)
+    """Return the argmax of a slice interpolated to `plane`, or None if it has too much boundary.
 
-    # The winner where the neighbours agree, and -1 where they do not, one axis after another.
-    winners = _agreed(lower.winners, upper.winners)
-    winners = _agreed(winners[:, columns.lower], winners[:, columns.upper])
-    winners = _agreed(winners[rows.lower], winners[rows.upper])
-    row, column = torch.nonzero(winners < 0, as_tuple=True)
-    if len(row) > DENSE_ABOVE_SHARE * winners.numel():
+    Where all of a voxel's neighbours have the same argmax, interpolation cannot change it, so
+    scores are interpolated only at class boundaries. This suits a CPU only, because a GPU would
+    have to synchronise with the host to count those voxels.
+    """
+    if lower is upper and lower.scores.shape[:2] == plane:
+        return lower.labels
+    height, width, _ = lower.scores.shape
+    rows, columns = _Neighbours.along(plane[0], height), _Neighbours.along(plane[1], width)
+
+    labels = _where_equal(lower.labels, upper.labels)
+    labels = _where_equal(labels[:, columns.lower], labels[:, columns.upper])
+    labels = _where_equal(labels[rows.lower], labels[rows.upper])
+    row, column = torch.nonzero(labels < 0, as_tuple=True)
+    if len(row) > MAX_BOUNDARY_FRACTION * labels.numel():
         return None
 
-    def in_plane(scores: Tensor) -> Tensor:
-        def in_row(at: Tensor) -> Tensor:
-            left, right = (
-                scores.flatten(0, 1).index_select(0, at * width + side[column])
-                for side in (columns.lower, columns.upper)
-            )
-            return left.lerp_(right, columns.fraction[column, None])
+    def linear(scores: Tensor, working_row: Tensor) -> Tensor:
+        pixels = scores.flatten(0, 1)
+        left = pixels.index_select(0, working_row * width + columns.lower[column])
+        right = pixels.index_select(0, working_row * width + columns.upper[column])
+        return left.lerp_(right, columns.fraction[column, None])
 
-        return in_row(rows.lower[row]).lerp_(in_row(rows.upper[row]), rows.fraction[row, None])
+    def bilinear(scores: Tensor) -> Tensor:
+        above, below = linear(scores, rows.lower[row]), linear(scores, rows.upper[row])
+        return above.lerp_(below, rows.fraction[row, None])
 
-    winners[row, column] = argmax(in_plane(lower.scores).lerp_(in_plane(upper.scores), fraction))
-    return winners
+    labels[row, column] = argmax(bilinear(lower.scores).lerp_(bilinear(upper.scores), fraction))
+    return labels
 
 
-def _agreed(one: Tensor, other: Tensor) -> Tensor:
-    return torch.where(one == other, one, -1)
+def _where_equal(labels: Tensor, others: Tensor) -> Tensor:
+    """Return the labels where the two agree, and -1 elsewhere."""
+    return torch.where(labels == others, labels, -1)
 
 
 def argmax(scores: Tensor) -> Tensor:
     return scores.max(-1).indices.to(torch.int16)
 
 
-class ResampledScores:
-    """`count` slices that span the box `own`, as they are asked for in the box `wanted`.
-
-    Slabs are counted from the first slice of `wanted`, and must be asked for in order. Each answer
-    comes with the sum of the scores that it was made from, which shows if they are finite.
-    """
-
-    def __init__(
-        self, slices: Iterator[Tensor], count: int, own: ScanBox, wanted: ScanBox, device: Device
-    ) -> None:
-        self._stream, self._held = slices, SliceBuffer(map(ScoreSlice, slices))
-        self._plane = own.shape[1:]
-        seen = own.within(wanted)
-        along, self._rows, self._columns = _within(seen.box, own.box)
-        self._seen = _within(seen.box, wanted.box)
-        self.is_cropped = seen.box != wanted.box
-        places = Neighbours.along(own.shape[0], count)
-        self._lower, self._upper = places.lower[along].tolist(), places.upper[along].tolist()
-        (self._fractions,) = device.upload_together(
-            [places.fraction.numpy()[along, None, None, None]]
-        )
-        self.depth = math.ceil(count * wanted.shape[0] / own.shape[0])  # of its slices in `wanted`
-
-    def scores(self, slab: slice) -> tuple[Tensor, Tensor]:
-        """As (slice, row, column, class), of what is not cropped. They must not be written to."""
-        lower, upper = self._lower[slab], self._upper[slab]
-        held = [one.scores for one in self._held.get(lower + upper)]
-        scores = stacked(held[: len(lower)])
-        if lower != upper:
-            scores = scores.lerp(stacked(held[len(lower) :]), self._fractions[slab])
-        total = scores.sum()
-        if scores.shape[1:3] != self._plane:
-            scores = functional.interpolate(scores.movedim(-1, 1), self._plane, mode="bilinear")
-            scores = scores.movedim(1, -1)
-        return total, scores[:, self._rows, self._columns]
-
-    def scores_over(self, slab: slice, others: Tensor) -> tuple[Tensor, Tensor]:
-        """`scores` of the whole slab, with those of `others` for what is cropped."""
-        along, rows, columns = self._seen
-        first, last = max(slab.start, along.start), min(slab.stop, along.stop)
-        if first >= last:
-            return others.new_zeros(()), others
-        total, own = self.scores(slice(first - along.start, last - along.start))
-        scores = others.clone()
-        scores[first - slab.start : last - slab.start, rows, columns] = own
-        return total, scores
-
-    def winners(self, index: int) -> tuple[Tensor, Tensor] | None:
-        """The highest scoring classes of one slice, if a CPU's short cut to them pays."""
-        lower, upper = self._held.get([self._lower[index], self._upper[index]])
-        winners = winners_between(lower, upper, float(self._fractions[index]), self._plane)
-        if winners is None:
-            return None
-        return lower.total + upper.total, winners[None, self._rows, self._columns]
-
-    def finish(self) -> None:
-        """A coarse scan needs no last few slices, but their progress must end."""
-        for _ in self._stream:
-            pass
-
-
-def _within(inner: Sequence[slice], outer: Sequence[slice]) -> list[slice]:
-    pairs = zip(inner, outer, strict=True)
-    return [slice(own.start - whole.start, own.stop - whole.start) for own, whole in pairs]
-
-
 def nearest_scores(
     slices: Iterator[Tensor], frame: Frame, device: Device
 ) -> tuple[Iterator[Tensor], Frame]:
-    """Along an axis of thick slices, nnU-Net takes the nearest scores and does not interpolate.
+    """Resample by nearest neighbour along a low-resolution axis, as nnU-Net does for its models.
 
-    Returns slices that have the scan's own voxels along any such axis, and their frame.
+    Returns the slices and their frame, which are unchanged if there is no such axis.
     """
     axis = frame.splines.nearest_score_axis if frame.splines else None
     if axis is None:
         return slices, frame
     indices = nearest_indices(frame.box_shape[axis], frame.shape[axis])
-    shape = (*frame.shape[:axis], len(indices), *frame.shape[axis + 1 :])
+    frame = replace(frame, shape=(*frame.shape[:axis], len(indices), *frame.shape[axis + 1 :]))
     if axis == 0:
-        return _chosen(slices, indices.tolist()), replace(frame, shape=shape)
-    (there,) = device.upload_together([indices])
-    return (one.index_select(axis - 1, there) for one in slices), replace(frame, shape=shape)
+        return _select_slices(slices, indices.tolist()), frame
+    (on_device,) = device.upload_together([indices])
+    return (scores.index_select(axis - 1, on_device) for scores in slices), frame
 
 
-def _chosen(slices: Iterator[Tensor], indices: list[int]) -> Iterator[Tensor]:
-    held = SliceBuffer(slices)
+def _select_slices(slices: Iterator[Tensor], indices: list[int]) -> Iterator[Tensor]:
+    buffer = SliceBuffer(slices)
     for index in indices:
-        yield from held.get([index])
-    for _ in slices:  # The last few may not be needed, but their progress must end.
+        yield from buffer.get([index])
+    for _ in slices:  # Exhaust the stream so that progress completes.
         pass

@@ -1,4 +1,4 @@
-"""Whether a scan is like those that a model was trained on."""
+"""Warnings for a scan whose geometry or intensities are outside the range of the training scans."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,16 +9,36 @@ from segtrain.data.checks import refuse_other_than_hounsfield
 from segtrain.data.images import fits_suv
 from segtrain.data.preprocessing import Frame
 from segtrain.geometry import AXES, Volume
-from segtrain.plan import Channel, Modality, Plan, format_axes
+from segtrain.inference.ensemble import WorkingGrid
+from segtrain.plan import Modality, Plan, format_axes
 
-GEOMETRY_RATIO = 1.5
-OWN_SCALE_RATIO = 10  # A channel that is normalised by scan can differ this much in scale.
+GEOMETRY_RATIO = 1.5  # the factor by which spacing and field of view may exceed the training range
+SCALE_RATIO = 10  # the same for the intensity range of a channel that is normalised per scan
+
+
+def range_warnings(
+    image: Volume, grids: Sequence[WorkingGrid], modalities: Sequence[Modality | None]
+) -> tuple[str, ...]:
+    """Return one warning that lists how the scan differs from any model's training scans."""
+    unique = dict.fromkeys(
+        difference
+        for grid in grids
+        for plan in grid.plans
+        for difference in check_new_scan(image, modalities, plan, grid.frame)
+    )
+    if not unique:
+        return ()
+    return (
+        f"The scan is unlike the training scans: {'; '.join(unique)}. Check its mask. If it is "
+        "from another site, train with such scans as data.unlabelled, and with "
+        "`train.augment: robust`.",
+    )
 
 
 def check_new_scan(
     image: Volume, modalities: Sequence[Modality | None], plan: Plan, frame: Frame | None = None
 ) -> list[str]:
-    """For `predict` and `validate`: refuse a CT that is not in HU, and list what is unusual."""
+    """Refuse a CT that is not in Hounsfield units, and otherwise list the scan's `differences`."""
     refuse_other_than_hounsfield(image.array, plan)
     return list(differences(image, modalities, plan, frame))
 
@@ -26,68 +46,67 @@ def check_new_scan(
 def differences(
     image: Volume, modalities: Sequence[Modality | None], plan: Plan, frame: Frame | None = None
 ) -> Iterator[str]:
+    """Describe each way in which the scan differs from the training scans.
+
+    `modalities` holds the modality in each channel's header, and may be empty.
+    """
     frame = frame or Frame.of(image, plan.preprocessing)
-    training_range, spacing_mm = plan.training_range, frame.source_spacing_mm
-    for name, own, (least, most) in (
-        ("spacing", spacing_mm, training_range.spacing_mm),
-        ("field of view", spacing_mm * frame.box_shape, training_range.extent_mm),
+    training, spacing_mm = plan.training_range, frame.source_spacing_mm
+    for name, size_mm, (lowest, highest) in (
+        ("spacing", spacing_mm, training.spacing_mm),
+        ("field of view", spacing_mm * frame.box_shape, training.extent_mm),
     ):
-        if not least:
+        if not lowest:
             continue
-        if (own * GEOMETRY_RATIO < np.array(least)).any() or (own / GEOMETRY_RATIO > most).any():
-            theirs = " to ".join(dict.fromkeys(map(format_axes, (least, most))))
-            yield f"its {name} is {format_axes(own)} mm, and theirs {theirs}"
+        is_below = size_mm * GEOMETRY_RATIO < np.array(lowest)
+        if is_below.any() or (size_mm / GEOMETRY_RATIO > highest).any():
+            usual = " to ".join(dict.fromkeys(map(format_axes, (lowest, highest))))
+            yield f"its {name} is {format_axes(size_mm)} mm (training: {usual})"
 
-    stored = training_range.orientations
-    if stored and image.grid.axis_codes not in stored:
+    orientations = training.orientations
+    if orientations and image.grid.axis_codes not in orientations:
         yield (
-            f"its axes run to {image.grid.axis_codes}, and theirs to {' or '.join(stored)}, which "
-            f"scans are turned to if the model is imported with --orientation {stored[0]}"
+            f"its orientation is {image.grid.axis_codes} (training: {' or '.join(orientations)}; "
+            f"to reorient scans, import the model with --orientation {orientations[0]})"
         )
-    if not training_range.intensity:
-        yield from _unlike_modalities(image, modalities, plan)
-        return
-    channels = zip(plan.preprocessing.channels, training_range.intensity, strict=True)
-    for number, (channel, (least_low, most_low, least_high, most_high)) in enumerate(channels):
-        # A range that was measured with a CT's padding is compared with it.
-        with_padding = least_low <= LOWEST_HU
-        found = intensities(image.oriented(AXES).array[number], with_padding=with_padding)
-        modality = _modality(modalities, number, channel)
-        if modality is None and found.has_air and channel.modality != "ct" and least_low >= 0:
-            modality = "ct"
-        if modality not in (None, channel.modality):
-            yield f"its modality is {modality}, and theirs {channel.modality}"
-            continue
-        if channel.scaling:
-            slack = (most_high - least_low) / 2
-            is_usual = least_low - slack <= found.low <= most_low + slack
-            is_usual &= least_high - slack <= found.high <= most_high + slack
-        else:
-            least_span, most_span = least_high - most_low, most_high - least_low
-            span = found.high - found.low
-            is_usual = least_span / OWN_SCALE_RATIO <= span <= most_span * OWN_SCALE_RATIO
-        is_blank = found.low == found.high and most_low < least_high
-        if is_blank or not is_usual:
-            yield (
-                f"its intensities in {channel.name} run from {found.low:.4g} to {found.high:.4g}, "
-                f"and theirs from {least_low:.4g} to between {least_high:.4g} and {most_high:.4g}"
-            )
+    for number in range(len(plan.preprocessing.channels)):
+        difference = _channel_difference(
+            image, number, modalities[number] if modalities else None, plan
+        )
+        if difference:
+            yield difference
 
 
-def _modality(found: Sequence[Modality | None], number: int, channel: Channel) -> Modality | None:
-    """That of the scan's header. A PET fits a window on SUV, whatever its channel was called."""
-    modality = found[number] if found else None
-    return channel.modality if modality == "pet" and fits_suv(channel) else modality
-
-
-def _unlike_modalities(
-    image: Volume, modalities: Sequence[Modality | None], plan: Plan
-) -> Iterator[str]:
-    """All that can be said for an imported model, whose training intensities are not known."""
-    for number, channel in enumerate(plan.preprocessing.channels):
-        modality = _modality(modalities, number, channel)
+def _channel_difference(
+    image: Volume, number: int, modality: Modality | None, plan: Plan
+) -> str | None:
+    channel = plan.preprocessing.channels[number]
+    # A channel whose window is in SUV takes PET, whatever modality it was declared as.
+    if modality not in (None, channel.modality) and not (modality == "pet" and fits_suv(channel)):
+        return f"its modality is {modality} (training: {channel.modality})"
+    if not plan.training_range.intensity:  # An imported model's training intensities are unknown.
         in_hounsfield = channel.modality == "ct" and channel.scaling and channel.scaling.low < 0
-        if modality not in (None, channel.modality):
-            yield f"its modality is {modality}, and theirs {channel.modality}"
-        elif in_hounsfield and image.array[number].min() >= 0:
-            yield f"its {channel.name} has no negative value, so is not in Hounsfield units"
+        if in_hounsfield and image.array[number].min() >= 0:
+            return f"its {channel.name} has no negative value, so is not in Hounsfield units"
+        return None
+
+    # These are the ranges of the training scans' low and high percentiles.
+    min_low, max_low, min_high, max_high = plan.training_range.intensity[number]
+    # If they were measured with a CT's padding included, this scan is measured in the same way.
+    scan = intensities(image.oriented(AXES).array[number], with_padding=min_low <= LOWEST_HU)
+    if modality is None and scan.has_air and channel.modality != "ct" and min_low >= 0:
+        return f"its modality is ct (training: {channel.modality})"
+    min_span, max_span = min_high - max_low, max_high - min_low
+    if channel.scaling:
+        margin = max_span / 2
+        is_usual = min_low - margin <= scan.low <= max_low + margin
+        is_usual &= min_high - margin <= scan.high <= max_high + margin
+    else:
+        is_usual = min_span / SCALE_RATIO <= scan.high - scan.low <= max_span * SCALE_RATIO
+    is_blank = scan.low == scan.high and max_low < min_high
+    if is_usual and not is_blank:
+        return None
+    return (
+        f"its intensities in {channel.name} run from {scan.low:.4g} to {scan.high:.4g} "
+        f"(training: from {min_low:.4g} to between {min_high:.4g} and {max_high:.4g})"
+    )

@@ -1,6 +1,7 @@
-"""Where the sliding windows lie, how they are blended, and which of them a scan needs.
+"""Planning the sliding window: its positions, its blending weights, and its use of memory.
 
-How many windows go through the network at once, and where the slab of scores lives.
+`Windows` lists the windows of one scan. `placements` decides how many of them go through the
+network at once, and where their scores are accumulated.
 """
 
 import bisect
@@ -18,283 +19,324 @@ from torch import Tensor
 
 from segtrain.data.slabs import slabs_of
 from segtrain.device import Device, Precision, free_host_bytes
-from segtrain.inference.ensemble import WorkingGrid
-from segtrain.inference.resampling import ScanBox, turn_between
-from segtrain.plan import Plan
+from segtrain.plan import Overlap, Plan
 
-# A first pass with windows of its own keeps each voxel this far from the rim of one of them: a
-# share of the window's side, and at least so many voxels.
-RIM_SHARE, LEAST_RIM_VOXELS = 1 / 16, 2
-# Such windows are wasted wherever there is foreground, so they may be only this share of all.
-OWN_WINDOWS_SHARE = 0.3
-# Their weight. They decide only where the tiling's windows were left out.
-OWN_WINDOWS_WEIGHT = 1e-3
+# The sparse tiling keeps every voxel this far from the border of some window: a fraction of the
+# window's side, and at least a number of voxels.
+MARGIN_FRACTION, MIN_MARGIN_VOXELS = 1 / 16, 2
+# Its windows are wasted wherever there is foreground, so it is used only if it has less than this
+# fraction of the windows of the full tiling.
+MAX_SPARSE_FRACTION = 0.3
+# Its weight is so small that it matters only where the full tiling's windows were skipped.
+SPARSE_WEIGHT = 1e-3
 
 # Larger batches than these are no faster.
 CPU_BATCH_VOXELS, GPU_BATCH_VOXELS = 2**17, 2**23
-# On a CPU, torch convolves a lone sample of small feature maps without oneDNN, at a third of the
-# speed. So windows up to this size go at least in pairs.
+# On a CPU, torch does not use oneDNN for a single sample with small feature maps, and is three
+# times slower. Windows up to this size therefore run in batches of at least two.
 CPU_PAIRED_VOXELS = 2**20
-# At its peak a forward pass holds about this many feature maps of the top stage.
+MOST_WINDOWS = 64  # in a batch
+MAX_TENSOR_ELEMENTS = 2**31 - 1  # Some kernels use 32-bit indices.
+# Limits on the slices that a GPU resamples and decodes at once. They keep those tensors well
+# below MAX_TENSOR_ELEMENTS.
+MOST_THICKNESS, MAX_THICKNESS_BYTES = 32, 6 * 2**30
+# At its peak, a forward pass holds about this many full-resolution feature maps.
 LIVE_MAPS = 8
-MOST_WINDOWS = 64
-MOST_ELEMENTS = 2**31 - 1  # of one tensor: some kernels count in 32 bits
-# On a GPU, slices are resampled and decoded in slabs. These bounds keep theirs well below that.
-MOST_THICKNESS, MOST_THICKNESS_BYTES = 32, 6 * 2**30
-# Decoding holds about this many slabs of scores, on the working grid and on the scan's,
-LIVE_WORKING_SLABS, LIVE_SOURCE_SLABS = 5, 3
-# and resampling this many of the image.
-LIVE_IMAGE_SLABS = 5
+# Decoding holds about this many copies of its scores, on the working grid and on the scan's grid.
+WORKING_SCORE_COPIES, SCAN_SCORE_COPIES = 5, 3
+# Resampling holds about this many copies of its image slices.
+IMAGE_COPIES = 5
 
 
 @dataclass(frozen=True)
 class Span:
-    """A window along one axis. Round a scan that is smaller than it, `start` is negative."""
+    """A window's extent along one axis."""
 
-    start: int
+    start: int  # Negative if the scan is smaller than the window, and is padded.
     in_scan: slice
     in_window: slice
-    weights: Tensor  # of its part in the scan; at each voxel, all windows' weights sum to 1
+    weights: Tensor  # For the part in the scan. A tiling's weights sum to 1 at each voxel.
 
 
 @dataclass(frozen=True)
 class Window:
-    """Where the logits of one patch go, or in 2.5D those of a run of patches, a slice each."""
+    """The region to which a patch's logits are added, and their blending weights.
+
+    In 2.5D, a window may combine the patches of several consecutive slices.
+    """
 
     slices: Span
     rows: Span
     columns: Span
-    in_plane: Tensor  # the weights as (row, column, 1), where the scores are
-    by_slice: Tensor | None  # and as (slice, 1, 1, 1), unless they are all 1
-    finished: int  # Neither this window nor a later one adds to the slices before this one.
+    plane_weights: Tensor  # (row, column, 1), on the same device as the scores
+    slice_weights: Tensor | None  # (slice, 1, 1, 1), or None if they are all 1
+    finished: int  # The slices before this index receive nothing from this or any later window.
     is_first_pass: bool = False
 
     @property
     def weights(self) -> Tensor:
-        """As (slice, row, column, 1)."""
-        if self.by_slice is None:
-            return self.in_plane.expand(len(self.slices.weights), -1, -1, -1)
-        return self.by_slice * self.in_plane
+        """The blending weights, as (slice, row, column, 1)."""
+        if self.slice_weights is None:
+            return self.plane_weights.expand(len(self.slices.weights), -1, -1, -1)
+        return self.slice_weights * self.plane_weights
 
 
-@dataclass(frozen=True)
-class Tiling:
-    overlap: float
-    is_adaptive: bool = False  # whether overlapping windows are left out over sure background
-    as_nnunet: bool = False  # Instance norm makes scores depend on just where each window lies.
+class Windows:
+    """The windows of one model on a working grid of the given shape.
+
+    A numeric overlap uses every window of a regular tiling. The overlap `auto` is adaptive: a
+    first pass covers every voxel with few windows, and the other windows of the half-overlap
+    tiling are scored only if they touch a voxel that the first pass found may be foreground.
+
+    A network can miss a small target where windows meet, so the first pass cannot simply put its
+    windows end to end. It uses a `_staggered_subset` of the full tiling or, in a large scan, a
+    separate sparse tiling whose windows overlap slightly.
+
+    Attributes:
+        count: The number of windows, including those that may be skipped.
+        is_adaptive: Whether any may be skipped.
+        first_round_count: The number of windows in the first of the `rounds`.
+    """
+
+    def __init__(self, shape: Sequence[int], plan: Plan, overlap: Overlap) -> None:
+        self._shape = shape
+        self._window = plan.network.output_shape(plan.patch)
+        # With instance norm, scores depend on each window's exact position. An imported model
+        # reproduces nnU-Net's masks only with all of nnU-Net's windows.
+        self._as_nnunet = plan.preprocessing.nnunet is not None
+        axes = list(zip(shape, self._window, strict=True))
+        fraction = 0.5 if overlap == "auto" else overlap
+        self._starts = [_starts(size, side, fraction, self._as_nnunet) for size, side in axes]
+        self._sparse_starts: list[list[int]] | None = None
+        self.count = self.first_round_count = math.prod(map(len, self._starts))
+        self.is_adaptive = False
+        if overlap != "auto" or self._as_nnunet:
+            return
+        in_first_pass = _staggered_subset(self._starts, self._window)
+        if in_first_pass.all():
+            return
+        sparse_starts = [_sparse_starts(size, side) for size, side in axes]
+        if math.prod(map(len, sparse_starts)) < MAX_SPARSE_FRACTION * self.count:
+            self._sparse_starts = sparse_starts
+            in_first_pass = np.ones([len(starts) for starts in sparse_starts], bool)
+            self.count += in_first_pass.size
+        self._in_first_pass = in_first_pass.reshape(len(in_first_pass), -1)  # (layer, position)
+        self.is_adaptive = True
+        self.first_round_count = int(self._in_first_pass[0].sum())
+
+    def slab_depth(self, patches_per_window: int) -> int:
+        """Return the largest number of slices that can be unfinished at once."""
+        depth = _unfinished_depth(self._window[0], self.is_adaptive)
+        return min(depth * patches_per_window, self._shape[0])
+
+    def rounds(
+        self,
+        patches_per_window: int,
+        device: Device,
+        take_foreground: Callable[[], NDArray[np.bool_]],
+        on_skipped: Callable[[int], None],
+    ) -> Iterator[Iterable[Window]]:
+        """Yield the windows to score, in rounds. Score each round before asking for the next.
+
+        A fixed overlap has one round. An adaptive round ends with one layer of the first pass,
+        after which `take_foreground` must return the possible foreground in that layer's windows,
+        as (window, slice, row, column). The next round begins with the additional windows that
+        end before the following layer of the first pass.
+        """
+        layer_depth = patches_per_window if self._window[0] == 1 else None
+        first_pass = full = _Tiling(self._spans(self._starts), layer_depth, device)
+        if not self.is_adaptive:
+            indices = itertools.product(range(len(full.layers)), range(len(full.positions)))
+            yield itertools.starmap(full.window, indices)
+            return
+        if self._sparse_starts:
+            spans = self._spans(self._sparse_starts)
+            first_pass = _Tiling(spans, layer_depth, device, SPARSE_WEIGHT)
+        undecided = deque(enumerate(full.layers))
+        has_foreground = np.zeros((self._shape[0], len(full.positions)), bool)  # (slice, position)
+        next_starts = [*(span.in_scan.start for span in first_pass.layers[1:]), self._shape[0]]
+        additional: list[Window] = []
+        for layer, next_start in enumerate(next_starts):
+            _, oldest = undecided[0]
+            finished = oldest.in_scan.start
+            windows = [
+                replace(first_pass.window(layer, position), finished=finished, is_first_pass=True)
+                for position in np.flatnonzero(self._in_first_pass[layer]).tolist()
+            ]
+            yield additional + windows
+
+            if windows:
+                foreground = self._union(windows, take_foreground())
+                slices = first_pass.layers[layer].in_scan
+                for position, (rows, columns) in enumerate(full.positions):
+                    inside = foreground[:, rows.in_scan, columns.in_scan]
+                    has_foreground[slices, position] |= inside.any(axis=(1, 2))
+            additional = []
+            while undecided and undecided[0][1].in_scan.stop <= next_start:
+                index, span = undecided.popleft()
+                in_layer = has_foreground[span.in_scan].T
+                additional += self._additional_windows(full, index, in_layer, device, on_skipped)
+        yield additional
+
+    def _spans(self, starts: Sequence[Sequence[int]]) -> list[list[Span]]:
+        axes = zip(self._shape, self._window, starts, strict=True)
+        return [_gaussian_spans(*axis, self._as_nnunet) for axis in axes]
+
+    def _union(self, layer: Sequence[Window], masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Combine the masks of one layer's windows into one mask of (slice, row, column)."""
+        union = np.zeros((len(layer[0].slices.weights), *self._shape[1:]), bool)
+        for window, mask in zip(layer, masks, strict=True):
+            inside = mask[window.slices.in_window, window.rows.in_window, window.columns.in_window]
+            union[:, window.rows.in_scan, window.columns.in_scan] |= inside
+        return union
+
+    def _additional_windows(
+        self,
+        tiling: "_Tiling",
+        layer: int,
+        has_foreground: NDArray[np.bool_],  # (position, slice)
+        device: Device,
+        on_skipped: Callable[[int], None],
+    ) -> list[Window]:
+        """Return the windows of a layer that touch foreground and were not in the first pass."""
+        is_planar = self._window[0] == 1
+        if self._sparse_starts:
+            is_unscored = np.ones(len(has_foreground), bool)
+        else:
+            is_unscored = ~self._in_first_pass[layer]
+        positions = np.flatnonzero(is_unscored & has_foreground.any(axis=1)).tolist()
+        skipped = int(is_unscored.sum()) - len(positions)
+        on_skipped(skipped * (has_foreground.shape[1] if is_planar else 1))
+        windows = [tiling.window(layer, position) for position in positions]
+        if not is_planar or has_foreground[positions].all():
+            return windows
+        # Slices without foreground get zero weight, so that the result does not depend on how many
+        # slices share a window.
+        is_used = has_foreground[positions, :, None, None, None].astype(np.float32)
+        (weights,) = device.upload_together([is_used])
+        return [
+            replace(window, slice_weights=slice_weights)
+            for window, slice_weights in zip(windows, weights, strict=True)
+        ]
 
 
-def _starts(size: int, window: int, tiling: Tiling) -> list[int]:
+class _Tiling:
+    """A regular grid of windows, indexed by layer along the slice axis and by position in plane.
+
+    In 2.5D, a layer is `layer_depth` consecutive slices. The Gaussian weights are separable, so
+    they are normalised along each axis, and no volume of summed weights is needed.
+    """
+
+    def __init__(
+        self, axes: Sequence[list[Span]], layer_depth: int | None, device: Device, weight: float = 1
+    ) -> None:
+        tables = [torch.stack([span.weights for span in spans]).numpy() for spans in axes]
+        tables[1] = weight * tables[1]
+        by_layer, by_row, by_column = device.upload_together(tables)
+        in_plane = by_row[:, None, :, None] * by_column[None, :, None, :]
+        self.layers = axes[0]
+        self.positions = list(itertools.product(*axes[1:]))
+        self._plane_weights = in_plane.flatten(0, 1)[..., None]
+        self._layer_weights: Tensor | None = by_layer[..., None, None, None]
+        if layer_depth:
+            self.layers = [_uniform_span(slab) for slab in slabs_of(len(axes[0]), layer_depth)]
+            self._layer_weights = None
+
+    def window(self, layer: int, position: int) -> Window:
+        slices = self.layers[layer]
+        rows, columns = self.positions[position]
+        plane_weights = self._plane_weights[position]
+        slice_weights = None if self._layer_weights is None else self._layer_weights[layer]
+        return Window(slices, rows, columns, plane_weights, slice_weights, slices.in_scan.start)
+
+
+def _starts(size: int, window: int, overlap: float, as_nnunet: bool) -> list[int]:
+    """Return where the windows start along one axis, by nnU-Net's rule or else by MONAI's."""
+    step = window * (1 - overlap)
+    if as_nnunet or size <= window:
+        return _evenly_spaced(size, window, step)
+    return [*range(0, size - window, max(1, int(step))), size - window]
+
+
+def _sparse_starts(size: int, window: int) -> list[int]:
+    margin = min(max(MIN_MARGIN_VOXELS, int(MARGIN_FRACTION * window)), window // 4)
+    return _evenly_spaced(size, window, window - 2 * margin)
+
+
+def _evenly_spaced(size: int, window: int, max_step: float) -> list[int]:
     if size <= window:
         return [0]
-    step = window * (1 - tiling.overlap)
-    if tiling.as_nnunet:
-        return _evenly(size, window, step)
-    return [*range(0, size - window, max(1, int(step))), size - window]  # as MONAI's
+    steps = math.ceil((size - window) / max(1, max_step))
+    return [round((size - window) / steps * index) for index in range(steps + 1)]
 
 
-def _own_starts(size: int, window: int) -> list[int]:
-    rim = min(max(LEAST_RIM_VOXELS, int(RIM_SHARE * window)), window // 4)
-    return _evenly(size, window, window - 2 * rim) if size > window else [0]
+def _staggered_subset(starts: Sequence[Sequence[int]], window: Sequence[int]) -> NDArray[np.bool_]:
+    """Select the windows that cover the scan end to end, and those centred on their corners.
 
-
-def _interlocking(starts: Sequence[Sequence[int]], window: Sequence[int]) -> NDArray[np.bool_]:
-    """Those of the windows that cover the scan end to end, and those centred on their corners.
-
-    So no voxel is at a corner or an edge of every window that sees it. At a side of the scan, the
-    windows that are centred on the edges which end there are taken too.
+    At each face of the scan, also select those centred on the edges that end there. As a result,
+    no voxel lies at a corner or an edge of every selected window that contains it.
     """
-    covering, outermost = [], []
-    for own, length in zip(starts, window, strict=True):
+    is_covering, is_outermost = [], []
+    for axis_starts, side in zip(starts, window, strict=True):
+        last = len(axis_starts) - 1
         chosen = [0]
-        while chosen[-1] < len(own) - 1:
-            chosen.append(bisect.bisect(own, own[chosen[-1]] + length) - 1)
-        covering.append(np.isin(range(len(own)), chosen))
-        outermost.append(np.isin(range(len(own)), [0, len(own) - 1]) | (length == 1))
-    # Along how many axes each window is a covering one, and an outermost one.
-    covers, outer = (sum(np.meshgrid(*axes, indexing="ij")) for axes in (covering, outermost))
-    return np.asarray((covers == 3) | (covers == 0) | ((covers == 1) & (outer == 1)))
+        while chosen[-1] < last:
+            chosen.append(bisect.bisect(axis_starts, axis_starts[chosen[-1]] + side) - 1)
+        is_covering.append(np.isin(range(last + 1), chosen))
+        is_outermost.append(np.isin(range(last + 1), [0, last]) | (side == 1))
+    # For each window, count the axes along which it has each property.
+    covering = sum(np.meshgrid(*is_covering, indexing="ij"))
+    outermost = sum(np.meshgrid(*is_outermost, indexing="ij"))
+    return np.asarray((covering == 3) | (covering == 0) | ((covering == 1) & (outermost == 1)))
 
 
-def _evenly(size: int, window: int, longest_step: float) -> list[int]:
-    gaps = math.ceil((size - window) / max(1, longest_step))
-    return [round((size - window) / gaps * number) for number in range(gaps + 1)]
-
-
-def _spans(size: int, window: int, starts: Sequence[int], as_nnunet: bool) -> list[Span]:
+def _gaussian_spans(size: int, window: int, starts: Sequence[int], as_nnunet: bool) -> list[Span]:
     if size <= window:
-        before = (window - size) // 2
-        return [Span(-before, slice(0, size), slice(before, before + size), torch.ones(size))]
+        padding = (window - size) // 2
+        return [Span(-padding, slice(0, size), slice(padding, padding + size), torch.ones(size))]
     peak = window // 2 if as_nnunet else (window - 1) / 2
     gaussian = ((torch.arange(window) - peak) / (window / 8)).square().div(-2).exp()
     if not as_nnunet:
         gaussian.clamp_(min=1e-3)
-    places = [slice(start, start + window) for start in starts]
+    extents = [slice(start, start + window) for start in starts]
     total = torch.zeros(size)
-    for place in places:
-        total[place] += gaussian
-    return [Span(p.start, p, slice(0, window), gaussian / total[p]) for p in places]
+    for extent in extents:
+        total[extent] += gaussian
+    return [Span(e.start, e, slice(0, window), gaussian / total[e]) for e in extents]
 
 
-def _run_span(slab: slice) -> Span:
-    length = slab.stop - slab.start
-    return Span(slab.start, slab, slice(0, length), torch.ones(length))
+def _uniform_span(extent: slice) -> Span:
+    length = extent.stop - extent.start
+    return Span(extent.start, extent, slice(0, length), torch.ones(length))
 
 
-class _Lattice:
-    """Windows in layers along the slices. In 2.5D, a layer is a `run` of slices.
+def _unfinished_depth(window_depth: int, is_adaptive: bool) -> int:
+    """Return how many slices can be waiting for further windows.
 
-    The Gaussian is separable, so it is normalised axis by axis and its sum needs no volume.
+    With adaptive overlap, a first-pass layer is scored before an earlier layer that shares as
+    little as one slice with it.
     """
-
-    def __init__(
-        self, axes: Sequence[list[Span]], run: int | None, device: Device, weight: float = 1
-    ) -> None:
-        tables = [torch.stack([span.weights for span in spans]).numpy() for spans in axes]
-        tables[1] = weight * tables[1]
-        by_layer, rows, columns = device.upload_together(tables)
-        in_plane = rows[:, None, :, None] * columns[None, :, None, :]
-        self.layers, self.places = axes[0], list(itertools.product(*axes[1:]))
-        self._plane_weights = in_plane.flatten(0, 1)[..., None]
-        self._layer_weights: Tensor | None = by_layer[..., None, None, None]
-        if run:
-            self.layers = [_run_span(slab) for slab in slabs_of(len(axes[0]), run)]
-            self._layer_weights = None
-
-    def window(self, layer: int, place: int) -> Window:
-        slices, in_plane = self.layers[layer], self._plane_weights[place]
-        by_slice = None if self._layer_weights is None else self._layer_weights[layer]
-        rows, columns = self.places[place]
-        return Window(slices, rows, columns, in_plane, by_slice, slices.in_scan.start)
+    return 2 * window_depth - 1 if is_adaptive else window_depth
 
 
-class Windows:
-    """The windows of one scan.
-
-    If they are adaptive, a first pass sees every voxel, and the tiling's other windows are scored
-    only if they touch what it took for possible foreground. A network can be blind to a small
-    target where windows meet, so that pass cannot just lay them end to end. It takes
-    `_interlocking` ones of the tiling, or in a large scan windows of its own that overlap a little.
-    """
-
-    def __init__(self, shape: Sequence[int], window: Sequence[int], tiling: Tiling) -> None:
-        self._shape, self._window, self._as_nnunet = shape, window, tiling.as_nnunet
-        self._starts = [_starts(*axis, tiling) for axis in zip(shape, window, strict=True)]
-        self._own_starts: list[list[int]] | None = None
-        self.count = math.prod(map(len, self._starts))  # with those that may be left out
-        self.is_adaptive, self.least_in_a_round = False, self.count
-        if not tiling.is_adaptive:
-            return
-        is_first = _interlocking(self._starts, window)
-        if is_first.all():
-            return
-        own_starts = [_own_starts(*axis) for axis in zip(shape, window, strict=True)]
-        if math.prod(map(len, own_starts)) < OWN_WINDOWS_SHARE * self.count:
-            self._own_starts, is_first = own_starts, np.ones([*map(len, own_starts)], bool)
-            self.count += is_first.size
-        self._is_first = is_first.reshape(len(is_first), -1)  # by layer and place
-        self.is_adaptive, self.least_in_a_round = True, int(self._is_first[0].sum())
-
-    def depth(self, run: int) -> int:
-        """How many slices can be unfinished at once."""
-        depth = adaptive_depth(self._window[0]) if self.is_adaptive else self._window[0]
-        return min(depth * run, self._shape[0])
-
-    def rounds(
-        self,
-        run: int,
-        device: Device,
-        first_pass_foreground: Callable[[], NDArray[np.bool_]],
-        on_skipped: Callable[[int], None],
-    ) -> Iterator[Iterable[Window]]:
-        """The windows to score. Each round must be scored before the next is asked for.
-
-        An adaptive round ends with a layer of the first pass. `first_pass_foreground` then gives
-        what those windows found, as (window, slice, row, column). The next round starts with the
-        needed windows that lie before the first pass's next layer.
-        """
-        planar_run = run if self._window[0] == 1 else None
-        first = lattice = _Lattice(self._axes(self._starts), planar_run, device)
-        if not self.is_adaptive:
-            numbers = itertools.product(range(len(lattice.layers)), range(len(lattice.places)))
-            yield itertools.starmap(lattice.window, numbers)
-            return
-        if self._own_starts:
-            first = _Lattice(self._axes(self._own_starts), planar_run, device, OWN_WINDOWS_WEIGHT)
-        undecided = deque(enumerate(lattice.layers))
-        found = np.zeros((self._shape[0], len(lattice.places)), bool)  # by slice and place
-        seen_up_to = [*(span.in_scan.start for span in first.layers[1:]), self._shape[0]]
-        needed: list[Window] = []
-        for number, seen in enumerate(seen_up_to):
-            finished = undecided[0][1].in_scan.start
-            own = [
-                replace(first.window(number, place), finished=finished, is_first_pass=True)
-                for place in np.flatnonzero(self._is_first[number]).tolist()
-            ]
-            yield needed + own
-
-            if own:
-                foreground = self._joined(own, first_pass_foreground())
-                for place, (rows, columns) in enumerate(lattice.places):
-                    there = foreground[:, rows.in_scan, columns.in_scan]
-                    found[first.layers[number].in_scan, place] |= there.any(axis=(1, 2))
-            needed = []
-            while undecided and undecided[0][1].in_scan.stop <= seen:
-                layer, span = undecided.popleft()
-                needed += self._needed(lattice, layer, found[span.in_scan].T, device, on_skipped)
-        yield needed
-
-    def _axes(self, starts: Sequence[Sequence[int]]) -> list[list[Span]]:
-        axes = zip(self._shape, self._window, starts, strict=True)
-        return [_spans(*axis, self._as_nnunet) for axis in axes]
-
-    def _joined(self, layer: Sequence[Window], masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """The voxels (slice, row, column) that any of a layer's windows found."""
-        joined = np.zeros((len(layer[0].slices.weights), *self._shape[1:]), bool)
-        for window, mask in zip(layer, masks, strict=True):
-            own = mask[window.slices.in_window, window.rows.in_window, window.columns.in_window]
-            joined[:, window.rows.in_scan, window.columns.in_scan] |= own
-        return joined
-
-    def _needed(
-        self,
-        lattice: _Lattice,
-        layer: int,
-        found: NDArray[np.bool_],
-        device: Device,
-        on_skipped: Callable[[int], None],
-    ) -> list[Window]:
-        """A layer's windows that touch foreground. `found` is (place, slice)."""
-        is_planar = self._window[0] == 1
-        is_left = np.ones(len(found), bool) if self._own_starts else ~self._is_first[layer]
-        places = np.flatnonzero(is_left & found.any(axis=1)).tolist()
-        on_skipped((int(is_left.sum()) - len(places)) * (found.shape[1] if is_planar else 1))
-        windows = [lattice.window(layer, place) for place in places]
-        if not is_planar or found[places].all():
-            return windows
-        # Each slice of a run decides for itself, so that the result is the same for any run.
-        (weights,) = device.upload_together([found[places, :, None, None, None].astype("f4")])
-        return [replace(w, by_slice=own) for w, own in zip(windows, weights, strict=True)]
-
-
-def adaptive_depth(window_depth: int) -> int:
-    """A layer of the first pass is scored before those that reach a slice into it."""
-    return 2 * window_depth - 1
+SlabLocation = Literal["device", "host", "disk"]
 
 
 @dataclass(frozen=True)
 class Placement:
-    window_batch: int
-    slab: Literal["device", "host", "disk"]
-    thickness: int = 1  # how many slices are resampled or decoded at once
+    """One way to fit a prediction into memory."""
+
+    window_batch: int  # the number of patches in a forward pass
+    slab: SlabLocation  # where the scores are accumulated
+    thickness: int = 1  # the number of slices that are resampled or decoded at once
 
     def __str__(self) -> str:
         windows = "one window" if self.window_batch == 1 else f"{self.window_batch} windows"
         slices = f" and {self.thickness} slices" if self.thickness > 1 else ""
         return f"{windows}{slices} at a time, with the scores on the {self.slab}"
 
-    def run(self, plan: Plan, depth: int) -> int:
-        """How many patches of consecutive slices are cut and blended as one. In 3D, that is 1."""
+    def patches_per_window(self, plan: Plan, depth: int) -> int:
+        """Return how many consecutive slices' patches a 2.5D window combines. In 3D it is 1."""
         if plan.network.output_shape(plan.patch)[0] > 1:
             return 1
         return min(
@@ -302,92 +344,81 @@ class Placement:
         )
 
 
-def power_of_two_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+def placements(
+    plans: Sequence[Plan], slab_bytes: int, slice_bytes: int, device: Device, precision: Precision
+) -> list[Placement]:
+    """Return the placement that is expected to fit, and then fallbacks that need less memory."""
+    bytes_per_window = max(window_bytes(plan, precision) for plan in plans)
+    score_bytes = slab_bytes + slice_bytes
+    available_bytes = device.available_bytes
+    fits_device = score_bytes + bytes_per_window <= available_bytes / (1 if device.is_cpu else 2)
+
+    locations: list[SlabLocation] = ["disk"]
+    if score_bytes <= free_host_bytes() / 2 and (fits_device or not device.is_cpu):
+        locations.insert(0, "host")
+    thickness = 1
+    if fits_device and not device.is_cpu:
+        locations.insert(0, "device")
+        # Thicker slabs get up to half of the spare memory, and larger batches get the rest.
+        spare_bytes = available_bytes - score_bytes - bytes_per_window
+        thickness = min(spare_bytes // 2, MAX_THICKNESS_BYTES) // slice_bytes
+        thickness = max(1, min(thickness, MOST_THICKNESS))
+    if locations[0] == ("host" if device.is_cpu else "device"):
+        available_bytes -= slab_bytes + thickness * slice_bytes
+
+    batch = max(1, min(_max_batch(plans, device), available_bytes // bytes_per_window))
+    if not device.is_cpu:
+        batch = _power_of_two_below(batch)  # so that scans of all sizes share a few tensor shapes
+
+    options: list[Placement] = []
+    while batch > 1 or (thickness > 1 and not options):
+        options.append(Placement(batch, locations[0], thickness))
+        batch, thickness = max(1, batch // 2), max(1, thickness // 2)
+    return options + [Placement(1, location) for location in locations]
 
 
-def _power_of_two_below(count: int) -> int:
-    return 1 << (max(1, count).bit_length() - 1)
-
-
-def slab_bytes(plans: Sequence[Plan], shape: Sequence[int]) -> int:
-    """The most that unfinished windows' scores and image take, on a working grid of `shape`."""
-    total = 0
-    for plan in plans:
-        network = plan.network
-        depth = min(adaptive_depth(network.output_shape(plan.patch)[0]), shape[0])
-        total += 4 * (network.out_channels + 1) * depth  # with the sum of the weights
-        # The image's slices are held, stacked and padded.
-        total += 2 * network.in_channels * (adaptive_depth(plan.patch[0]) + 2 * plan.patch[0])
-    return total * math.prod(shape[1:])
-
-
-def slice_bytes(plans: Sequence[Plan], working_pixels: int, source_pixels: int) -> int:
-    """An upper estimate of what each slice of a placement's thickness takes."""
-    classes, channels = plans[0].network.out_channels, plans[0].network.in_channels
-    # Each further group has finished slices of its own, and in 2.5D the slab is as deep as a run.
-    working = LIVE_WORKING_SLABS + len(plans) - 1 + sum(1 for p in plans if p.network.slices)
-    scores = classes * (working * working_pixels + LIVE_SOURCE_SLABS * source_pixels)
-    image = len(plans) * channels * LIVE_IMAGE_SLABS * max(working_pixels, source_pixels)
-    return 4 * (scores + image)
-
-
-def stream_bytes(grids: Sequence[WorkingGrid], box: ScanBox, width: int) -> tuple[int, int]:
-    """`slab_bytes` and `slice_bytes` of all the grids, whose scores have `width` channels."""
-    slabs = slices = 0
-    for grid in grids:
-        frame, own = grid.frame, ScanBox.spanned_by(grid.frame, box.orientation)
-        # Scores that run along another axis are made in one plane, and decoded in another.
-        across = frame.shape[turn_between(frame.orientation, box.orientation).order[0]]
-        working_pixels = math.prod(frame.shape) // min(frame.shape[0], across)
-        source_pixels = max(math.prod(frame.box_shape[1:]), math.prod(own.shape[1:]))
-        slabs += slab_bytes(grid.plans, frame.shape)
-        slices += slice_bytes(grid.plans, working_pixels, source_pixels)
-    outputs = grids[0].plans[0].network.out_channels
-    return slabs * width // outputs, slices * width // outputs
+def _max_batch(plans: Sequence[Plan], device: Device) -> int:
+    """Return the largest batch of windows that is worth using, however much memory there is."""
+    voxels = max(math.prod(plan.network.output_shape(plan.patch)) for plan in plans)
+    batch = (CPU_BATCH_VOXELS if device.is_cpu else GPU_BATCH_VOXELS) // voxels
+    if voxels <= CPU_PAIRED_VOXELS:
+        batch = max(batch, 2)
+    channels = max(max(plan.network.out_channels, 2 * plan.network.width) for plan in plans)
+    return min(batch, MAX_TENSOR_ELEMENTS // (voxels * channels), MOST_WINDOWS)
 
 
 def window_bytes(plan: Plan, precision: Precision) -> int:
-    """An upper estimate of what one window takes on its way through the network."""
+    """Return an upper estimate of the memory that one window needs in a forward pass."""
     network = plan.network
     maps = LIVE_MAPS * network.width * (4 if precision == "fp32" else 2)
     return math.prod(network.output_shape(plan.patch)) * (maps + 4 * 3 * network.out_channels)
 
 
-def placements(
-    plans: Sequence[Plan], slab_bytes: int, slice_bytes: int, device: Device, precision: Precision
-) -> list[Placement]:
-    """What is expected to fit, and then what to fall back on if it does not."""
-    one_bytes = max(window_bytes(plan, precision) for plan in plans)
-    voxels = max(math.prod(plan.network.output_shape(plan.patch)) for plan in plans)
-    score_bytes = slab_bytes + slice_bytes
+def slab_bytes(plan: Plan, shape: Sequence[int]) -> int:
+    """Return the peak size of the unfinished scores and their image, on a working grid."""
+    is_adaptive = True
+    network, patch_depth = plan.network, plan.patch[0]
+    depth = min(_unfinished_depth(network.output_shape(plan.patch)[0], is_adaptive), shape[0])
+    # Adaptive overlap needs one more channel, for the sum of the weights.
+    scores = 4 * (network.out_channels + is_adaptive) * depth
+    # The fp16 image slices are buffered, and then copied twice to stack and pad a layer.
+    image_depth = _unfinished_depth(patch_depth, is_adaptive) + 2 * patch_depth
+    return (scores + 2 * network.in_channels * image_depth) * math.prod(shape[1:])
 
-    places: list[Literal["device", "host", "disk"]] = ["disk"]
-    available_bytes = device.available_bytes
-    if device.is_cpu:
-        if score_bytes + one_bytes <= available_bytes and score_bytes <= free_host_bytes() / 2:
-            places, available_bytes = ["host", "disk"], available_bytes - score_bytes
-    else:
-        places = ["host", "disk"] if score_bytes <= free_host_bytes() / 2 else places
-        if score_bytes + one_bytes <= available_bytes / 2:
-            places, available_bytes = ["device", *places], available_bytes - score_bytes
 
-    thickness = 1
-    if places[0] == "device":
-        spare_bytes = min((available_bytes - one_bytes) // 2, MOST_THICKNESS_BYTES)
-        thickness = max(1, min(spare_bytes // slice_bytes, MOST_THICKNESS))
-        available_bytes -= (thickness - 1) * slice_bytes
-    most = (CPU_BATCH_VOXELS if device.is_cpu else GPU_BATCH_VOXELS) // voxels
-    if voxels <= CPU_PAIRED_VOXELS:
-        most = max(most, 2)
-    widest = max(max(p.network.out_channels, 2 * p.network.width) for p in plans)
-    most = min(most, MOST_ELEMENTS // (voxels * widest))
-    size = max(1, min(most, available_bytes // one_bytes, MOST_WINDOWS))
-    if not device.is_cpu:
-        size = _power_of_two_below(size)  # so that scans of all sizes share a few shapes
+def slice_bytes(plans: Sequence[Plan], working_pixels: int, scan_pixels: int) -> int:
+    """Return an upper estimate of the memory needed for each slice of `Placement.thickness`."""
+    outputs, channels = plans[0].network.out_channels, plans[0].network.in_channels
+    # Each further group of models holds its finished slices, and a 2.5D slab grows with thickness.
+    copies = WORKING_SCORE_COPIES + len(plans) - 1 + sum(1 for p in plans if p.network.slices)
+    scores = outputs * (copies * working_pixels + SCAN_SCORE_COPIES * scan_pixels)
+    image = len(plans) * channels * IMAGE_COPIES * max(working_pixels, scan_pixels)
+    return 4 * (scores + image)
 
-    options: list[Placement] = []
-    while size > 1 or (thickness > 1 and not options):
-        options.append(Placement(size, places[0], thickness))
-        size, thickness = max(1, size // 2), max(1, thickness // 2)
-    return options + [Placement(1, place) for place in places]
+
+def power_of_two_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _power_of_two_below(count: int) -> int:
+    return 1 << (count.bit_length() - 1)

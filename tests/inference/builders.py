@@ -11,7 +11,7 @@ from segtrain.device import Device
 from segtrain.events import ignore_event
 from segtrain.geometry import Grid, Volume
 from segtrain.inference.decoding import Callbacks
-from segtrain.inference.probabilities import LEVELS, Tallies
+from segtrain.inference.probabilities import LEVELS, UncertaintyTotals
 from segtrain.inference.segmenter import InferenceOptions, Segmenter
 from segtrain.model.building import seeded_network
 from segtrain.model.model_file import Model, write_model
@@ -119,7 +119,7 @@ def thresholding(lines=((0, 0), (1, -0.5), (2, -2)), **options):
 
 
 def unlike_models(**options):
-    """On a scan of even spacing, these have three working grids, along the three axes."""
+    """On an isotropic scan, these models have three working grids, one along each axis."""
     window = plans.Scaling(low=-50, high=80, mean=10, deviation=60)
     return [
         untrained(0, **options),
@@ -141,19 +141,19 @@ def segmenter(
 
 
 def heard(predictor, image):
-    """The codes, the probabilities, the uncertainty's map, and the scan's score."""
+    """Return the label codes, the probabilities, the uncertainty map and the scan's score."""
     probabilities = np.zeros((len(predictor.plan.labelling.classes), *image.grid.shape))
-    uncertainty, tallies = np.zeros(image.grid.shape), Tallies()
+    uncertainty, totals = np.zeros(image.grid.shape), UncertaintyTotals()
 
-    def on_probabilities(place, levels):
-        place.view(probabilities)[...] = levels / LEVELS
+    def on_probabilities(region, levels):
+        region.view(probabilities)[...] = levels / LEVELS
 
-    def on_uncertainty(place, levels, own_tallies):
-        place.view(uncertainty)[...] = levels[0] / LEVELS
-        tallies.add(place, own_tallies)
+    def on_uncertainty(region, levels, statistics):
+        region.view(uncertainty)[...] = levels[0] / LEVELS
+        totals.add(region, statistics)
 
     labels = predictor.segment(image, Callbacks(on_probabilities, on_uncertainty))
-    return labels.codes, probabilities, uncertainty, tallies.uncertainty().score
+    return labels.codes, probabilities, uncertainty, totals.uncertainty().score
 
 
 def blobs(shape, seed=0):
@@ -193,7 +193,7 @@ def whole_volume_logits(network, plan, image, overlap=0.5):
 
 
 def normalised(hu):
-    """An (i, j, k) RAS array as the network sees it on its own grid."""
+    """Convert an (i, j, k) RAS array to the network's input, without resampling."""
     return torch.from_numpy(hu.T.astype(np.float32) / 100).half().float()[None]
 
 

@@ -1,4 +1,4 @@
-"""`--overlap auto`: one pass over every voxel, and overlapping windows only round foreground."""
+"""`--overlap auto`: one pass over every voxel, and overlapping windows only near foreground."""
 
 import math
 from dataclasses import replace
@@ -13,19 +13,19 @@ from segtrain.errors import InputError
 from segtrain.events import Progress
 from segtrain.inference import windows
 from segtrain.inference.segmenter import InferenceOptions
-from segtrain.inference.windows import Placement, Tiling, Windows
+from segtrain.inference.windows import Placement, Windows
 from segtrain.plan import Interpolation, NnunetPreprocessing
 from segtrain.planning.memory import Tally
-from tests.inference.builders import CPU, heard, segmenter, thresholding, volume
+from tests.inference.builders import CPU, heard, make_plan, segmenter, thresholding, volume
 
-SURE = ((0, 0), (10, -10), (-1, -30))  # The organ is above 100 HU, and 1 HU is sure background.
+SURE = ((0, 0), (10, -10), (-1, -30))  # The organ is above 100 HU, and 1 HU is clearly background.
 WINDOW = (16, 16, 16)
 
 
-@pytest.fixture(scope="class", params=[0, 9], ids=["of the tiling", "of its own"])
+@pytest.fixture(scope="class", params=[0, 9], ids=["staggered", "sparse"])
 def first_pass(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("segtrain.inference.windows.OWN_WINDOWS_SHARE", request.param)
+        patch.setattr("segtrain.inference.windows.MAX_SPARSE_FRACTION", request.param)
         yield
 
 
@@ -34,7 +34,7 @@ def adaptive(*models, **options):
 
 
 def telling_windows_apart(lines=SURE, **options):
-    """A thresholding model whose logits also depend a little on the place in the window."""
+    """A thresholding model whose logits also depend a little on the position in the window."""
     model = thresholding(lines, **options)
 
     def tilt(_, inputs, logits):
@@ -122,7 +122,7 @@ def test_an_imported_nnunet_model_runs_all_its_windows():
     assert sum(seen) == 5**3
 
 
-def test_a_large_scan_has_a_first_pass_of_its_own():
+def test_a_large_scan_has_a_sparse_first_pass():
     model = thresholding(SURE, patch=(32, 32, 32))
     seen, hu = patches_seen(model), specks((144, 144, 144), [(64, 64, 64)])
     assert np.array_equal(adaptive(model).segment(volume(hu)).codes, hu > 1)
@@ -132,25 +132,26 @@ def test_a_large_scan_has_a_first_pass_of_its_own():
 @pytest.mark.usefixtures("first_pass")
 @given(st.tuples(*[st.integers(1, 100)] * 3), st.sampled_from([(16, 16, 16), (1, 20, 15)]))
 def test_no_voxel_is_at_an_edge_of_all_its_first_windows(shape, window):
-    """Trained networks can be blind there. The scan's own sides are the same for any overlap."""
-    windows = Windows(shape, window, Tiling(0.5, is_adaptive=True))
-    fewest_rims, masks = np.full(shape, 4), []
-    for own in windows.rounds(1, CPU, lambda: np.zeros((len(masks), *window), bool), int):
-        masks[:] = own
+    """Trained networks can miss targets there. No overlap can help at the scan's own faces."""
+    plan = make_plan(patch=window, slices=1 if window[0] == 1 else None)
+    windows = Windows(shape, plan, "auto")
+    fewest_borders, masks = np.full(shape, 4), []
+    for batch in windows.rounds(1, CPU, lambda: np.zeros((len(masks), *window), bool), int):
+        masks[:] = batch
         for one in masks:
             places = [span.in_scan for span in (one.slices, one.rows, one.columns)]
-            rims = []
+            borders = []
             for place, size, side in zip(places, shape, window, strict=True):
                 along = np.arange(place.start, place.stop)
                 is_low = (along < place.start + 2) & (place.start > 0)
                 is_high = (along >= place.stop - 2) & (place.stop < size)
-                rims.append((is_low | is_high) & (side > 1))
-            there = fewest_rims[tuple(places)]
-            np.minimum(there, sum(np.meshgrid(*rims, indexing="ij")), out=there)
-    assert fewest_rims.max() <= 1
+                borders.append((is_low | is_high) & (side > 1))
+            there = fewest_borders[tuple(places)]
+            np.minimum(there, sum(np.meshgrid(*borders, indexing="ij")), out=there)
+    assert fewest_borders.max() <= 1
 
 
-def test_a_target_that_the_first_pass_only_suspects_is_looked_at_again():
+def test_a_target_with_low_odds_in_the_first_pass_gets_the_other_windows():
     model, hu = thresholding(SURE, patch=WINDOW), specks((48, 48, 48), [])
     hu[24, 24, 24] = 79  # odds of 0.12
     seen = patches_seen(model)
@@ -175,7 +176,7 @@ def test_an_ensembles_probabilities_and_uncertainty_are_those_of_half_overlap():
 
 
 @pytest.mark.parametrize(("slices", "total"), [(None, 4**3 + 6**3), (3, 52 * 6**2)])
-def test_progress_ends_though_windows_are_left_out(monkeypatch, slices, total):
+def test_progress_completes_though_windows_are_skipped(monkeypatch, slices, total):
     monkeypatch.setattr("segtrain.inference.segmenter.LARGE_SCAN_VOXELS", 0)
     events, image = [], volume(specks((52, 52, 52), [(3, 12, 20)]))
     adaptive(thresholding(SURE, patch=WINDOW, slices=slices), on_event=events.append).segment(image)
@@ -183,8 +184,8 @@ def test_progress_ends_though_windows_are_left_out(monkeypatch, slices, total):
 
 
 @pytest.mark.parametrize("overlap", [-0.1, 0.95, math.nan, "half", None])
-def test_another_overlap_is_refused(overlap):
-    with pytest.raises(InputError, match=r"Give auto, or a share from 0 to 0\.9"):
+def test_an_invalid_overlap_is_refused(overlap):
+    with pytest.raises(InputError, match=r"Give auto, or a fraction from 0 to 0\.9"):
         InferenceOptions(overlap=overlap)
 
 

@@ -25,7 +25,7 @@ def gains(changes, patients=None):
     return classes_that_gain(cases, filtered) == (0,)
 
 
-def test_it_takes_a_sign_test_over_patients():
+def test_a_gain_must_pass_a_sign_test_over_patients():
     for winners in range(1, 12):
         for losers in range(4):
             p = binomtest(winners, winners + losers, alternative="greater").pvalue
@@ -39,18 +39,26 @@ def test_one_harmed_case_or_a_falling_mean_outweighs_any_count():
     assert not gains([0.0002] * 20 + [-0.009])
 
 
-def pieces(*sizes):
+def components(*sizes):
     codes = np.concatenate([[1] * size + [0] for size in sizes]).astype(np.uint8)
     return label_map(codes.reshape(-1, 1, 1))
 
 
 @pytest.mark.parametrize(
-    ("odd_one", "others", "expected"),
+    ("outlier", "others", "expected"),
     [((100, 1), 20, (0,)), ((100, 1, 1), 5, ()), ((100, 10), 20, ()), ((90_000, 600), 20, ())],
-    ids=["a loose voxel", "often in pieces", "one second lesion", "a satellite of 10 mm"],
+    ids=[
+        "an isolated voxel",
+        "often several components",
+        "one second lesion",
+        "a satellite of 10 mm",
+    ],
 )
-def test_a_class_must_come_in_one_piece(odd_one, others, expected):
-    assert single_component_classes([0], [pieces(50)] * others + [pieces(*odd_one)]) == expected
+def test_a_class_must_have_one_component_in_the_references(outlier, others, expected):
+    assert (
+        single_component_classes([0], [components(50)] * others + [components(*outlier)])
+        == expected
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Models with unlike working grids, against each model's whole volume of logits."""
+"""Ensembles with different working grids, compared with each model's whole-volume logits."""
 
 from dataclasses import replace
 
@@ -35,7 +35,7 @@ HU = blobs((10, 9, 12))
 
 
 def logits_alone(model, image):
-    """As (output, i, j, k), resampled by scipy. They are NaN where the model crops."""
+    """Return one model's logits as (output, i, j, k), resampled by scipy, NaN outside its crop."""
     frame = Frame.of(image, model.plan.preprocessing)
     slices = working_slices(image, frame, model.plan.preprocessing.channels)
     logits = whole_volume_logits(model.network, model.plan, torch.stack(list(slices), 1).float())
@@ -47,7 +47,7 @@ def logits_alone(model, image):
 
 @given(orientations)
 @settings(max_examples=4)
-def test_unlike_models_give_the_mean_of_their_logits_on_the_scans_grid(turn):
+def test_different_models_give_the_mean_of_their_logits_on_the_scans_grid(turn):
     models, image = unlike_models(), volume(HU)
     image = Volume(turn.apply(image.array), turn.apply_to_grid(image.grid))
     expected = np.mean([logits_alone(model, image) for model in models], axis=0)
@@ -96,10 +96,10 @@ def test_crops_that_do_not_overlap_are_refused():
     whole = ScanBox.spanned_by(frame, frame.orientation)
     one, other = whole.slab(slice(0, 6)), whole.slab(slice(6, 12))
     with pytest.raises(InputError, match="do not overlap"):
-        one.within(other)
+        one.intersection(other)
 
 
-def test_slices_are_turned_into_all_48_axis_orders(tmp_path):
+def test_slices_are_reoriented_into_all_48_axis_orders(tmp_path):
     scores = torch.arange(120.0).view(3, 4, 5, 2)
     for order in AXIS_ORDERS:
         axes, signs = np.asarray(order, int).T
@@ -110,9 +110,9 @@ def test_slices_are_turned_into_all_48_axis_orders(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_disk_with_no_room_for_another_slice_axis_is_named(tmp_path):
+def test_too_little_disk_space_for_reslicing_is_reported(tmp_path):
     slices = resliced(iter(()), (2**20, 2**20, 2**20, 3), Orientation((1, 0, 2), ()), CPU, tmp_path)
-    with pytest.raises(SegtrainError, match="Free some room"):
+    with pytest.raises(SegtrainError, match="Free some disk space"):
         next(slices)
 
 

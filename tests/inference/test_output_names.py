@@ -31,7 +31,7 @@ def write(path, content):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_no_file_is_lost_and_no_scan_goes_unsaid(tmp_path, monkeypatch, seed):
+def test_no_file_is_lost_and_no_scan_is_skipped_silently(tmp_path, monkeypatch, seed):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("os.fsync", lambda _: None)
     draw = random.Random(seed)
@@ -54,7 +54,7 @@ def test_no_file_is_lost_and_no_scan_goes_unsaid(tmp_path, monkeypatch, seed):
         heard, written = Heard(), []
         try:
             found = find_inputs(texts, {}, ["ct"], output, ".nii.gz", list(endings), heard)
-        except InputError:  # All lie in the output folder.
+        except InputError:  # All the scans are in the output folder.
             found = []
         destinations = Destinations(output, endings, found)
         for scan in found:

@@ -29,7 +29,9 @@ def line(codes, members):
         (NESTED, [1, 0, 1], [], [1, 0, 1]),
     ],
 )
-def test_strays_lose_their_class_and_those_nested_in_it(members, codes, classes, expected):
+def test_non_largest_components_lose_their_class_and_those_nested_in_it(
+    members, codes, classes, expected
+):
     assert keep_largest(line(codes, members), classes).codes.ravel().tolist() == expected
 
 

@@ -37,7 +37,7 @@ def test_an_array_has_the_spacing_of_its_affine(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["i2", ">i2", "i8", "f2", "f8"])
-def test_any_numbers_will_do_and_are_left_as_they_were(tmp_path, dtype):
+def test_any_numeric_dtype_is_accepted_and_the_input_is_unchanged(tmp_path, dtype):
     image = HU.astype(dtype)
     image.flags.writeable = False
     mask = predictor_of(thresholding(), tmp_path).predict(image, AFFINE.tolist())

@@ -94,7 +94,7 @@ def test_labels_equal_those_of_resampling_every_score(
     image = volume(blobs(shape), spacing_mm)
     stored = Volume(turn.apply(image.array), turn.apply_to_grid(image.grid))
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(resampling, "DENSE_ABOVE_SHARE", dense_above)
+        patched.setattr(resampling, "MAX_BOUNDARY_FRACTION", dense_above)
         labels = segmenter(model).segment(stored)
     assert labels.grid is stored.grid
     assert_winners(turn.undo(labels.codes), reference_on_source(model, image))
@@ -176,7 +176,7 @@ def fail_above(model, most_windows):
     return model.network.register_forward_pre_hook(check)
 
 
-def test_running_out_of_memory_steps_down_once_for_all_scans():
+def test_running_out_of_memory_falls_back_once_for_all_scans():
     model, events = untrained(), []
     logits = resampled(reference(model), HU.shape)
     fail_above(model, 2)
@@ -225,18 +225,18 @@ def test_the_slab_goes_where_it_fits(monkeypatch, kind, device_gib, slab_gib, pl
 
 
 @pytest.mark.parametrize(("side", "batch"), [(32, 4), (48, 2), (96, 2), (128, 1)])
-def test_on_a_cpu_only_large_windows_go_alone(side, batch):
+def test_on_a_cpu_only_large_windows_have_a_batch_of_one(side, batch):
     plan = untrained(patch=(side, side, side)).plan
     device = replace(CPU, memory_bytes=8 * 2**30)
     assert windows.placements([plan], 2**20, 2**20, device, "fp32")[0].window_batch == batch
 
 
 @pytest.mark.parametrize(("device_gib", "classes"), [(8, 3), (16, 30), (80, 30), (1000, 600)])
-def test_slabs_and_batches_fit_the_card_and_32_bit_indices(device_gib, classes):
+def test_slabs_and_batches_fit_the_gpu_and_32_bit_indices(device_gib, classes):
     device = replace(CPU, handle=torch.device("cuda"), memory_bytes=device_gib * 2**30)
     plan = untrained(patch=(128, 128, 128)).plan
     plan = plan.replace(network=plan.network.replace(out_channels=classes))
-    slab_bytes = windows.slab_bytes([plan], (200, 273, 273))
+    slab_bytes = windows.slab_bytes(plan, (200, 273, 273))
     slice_bytes = windows.slice_bytes([plan], 273**2, 512**2)
     first, *later = windows.placements([plan], slab_bytes, slice_bytes, device, "fp16")
     batch_bytes = first.window_batch * windows.window_bytes(plan, "fp16")
@@ -246,7 +246,7 @@ def test_slabs_and_batches_fit_the_card_and_32_bit_indices(device_gib, classes):
     assert Placement(1, "device", 1) in later
 
 
-def test_scores_that_overflow_fp16_are_made_again_in_fp32():
+def test_scores_that_overflow_fp16_are_recomputed_in_fp32():
     model, events = thresholding(((0, 0), (1e5, -5e4), (2e5, -2e5))), []
     labels = segmenter(model, precision="fp16", on_event=events.append).segment(volume(HU))
     assert np.array_equal(labels.codes, np.digitize(HU, [50, 150]))

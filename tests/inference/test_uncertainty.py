@@ -15,13 +15,13 @@ def logits_of(lines):
 
 
 def above(threshold_hu, **options):
-    """A model that is sure of one class wherever the scan is brighter than this."""
+    """A model that confidently predicts one class wherever the scan is brighter than this."""
     lines = [(SURE, -SURE * threshold_hu / 100)]
     is_softmax = options.get("activation") != "sigmoid"
     return thresholding([(0, 0), *lines] if is_softmax else lines, values=(1,), **options)
 
 
-def test_one_model_gives_its_entropy_and_one_less_its_expected_dice():
+def test_one_model_gives_its_entropy_and_one_minus_its_expected_dice():
     codes, _, voxels, score = heard(segmenter(thresholding()), volume(HU))
     probabilities = softmax(logits_of(LINES[0]), 0)
     assert voxels == pytest.approx(entropy(probabilities, base=3), abs=1e-3)
@@ -46,9 +46,9 @@ def test_with_sigmoid_the_least_certain_class_counts():
     ids=["folds", "other patches", "other axes"],
 )
 def test_several_models_give_the_variance_of_their_probabilities(options):
-    # A group is stood for by its mean logits, so its members here are alike.
+    # A group is represented by its mean logits, so its members here are identical.
     chosen = LINES if not any(options) else [LINES[0], LINES[bool(options[1])], LINES[2]]
-    models = [thresholding(lines, **own) for lines, own in zip(chosen, options, strict=True)]
+    models = [thresholding(lines, **more) for lines, more in zip(chosen, options, strict=True)]
     codes, _, voxels, _ = heard(segmenter(*models), volume(HU))
     probabilities = [softmax(logits_of(lines), 0) for lines in chosen]
     assert voxels == pytest.approx(np.var(probabilities, axis=0, ddof=1).sum(0), abs=1e-3)
@@ -56,7 +56,7 @@ def test_several_models_give_the_variance_of_their_probabilities(options):
 
 
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
-def test_two_sure_models_give_where_they_differ_and_one_less_their_dice(activation):
+def test_two_confident_models_give_where_they_differ_and_one_minus_their_dice(activation):
     models = [above(threshold, activation=activation) for threshold in (40, 60)]
     codes, _, voxels, score = heard(segmenter(*models), volume(HU))
     differing = (HU > 40) != (HU > 60)
@@ -64,7 +64,7 @@ def test_two_sure_models_give_where_they_differ_and_one_less_their_dice(activati
     assert score == pytest.approx(differing.sum() / (2 * codes.sum()), abs=1e-4)
 
 
-def test_equal_models_agree_however_unsure_they_are():
+def test_equal_models_agree_however_uncertain_they_are():
     models = [thresholding(spacing_mm=(1.5,) * 3, mirror=("LR",)) for _ in range(2)]
     _, _, voxels, score = heard(segmenter(*models, tta=True), volume(HU))
     assert voxels.max() == 0

@@ -1,4 +1,4 @@
-"""Prediction on the simulated device: what it asks of the host, and that it equals the CPU's."""
+"""Prediction on the simulated device: its operations, waits and memory, and its match to a CPU."""
 
 import gc
 import math
@@ -14,7 +14,7 @@ from segtrain.device import Device, FastPathError
 from segtrain.events import Note, Progress, WarningEvent
 from segtrain.geometry import Volume
 from segtrain.inference import windows
-from segtrain.inference.decoding import NOBODY, Callbacks
+from segtrain.inference.decoding import NO_CALLBACKS, Callbacks
 from segtrain.inference.probabilities import LEVELS
 from segtrain.inference.windows import Placement
 from segtrain.model import norm
@@ -65,7 +65,8 @@ def fusing(memory_bytes=2**30):
 DEVICE = fusing()
 
 
-def count_outside_the_network(model, image, device, listeners=NOBODY):
+def count_outside_the_network(model, image, device, callbacks=NO_CALLBACKS):
+    """Return the numbers of device operations and host waits, without the network's own."""
     predictor, counts = segmenter(model, device=device, precision="bf16"), np.zeros(2, int)
 
     def tally(sign):
@@ -74,7 +75,7 @@ def count_outside_the_network(model, image, device, listeners=NOBODY):
     model.network.register_forward_pre_hook(lambda *_: tally(1))
     model.network.register_forward_hook(lambda *_: tally(-1))
     tally(-1)
-    predictor.segment(image, listeners)
+    predictor.segment(image, callbacks)
     tally(1)
     return counts.tolist()
 
@@ -109,7 +110,7 @@ def replace_fused_norm(monkeypatch, change=lambda output: output):
 def test_300_slices_take_at_most_2500_operations_and_40_waits(
     monkeypatch, patch, slices, spacing_mm, activation, arrangement
 ):
-    """The benchmark's CT at a sixteenth of its width, with as many windows and like slabs."""
+    """The benchmark's CT at a sixteenth of its width, with as many windows and similar slabs."""
     monkeypatch.setattr(windows, "GPU_BATCH_VOXELS", windows.GPU_BATCH_VOXELS // 16**2)
     monkeypatch.setattr(windows, "MOST_THICKNESS", 16)
     options = {"activation": activation, "arrangement": arrangement, "slices": slices}
@@ -134,8 +135,8 @@ def test_labels_and_probabilities_are_those_of_resampling_every_score(
     if turn:
         stored = Volume(turn.apply(image.array), turn.apply_to_grid(image.grid))
     logits, slabs = reference_on_source(model, image), {}
-    listeners = Callbacks(lambda place, levels: slabs.update({place.box[0].start: levels}))
-    labels = segmenter(model, device=DEVICE).segment(stored, listeners)
+    callbacks = Callbacks(lambda place, levels: slabs.update({place.box[0].start: levels}))
+    labels = segmenter(model, device=DEVICE).segment(stored, callbacks)
     assert_winners(turn.undo(labels.codes) if turn else labels.codes, logits)
     levels = np.concatenate(list(slabs.values()), 1)
     assert list(slabs) == np.cumsum([0, *(s.shape[1] for s in slabs.values())])[:-1].tolist()
@@ -190,13 +191,14 @@ def test_a_mixed_ensemble_with_tta_scores_as_on_the_cpu(place):
 
 
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
-def test_unlike_working_grids_give_the_cpus_probabilities_and_uncertainty(activation):
-    image, expected = volume(blobs((9, 8, 40))), None
-    for device in (CPU, DEVICE):
-        models = unlike_models(activation=activation)
-        found = heard(segmenter(*models, device=device), image)
-        for ours, theirs in zip(found[1:], (expected := expected or found)[1:], strict=True):
-            np.testing.assert_allclose(ours, theirs, atol=1e-3)
+def test_different_working_grids_give_the_cpus_probabilities_and_uncertainty(activation):
+    image = volume(blobs((9, 8, 40)))
+    expected, found = (
+        heard(segmenter(*unlike_models(activation=activation), device=device), image)
+        for device in (CPU, DEVICE)
+    )
+    for ours, theirs in zip(found[1:], expected[1:], strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 
 @pytest.mark.parametrize("slices", [1, 12])
@@ -232,7 +234,7 @@ def test_memory_is_flat_and_within_the_estimate(monkeypatch, slices, spacing_mm)
         predictor.segment(image, Callbacks(lambda *_: None))
         peaks.append(card.peak_bytes - before)
     shape = Frame.of(image, model.plan.preprocessing).shape
-    estimate = windows.slab_bytes([model.plan], shape)
+    estimate = windows.slab_bytes(model.plan, shape)
     estimate += 4 * windows.slice_bytes([model.plan], math.prod(shape[1:]), 32 * 32)
     estimate += seen[-1][0] * windows.window_bytes(model.plan, "fp32")
     assert peaks[1] == pytest.approx(peaks[0], rel=0.02)
@@ -249,7 +251,7 @@ def test_running_out_of_memory_thins_the_slabs_and_then_moves_them_to_the_host()
     assert "on the host" in events[-1].message
 
 
-def test_a_rehearsal_steps_down_and_leaves_the_network_plain(monkeypatch):
+def test_a_memory_check_falls_back_and_does_not_fuse_norms(monkeypatch):
     model, calls = untrained(), replace_fused_norm(monkeypatch)
     fail_above(model, 8)
     assert segmenter(model, device=DEVICE).check_memory((40, 16, 16)) == Placement(8, "device", 4)
@@ -263,13 +265,13 @@ def test_an_overflow_in_the_last_slice_is_found():
     labels = segmenter(model, device=DEVICE, precision="fp16", on_event=events.append).segment(
         volume(hu)
     )
-    assert events == [WarningEvent("The scores overflow in fp16. Going on in bf16.")]
+    assert events == [WarningEvent("The scores overflow in fp16. Continuing in bf16.")]
     assert (labels.codes == np.digitize(hu, [50, 150])).mean() > 0.99
     assert labels.codes[0, 0, -1] == 2
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-def test_a_right_fused_norm_is_tried_once_and_then_used(monkeypatch, precision):
+def test_a_correct_fused_norm_is_verified_once_and_then_used(monkeypatch, precision):
     monkeypatch.setattr(windows, "MOST_WINDOWS", 8)
     model, events, calls = untrained(), [], replace_fused_norm(monkeypatch)
     seen = batch_shapes(model)
@@ -294,12 +296,12 @@ def test_a_wrong_fused_norm_is_reported_and_never_used(monkeypatch, fault, preci
     calls = replace_fused_norm(monkeypatch, WRONG_NORMS[fault])
     labels = segmenter(*models, on_event=events.append, **options).segment(volume(HU))
     assert [type(event) for event in events] == [WarningEvent]
-    assert "other scores than plain torch" in events[0].message
+    assert "different scores from plain torch" in events[0].message
     assert len(calls) == 3
     assert (labels.codes == expected.codes).mean() > 0.99
 
 
-def test_blank_windows_do_not_prove_a_fused_norm(monkeypatch):
+def test_blank_windows_do_not_verify_a_fused_norm(monkeypatch):
     monkeypatch.setattr(windows, "MOST_WINDOWS", 1)
     model, events, hu = untrained(), [], blobs((8, 8, 24))
     hu[..., :8] = 1
@@ -308,7 +310,7 @@ def test_blank_windows_do_not_prove_a_fused_norm(monkeypatch):
     assert [type(event) for event in events] == [WarningEvent]
 
 
-@pytest.mark.parametrize("good_calls", [0, 4], ids=["on trial", "later"])
+@pytest.mark.parametrize("good_calls", [0, 4], ids=["while verified", "later"])
 def test_a_fused_norm_that_cannot_run_gives_a_note_and_plain_scores(monkeypatch, good_calls):
     def fail(output):
         if len(calls) > good_calls:
