@@ -192,7 +192,7 @@ class Segmenter:
         """
         plan, network = self.groups[0].plan, self.groups[0].models[0].network
         pixels = math.prod(shape[1:])
-        slab_size = slab_bytes(plan, shape)
+        slab_size = slab_bytes(plan, shape, self.options.overlap)
         slice_size = slice_bytes([plan], pixels, pixels)
         device = self.device.handle
 
@@ -296,7 +296,8 @@ class Segmenter:
                 frame.shape[0], frame.shape[decoded_axis]
             )
             scan_pixels = max(math.prod(frame.box_shape[1:]), math.prod(crop.shape[1:]))
-            slab_size += sum(slab_bytes(plan, frame.shape) for plan in grid.plans)
+            for plan in grid.plans:
+                slab_size += slab_bytes(plan, frame.shape, self.options.overlap)
             slice_size += slice_bytes(grid.plans, working_pixels, scan_pixels)
         outputs = self.plan.network.out_channels
         return slab_size * channels // outputs, slice_size * channels // outputs

@@ -351,13 +351,14 @@ def placements(
     bytes_per_window = max(window_bytes(plan, precision) for plan in plans)
     score_bytes = slab_bytes + slice_bytes
     available_bytes = device.available_bytes
-    fits_device = score_bytes + bytes_per_window <= available_bytes / (1 if device.is_cpu else 2)
+    fits_device = score_bytes + bytes_per_window <= available_bytes
 
     locations: list[SlabLocation] = ["disk"]
     if score_bytes <= free_host_bytes() / 2 and (fits_device or not device.is_cpu):
         locations.insert(0, "host")
     thickness = 1
     if fits_device and not device.is_cpu:
+        # Even with smaller batches this beats a slab on the host, which waits for every window.
         locations.insert(0, "device")
         # Thicker slabs get up to half of the spare memory, and larger batches get the rest.
         spare_bytes = available_bytes - score_bytes - bytes_per_window
@@ -394,9 +395,9 @@ def window_bytes(plan: Plan, precision: Precision) -> int:
     return math.prod(network.output_shape(plan.patch)) * (maps + 4 * 3 * network.out_channels)
 
 
-def slab_bytes(plan: Plan, shape: Sequence[int]) -> int:
+def slab_bytes(plan: Plan, shape: Sequence[int], overlap: Overlap) -> int:
     """Return the peak size of the unfinished scores and their image, on a working grid."""
-    is_adaptive = True
+    is_adaptive = Windows(shape, plan, overlap).is_adaptive
     network, patch_depth = plan.network, plan.patch[0]
     depth = min(_unfinished_depth(network.output_shape(plan.patch)[0], is_adaptive), shape[0])
     # Adaptive overlap needs one more channel, for the sum of the weights.

@@ -16,6 +16,7 @@ from segtrain.planning.memory import Tally
 from tests.inference.builders import (
     CPU,
     blobs,
+    make_plan,
     normalised,
     resampled,
     segmenter,
@@ -236,7 +237,7 @@ def test_slabs_and_batches_fit_the_gpu_and_32_bit_indices(device_gib, classes):
     device = replace(CPU, handle=torch.device("cuda"), memory_bytes=device_gib * 2**30)
     plan = untrained(patch=(128, 128, 128)).plan
     plan = plan.replace(network=plan.network.replace(out_channels=classes))
-    slab_bytes = windows.slab_bytes(plan, (200, 273, 273))
+    slab_bytes = windows.slab_bytes(plan, (200, 273, 273), "auto")
     slice_bytes = windows.slice_bytes([plan], 273**2, 512**2)
     first, *later = windows.placements([plan], slab_bytes, slice_bytes, device, "fp16")
     batch_bytes = first.window_batch * windows.window_bytes(plan, "fp16")
@@ -244,6 +245,32 @@ def test_slabs_and_batches_fit_the_gpu_and_32_bit_indices(device_gib, classes):
     assert slab_bytes + first.thickness * slice_bytes + batch_bytes <= device.available_bytes
     assert classes * max(first.thickness * 512**2, first.window_batch * 128**3) < 2**31
     assert Placement(1, "device", 1) in later
+
+
+def thirty_class_plan():
+    plan = make_plan(patch=(128, 128, 128))
+    top, below = plan.network.stages
+    stages = (top.replace(features=32), below.replace(features=64))
+    return plan.replace(network=plan.network.replace(out_channels=30, stages=stages))
+
+
+def test_a_slab_over_half_of_the_gpu_stays_there_beside_a_smaller_batch():
+    device = replace(CPU, handle=torch.device("cuda"), memory_bytes=16 * 2**30)
+    plan = thirty_class_plan()
+    slab_bytes = windows.slab_bytes(plan, (300, 512, 512), "auto")
+    slice_bytes = windows.slice_bytes([plan], 512**2, 512**2)
+    assert slab_bytes > device.available_bytes / 2
+    first = windows.placements([plan], slab_bytes, slice_bytes, device, "bf16")[0]
+    assert (first.slab, first.window_batch) == ("device", 2)
+    batch_bytes = first.window_batch * windows.window_bytes(plan, "bf16")
+    assert slab_bytes + first.thickness * slice_bytes + batch_bytes <= device.available_bytes
+
+
+@pytest.mark.parametrize(("overlap", "depth", "channels"), [("auto", 255, 31), (0.5, 128, 30)])
+def test_the_slabs_estimate_has_the_depth_that_the_overlap_needs(overlap, depth, channels):
+    score_bytes = 4 * channels * depth * 512**2
+    estimate = windows.slab_bytes(thirty_class_plan(), (300, 512, 512), overlap)
+    assert score_bytes < estimate < 1.1 * score_bytes  # The rest is the image.
 
 
 def test_scores_that_overflow_fp16_are_recomputed_in_fp32():

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from segtrain.inference.decoding import NO_CALLBACKS, Callbacks
 from segtrain.inference.probabilities import LEVELS
 from segtrain.inference.windows import Placement
 from segtrain.model import norm
+from segtrain.plan import LabelSchema, Target
 from tests.inference.builders import (
     CPU,
     blobs,
@@ -41,6 +43,7 @@ from tests.inference.test_segmenter import (
     shapes,
     spacings,
     streamed,
+    thirty_class_plan,
 )
 from tests.simulated_device import KIND, Simulated, card
 
@@ -120,6 +123,24 @@ def test_300_slices_take_at_most_2500_operations_and_40_waits(
     assert len(seen) < operations <= 2500
     assert 0 < waits <= 40
     assert len(set(seen)) == 1
+
+
+def test_a_slab_over_half_of_the_memory_does_not_wait_for_each_window(monkeypatch):
+    """The benchmark's CT at native spacing, at a sixteenth of its width and with scaled memory."""
+    monkeypatch.setattr(windows, "GPU_BATCH_VOXELS", windows.GPU_BATCH_VOXELS // 16**2)
+    device = fusing(int(12.85 * 2**30) // 16**2)  # what a 16 GB GPU has available for tensors
+    centres = np.linspace(-3, 2.8, 30)  # Each voxel gets the class with the nearest intensity.
+    classes = [Target(name=f"c{n}", sources=[n], value=n) for n in range(1, 30)]
+    labelling = LabelSchema(classes=classes, arrangement="exclusive")
+    network = thirty_class_plan().network
+    lines = [(centre, -(centre**2) / 2) for centre in centres]
+    model = thresholding(lines, patch=(128, 8, 8), labelling=labelling, network=network)
+    model = replace(model, plan=model.plan.replace(network=network))  # sized as for a real U-Net
+    image = volume(blobs((32, 32, 300)))
+    expected = np.abs(image.array[0, ..., None] / 100 - centres).argmin(-1)
+    assert np.array_equal(segmenter(model, device=device).segment(image).codes, expected)
+    _, waits = count_outside_the_network(model, image, device)
+    assert waits <= 60  # for about 200 windows
 
 
 @given(shapes, patches, spacings, orientations, st.sampled_from([None, 1, 3]))
@@ -234,7 +255,7 @@ def test_memory_is_flat_and_within_the_estimate(monkeypatch, slices, spacing_mm)
         predictor.segment(image, Callbacks(lambda *_: None))
         peaks.append(card.peak_bytes - before)
     shape = Frame.of(image, model.plan.preprocessing).shape
-    estimate = windows.slab_bytes(model.plan, shape)
+    estimate = windows.slab_bytes(model.plan, shape, "auto")
     estimate += 4 * windows.slice_bytes([model.plan], math.prod(shape[1:]), 32 * 32)
     estimate += seen[-1][0] * windows.window_bytes(model.plan, "fp32")
     assert peaks[1] == pytest.approx(peaks[0], rel=0.02)
