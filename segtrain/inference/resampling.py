@@ -69,7 +69,8 @@ class ScanBox:
 
     def view(self, array: Array) -> Array:
         """View this box in an array of (..., i, j, k), as (..., slice, row, column)."""
-        return self.orientation.apply(array)[..., *self.box]
+        slices, rows, columns = self.box
+        return self.orientation.apply(array)[..., slices, rows, columns]
 
 
 def reorientation(source: Orientation, target: Orientation) -> Orientation:

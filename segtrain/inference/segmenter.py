@@ -292,9 +292,8 @@ class Segmenter:
             crop = ScanBox.spanned_by(frame, box.orientation)
             # A model with another slice axis is scored in one plane and decoded in another.
             decoded_axis = reorientation(frame.orientation, box.orientation).order[0]
-            working_pixels = math.prod(frame.shape) // min(
-                frame.shape[0], frame.shape[decoded_axis]
-            )
+            slice_count = min(frame.shape[0], frame.shape[decoded_axis])
+            working_pixels = math.prod(frame.shape) // slice_count
             scan_pixels = max(math.prod(frame.box_shape[1:]), math.prod(crop.shape[1:]))
             for plan in grid.plans:
                 slab_size += slab_bytes(plan, frame.shape, self.options.overlap)

@@ -77,8 +77,7 @@ class ModelFile:
         return _weights_checksum(self.weights)
 
     def refuse_untrusted(self, trust_code: bool) -> None:
-        factory = self.plan.network.custom_factory
-        if factory and not trust_code:
+        if (factory := self.plan.network.custom_factory) and not trust_code:
             raise untrusted(to_be_imported(factory, self.path), self.path)
 
     def load(self, trust_code: bool = False, on_event: OnEvent = ignore_event) -> Model:
