@@ -83,21 +83,27 @@ class Terms(NamedTuple):
     """The definition of a loss: an overlap term, and optionally a voxel-wise term.
 
     Attributes:
+        description: What the report's methods paragraph calls the loss.
         overlap: Returns each class's score from 0 to 1, given its soft intersection, predicted
             volume, true volume and weight.
         by_voxel: Returns each voxel's loss, given its cross-entropy.
     """
 
+    description: str
     overlap: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
     by_voxel: Callable[[Tensor], Tensor] | None = None
 
 
 LOSSES: dict[LossType, Terms] = {
-    "dice_ce": Terms(_dice, lambda entropy: entropy),
-    "dice_focal": Terms(_dice, lambda entropy: entropy * torch.expm1(-entropy) ** FOCAL_GAMMA),
-    "dice": Terms(_dice),
-    "generalized_dice": Terms(_generalized_dice),
-    "tversky": Terms(_tversky),
+    "dice_ce": Terms("a Dice and cross-entropy loss", _dice, lambda entropy: entropy),
+    "dice_focal": Terms(
+        "a Dice and focal loss",
+        _dice,
+        lambda entropy: entropy * torch.expm1(-entropy) ** FOCAL_GAMMA,
+    ),
+    "dice": Terms("a Dice loss", _dice),
+    "generalized_dice": Terms("a generalised Dice loss", _generalized_dice),
+    "tversky": Terms("a Tversky loss", _tversky),
 }
 
 
