@@ -1,7 +1,7 @@
 """Check segtrain's SEG and RTSTRUCT output with programs that share no code with it.
 
 For each series, write both formats from a mask with holes, islands, overlap and an empty class: as
-an ensemble's prediction, and through `convert` from that prediction and from a file a class.
+an ensemble's prediction, and through `convert` from that prediction and from a file per class.
 Read the RTSTRUCT back with plastimatch and the SEG with dcmqi, and validate both with dciodvfy.
 The status is 1 if a voxel differs, or if dciodvfy finds an error that the series itself lacks.
 
@@ -77,7 +77,7 @@ def written(series: Path, scan: io.Scan, labels: LabelMap, folder: Path) -> Iter
     io.write_mask(folder / "classes", labels, CLASSES, scan.source, "nrrd", overlapping=True)
     for format in ("seg", "rtstruct"):
         # plastimatch reads every DICOM file that lies beside the one that it is given.
-        predicted, again, drawn = (
+        predicted, again, converted = (
             folder / format / name / f"{name}{io.SUFFIXES[format]}"
             for name in ("predicted", "predicted_and_converted", "converted")
         )
@@ -85,7 +85,7 @@ def written(series: Path, scan: io.Scan, labels: LabelMap, folder: Path) -> Iter
             predicted, labels, CLASSES, scan.source, format, algorithm=ENSEMBLE
         )
         yield from convert(predicted, again, series)
-        yield from convert(folder / "classes", drawn, series)
+        yield from convert(folder / "classes", converted, series)
 
 
 def check_series(series: Path, folder: Path) -> bool:

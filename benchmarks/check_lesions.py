@@ -8,9 +8,9 @@ The masks are random blobs that merge, split and touch. The status is 1 if any s
 import argparse
 import sys
 from collections import Counter
+from functools import cache
 
 import numpy as np
-import panoptica
 from scipy import ndimage
 
 from segtrain.geometry import Grid
@@ -19,21 +19,28 @@ from segtrain.metrics.lesions import LEAST_IOU
 from segtrain.metrics.scores import score_classes
 
 MEMBERS = np.array([[False], [True]])
-EVALUATOR = panoptica.Panoptica_Evaluator(
-    panoptica.InputType.SEMANTIC,
-    panoptica.ConnectedComponentsInstanceApproximator(panoptica.CCABackend.cc3d),  # 26-connected
-    panoptica.NaiveThresholdMatching(panoptica.Metric.IOU, LEAST_IOU),
-    instance_metrics=[panoptica.Metric.IOU],
-    global_metrics=[],
-)
+
+
+@cache
+def evaluator():
+    import panoptica  # Imported here, so that --help works without it.
+
+    return panoptica.Panoptica_Evaluator(
+        panoptica.InputType.SEMANTIC,
+        # cc3d's components are 26-connected.
+        panoptica.ConnectedComponentsInstanceApproximator(panoptica.CCABackend.cc3d),
+        panoptica.NaiveThresholdMatching(panoptica.Metric.IOU, LEAST_IOU),
+        instance_metrics=[panoptica.Metric.IOU],
+        global_metrics=[],
+    )
 
 
 def make_masks(seed: int) -> list[np.ndarray]:
     """A prediction and a reference, from nearly equal to nearly unrelated."""
     rng = np.random.default_rng(seed)
-    shared, *own = rng.normal(size=(3, *rng.integers(20, 40, 3)))
+    shared, *noises = rng.normal(size=(3, *rng.integers(20, 40, 3)))
     unlike, blur = rng.uniform(0.2, 1.5), rng.uniform(1, 2)
-    fields = [ndimage.gaussian_filter(shared + unlike * noise, blur) for noise in own]
+    fields = [ndimage.gaussian_filter(shared + unlike * noise, blur) for noise in noises]
     return [(f > np.quantile(f, rng.uniform(0.88, 0.99))).astype(np.uint8) for f in fields]
 
 
@@ -44,13 +51,13 @@ def with_segtrain(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
 
 
 def with_panoptica(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    result = EVALUATOR.evaluate(predicted, truth, result_all=False, verbose=False)["ungrouped"]
+    result = evaluator().evaluate(predicted, truth, result_all=False, verbose=False)["ungrouped"]
     return {"found": result.tp, "missed": result.fn, "spurious": result.fp, "f1": result.rq}
 
 
 def count_shared(mask: np.ndarray, other: np.ndarray) -> int:
-    """How many pieces of `mask` overlap several of `other`."""
-    ours, theirs = (ndimage.label(own, np.ones((3, 3, 3)))[0] for own in (mask, other))
+    """Count the connected components of `mask` that overlap several of `other`."""
+    ours, theirs = (ndimage.label(array, np.ones((3, 3, 3)))[0] for array in (mask, other))
     both = (ours > 0) & (theirs > 0)
     return int(np.sum(np.bincount(np.unique([ours[both], theirs[both]], axis=1)[0]) > 1))
 

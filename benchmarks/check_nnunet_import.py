@@ -23,19 +23,19 @@ import torch
 
 import segtrain
 from benchmarks.nnunet_jobs import JOBS, Job
+from benchmarks.processes import NNUNET_ENVIRONMENT, PEERS, ROOT
 from segtrain.commands.import_model import import_model
 from segtrain.data.images import read_for_models
 from segtrain.data.preprocessing import Frame, working_slices
 from segtrain.events import ignore_event
 from segtrain.inference.predictor import load_models
 
-BENCHMARKS = Path(__file__).resolve().parent
-MOST_LOGIT_ERROR, LEAST_DICE, LEAST_TRUE_DICE = 1e-4, 0.98, 0.3
+MAX_LOGIT_ERROR, MIN_DICE, MIN_TRUE_DICE = 1e-4, 0.98, 0.3
 
 
 @dataclass(frozen=True)
 class Reference:
-    """A job's model, and what nnU-Net predicts with it. What the folder holds is not made again."""
+    """A job's nnU-Net model and its predictions. Files that already exist are reused."""
 
     job: Job
     folder: Path
@@ -67,9 +67,9 @@ class Reference:
             self.job.write(data, self.cases)
         if not any(self.folder.glob(f"results/*/*/fold_{folds[-1]}/checkpoint_final.pth")):
             settings = json.dumps(asdict(self.job.training))
-            self._run("python", BENCHMARKS / "peers/train_nnunet_briefly.py", settings)
+            self._run("python", PEERS / "train_nnunet_briefly.py", settings)
         if not self.patch.exists():
-            script = BENCHMARKS / "peers/logits_nnunet.py"
+            script = PEERS / "logits_nnunet.py"
             self._run("python", script, self.model, self.patch, ",".join(folds), *self.first_scan)
         _, plans, configuration = self.model.name.split("__")
         for tta in (False, True):
@@ -104,7 +104,7 @@ def input_and_logit_errors(reference: Reference, run: Path) -> tuple[float, floa
 
 
 def dice_scores(job: Job, ones: Path, others: Path) -> list[float]:
-    """Of each class in each scan, unless both masks lack it."""
+    """Return the Dice of each class in each scan, leaving out classes that both masks lack."""
     scores = []
     for path in sorted(others.glob("*.nii.gz")):
         masks = [np.asarray(nibabel.load(file).dataobj) for file in (ones / path.name, path)]
@@ -133,8 +133,8 @@ def check(name: str, reference: Reference) -> bool:
         f"its own against the labels is {true_dice:.2f}",
         flush=True,
     )
-    is_same = logit_error <= MOST_LOGIT_ERROR and min(agreements) >= LEAST_DICE
-    return is_same and true_dice >= LEAST_TRUE_DICE
+    is_same = logit_error <= MAX_LOGIT_ERROR and min(agreements) >= MIN_DICE
+    return is_same and true_dice >= MIN_TRUE_DICE
 
 
 def main() -> int:
@@ -143,8 +143,8 @@ def main() -> int:
     )
     parser.add_argument("work", type=Path, metavar="WORK")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--data", type=Path, default=BENCHMARKS.parents[1] / "shared/data")
-    parser.add_argument("--nnunet", type=Path, default=BENCHMARKS.parent / ".venv-nnunet")
+    parser.add_argument("--data", type=Path, default=ROOT.parent / "shared/data")
+    parser.add_argument("--nnunet", type=Path, default=NNUNET_ENVIRONMENT)
     options = parser.parse_args()
     if not (options.nnunet / "bin/nnUNetv2_predict").exists():
         parser.error("nnU-Net is not installed. Run scripts/peers.sh, or give --nnunet.")

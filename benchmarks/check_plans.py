@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.processes import ROOT
 from segtrain import load_config
 from segtrain.commands.plan import plan
 from segtrain.data.phantoms import phantom
@@ -27,12 +28,12 @@ from segtrain.step.distributed import Ranks
 from segtrain.step.engine import Engine
 from segtrain.step.execution import Execution
 
-CONFIGS = Path(__file__).resolve().parents[1] / "configs"
-MOST_ERROR = 0.1
+CONFIGS = ROOT / "configs"
+MAX_ERROR = 0.1
 
 
 def write_data(folder, shapes, spacing_mm, channels, classes):
-    """Phantoms whose foreground is cut into `classes` slabs."""
+    """Phantoms whose foreground is divided into `classes` slabs."""
     for number, shape in enumerate(shapes):
         image, mask = phantom(number, shape, spacing_mm)
         for channel in range(len(channels)):
@@ -49,7 +50,7 @@ def write_data(folder, shapes, spacing_mm, channels, classes):
 
 
 def data_by_config(slices):
-    """`write_data`'s arguments for each config. `slices` is the longest CT series'."""
+    """Return `write_data`'s arguments for each config. The longest CT has `slices` slices."""
     return {
         "brain_mri_3d": ([(240, 240, 155)] * 2, (1, 1, 1), ["FLAIR", "T1", "T1c", "T2"], 6),
         "abdomen_ct_25d": ([(512, 512, slices), (512, 512, 60)], (0.8, 0.8, 1), ["CT"], 1),
@@ -87,7 +88,7 @@ def estimate_holds(name, planned, shrink):
         f"{name} in fp32 on the CPU, patch {patch[::-1]}: estimated {estimated / GIB:.3f} GiB, "
         f"measured {measured / GIB:.3f} ({estimated / measured - 1:+.1%})"
     )
-    return abs(estimated / measured - 1) <= MOST_ERROR
+    return abs(estimated / measured - 1) <= MAX_ERROR
 
 
 def main():

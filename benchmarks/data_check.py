@@ -5,15 +5,11 @@ ten times the cases take over 12 times as long, or over 1.15 times the memory.
 """
 
 import argparse
-import multiprocessing
 import sys
 import tempfile
-import threading
-import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import psutil
+from benchmarks.processes import in_fresh_process, watch_memory
 
 FACTOR = 10
 MAX_TIME_RATIO = 12
@@ -29,17 +25,7 @@ def measure(data: Path, count: int) -> tuple[float, int]:
     table = data.with_name(f"first_{count}.csv")
     table.write_text("\n".join(["id", *(f"phantom_{number:03}" for number in range(count))]))
     config = load_config(data, [f"data.table={table}", f"output={data.with_name('runs')}"])
-    process, done, resident = psutil.Process(), threading.Event(), []
-
-    def watch() -> None:
-        while not done.wait(0.01):
-            resident.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
-    result = check(config, ignore_event)
-    seconds = time.perf_counter() - start
-    done.set()
+    result, seconds, resident = watch_memory(lambda: check(config, ignore_event))
     if result.errors or result.summary["readable"] != count:
         sys.exit(f"The check did not read {count} cases: {result.findings}")
     return seconds, max(resident)
@@ -58,8 +44,7 @@ def main() -> int:
         write_phantoms(data, FACTOR * arguments.cases, tuple(arguments.shape))
         print(f"Phantom CT scans of {'x'.join(map(str, arguments.shape))}, as .nii.gz")
         for count in (arguments.cases, FACTOR * arguments.cases):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                seconds, peak_bytes = pool.submit(measure, data, count).result()
+            seconds, peak_bytes = in_fresh_process(measure, data, count)
             print(f"{count:5} cases: {seconds:.1f} s, peak {peak_bytes / 2**20:.0f} MiB")
             results.append((seconds, peak_bytes))
     time_ratio, memory_ratio = (many / few for few, many in zip(*results, strict=True))

@@ -5,19 +5,16 @@ if segtrain takes over 1.5 times SimpleITK's time, or over twice the volume's si
 """
 
 import argparse
-import multiprocessing
 import statistics
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import psutil
+
+from benchmarks.processes import in_fresh_process, watch_memory
 
 MAX_TIME_RATIO = 1.5
 MAX_MEMORY_RATIO = 2.0
@@ -65,25 +62,10 @@ def simpleitk_reader() -> Reader:
 
 
 def measure(make_reader: Callable[[], Reader], folder: Path) -> Reading:
-    read, process, done = make_reader(), psutil.Process(), threading.Event()
-    resident = [process.memory_info().rss]
-
-    def watch() -> None:
-        while not done.wait(0.01):
-            resident.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
-    array = read(folder)
-    seconds = time.perf_counter() - start
-    done.set()
-    peak_bytes = max(*resident, process.memory_info().rss) - resident[0]
+    read = make_reader()
+    array, seconds, resident = watch_memory(lambda: read(folder))
+    peak_bytes = max(resident) - resident[0]
     return Reading(seconds, peak_bytes, array.sum(axis=(1, 2), dtype=np.int64).tolist())
-
-
-def in_fresh_process(make_reader: Callable[[], Reader], folder: Path) -> Reading:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, make_reader, folder).result()
 
 
 def main() -> int:
@@ -95,8 +77,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         write_series(Path(folder), arguments.slices)
         for _ in range(arguments.repeats):
-            ours.append(in_fresh_process(segtrain_reader, Path(folder)))
-            theirs.append(in_fresh_process(simpleitk_reader, Path(folder)))
+            ours.append(in_fresh_process(measure, segtrain_reader, Path(folder)))
+            theirs.append(in_fresh_process(measure, simpleitk_reader, Path(folder)))
     if ours[0].slice_sums != theirs[0].slice_sums:
         sys.exit("The two readers disagree on the voxels.")
 

@@ -1,7 +1,7 @@
-"""Hit one run with random signals, closed pipes, a full disk and a damaged cache, on Linux.
+"""Disrupt a run with random signals, closed pipes, a full disk and a damaged cache, on Linux.
 
-After each blow that ends it, the same command is run again. It must end on the weights and the
-history of an unbroken run, with no traceback on the way. The status is 1 if it does not.
+Whenever the run stops, the same command is run again. It must end with the weights and history of
+an uninterrupted run, and print no traceback. The status is 1 if it does not.
 """
 
 import argparse
@@ -40,7 +40,7 @@ def fill_disk(process: subprocess.Popen[str], cache: Path) -> None:
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (4096, 4096))
 
 
-BLOWS = {
+DISRUPTIONS = {
     **{name: lambda process, _, n=name: process.send_signal(signal.Signals[n]) for name in SIGNALS},
     "closed pipe": lambda process, _: process.stdout.close(),
     "full disk": fill_disk,
@@ -62,27 +62,28 @@ def outcome(run: Run) -> tuple[object, ...]:
     return weights, rows, run.read_metrics()["mean_dice"]
 
 
-def batter(folder: Path, steps: int, rounds: int, rng: random.Random) -> tuple[Counter[str], str]:
-    """Deal every blow `rounds` times. Gives those that met a live run, and all that it said."""
-    blows, dealt, said = [*BLOWS] * rounds, Counter(), ""
-    rng.shuffle(blows)
+def disrupt(folder: Path, steps: int, rounds: int, rng: random.Random) -> tuple[Counter[str], str]:
+    """Apply each disruption `rounds` times. Return those that hit a live run, and its output."""
+    pending, applied, output = [*DISRUPTIONS] * rounds, Counter(), ""
+    rng.shuffle(pending)
     while True:
-        with start(folder, "battered", steps) as process:
+        with start(folder, "disrupted", steps) as process:
             for line in process.stdout:
-                said += line
+                output += line
                 if line.startswith("Training on"):
                     break
-            while blows and process.poll() is None:
+            while pending and process.poll() is None:
                 time.sleep(rng.uniform(0.1, 1.0))
+                disruption = pending.pop()
                 with suppress(ProcessLookupError):
-                    BLOWS[blow := blows.pop()](process, folder / "runs/.cache")
-                    dealt[blow] += process.returncode is None
-                if blow in (*SIGNALS, "full disk"):
+                    DISRUPTIONS[disruption](process, folder / "runs/.cache")
+                    applied[disruption] += process.returncode is None
+                if disruption in (*SIGNALS, "full disk"):
                     break
-            said += "" if process.stdout.closed else process.stdout.read()
-        print(f"status {process.returncode}, with {len(blows)} blows left", flush=True)
+            output += "" if process.stdout.closed else process.stdout.read()
+        print(f"status {process.returncode}, with {len(pending)} disruptions left", flush=True)
         if process.returncode in (0, 2):
-            return dealt, said
+            return applied, output
 
 
 def main() -> int:
@@ -96,18 +97,23 @@ def main() -> int:
         folder = Path(name)
         write_phantoms(folder / "data", 6, (20, 20, 16))
         start(folder, "unbroken", options.steps).communicate()
-        dealt, said = batter(folder, options.steps, options.rounds, random.Random(options.seed))
-        unbroken, battered = (outcome(Run(folder / "runs" / n)) for n in ("unbroken", "battered"))
-    print("dealt: " + ", ".join(f"{count} {blow}" for blow, count in sorted(dealt.items())))
+        applied, output = disrupt(
+            folder, options.steps, options.rounds, random.Random(options.seed)
+        )
+        unbroken, disrupted = (outcome(Run(folder / "runs" / n)) for n in ("unbroken", "disrupted"))
+    print(
+        "applied: "
+        + ", ".join(f"{count} {disruption}" for disruption, count in sorted(applied.items()))
+    )
     checks = {
-        "every blow was dealt": dealt.total() == len(BLOWS) * options.rounds,
-        "no traceback": "Traceback" not in said,
-        "the same weights, history and Dice": battered == unbroken,
+        "every disruption was applied": applied.total() == len(DISRUPTIONS) * options.rounds,
+        "no traceback": "Traceback" not in output,
+        "the same weights, history and Dice": disrupted == unbroken,
     }
     for check, passed in checks.items():
         print(f"{check}: {'yes' if passed else 'NO'}")
-    if "Traceback" in said:
-        print(said[said.index("Traceback") :][:3000])
+    if "Traceback" in output:
+        print(output[output.index("Traceback") :][:3000])
     return int(not all(checks.values()))
 
 

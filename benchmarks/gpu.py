@@ -1,7 +1,7 @@
 """Everything that needs a GPU, as one Markdown table.
 
 Each part runs in its own process, on phantoms. One that fails gets a row that says so, and the rest
-go on. Steps are timed for a fixed while, so a slow card takes fewer. No part is stopped unless
+go on. Steps are timed for a fixed time, so a slow GPU takes fewer. No part is stopped unless
 `--seconds` sets a limit. nnU-Net needs the environment that scripts/peers.sh makes.
 `--small` does the same at sizes that a CPU can take, to try this script.
 """
@@ -22,19 +22,19 @@ import torch
 
 import segtrain
 from benchmarks.check_plans import CONFIGS, data_by_config, write_data
+from benchmarks.processes import ROOT
 from benchmarks.step import compare
 from segtrain.data.phantoms import write_phantoms
 from segtrain.events import Progress
 from segtrain.runs.folder import Run
 from segtrain.step import tuning
 
-BENCHMARKS = Path(__file__).resolve().parent
 ROW = "row: "
 
 
 def output_of(*arguments: object) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=BENCHMARKS.parent, capture_output=True, text=True)
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
 def cuda_tests(folder: Path, small: bool) -> Iterator[str]:
@@ -54,7 +54,7 @@ def self_test(folder: Path, small: bool) -> Iterator[str]:
 
 
 def config_job(name: str, folder: Path, small: bool) -> Iterator[str]:
-    """Train briefly, by the paths of a long run but for compiling, and validate a whole scan."""
+    """Train briefly on a long run's paths, except compiling, and validate a whole scan."""
     shapes, *rest = data_by_config(300)[name]
     settings = [f"data.root={folder / 'data'}", f"output={folder}", "data.folds=2"]
     settings += ["train.steps=20", "engine.compile=false", "engine.memory=16GB"]
@@ -65,9 +65,9 @@ def config_job(name: str, folder: Path, small: bool) -> Iterator[str]:
     tuning.REPAID_AFTER_SECONDS.update(fused=0, captured=0)
     config, events = segtrain.load_config(CONFIGS / f"{name}.yaml", settings), []
     segtrain.train(config, on_event=events.append)
-    said = (event.message for event in events if not isinstance(event, Progress))
+    messages = (event.message for event in events if not isinstance(event, Progress))
     yield from filter(
-        re.compile("Steps are|Training on|Out of memory|not used|finite").search, said
+        re.compile("Steps are|Training on|Out of memory|not used|finite").search, messages
     )
     status = json.loads(Run(folder / name).status.read_text())
     yield f"{status['steps']} steps in {status['seconds']:.1f} s, and the validation ended"
@@ -107,23 +107,18 @@ PARTS = {
 def rows_of(name: str, seconds: float, small: bool) -> list[str]:
     """Run a part in its own process, and keep what it found before any failure."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks.gpu",
-            name,
-            "--inside",
-            folder,
-            *(["--small"] if small else []),
-        ]
-        process, failure = psutil.Popen(command, stdout=log, stderr=log), None
+        command = [sys.executable, "-m", "benchmarks.gpu", name, "--inside", folder]
+        if small:
+            command.append("--small")
+        process = psutil.Popen(command, cwd=ROOT, stdout=log, stderr=log)
+        failure = None
         try:
             status = process.wait(seconds)
         except psutil.TimeoutExpired:
             status, failure = 1, f"stopped after {seconds:.0f} s. Run this part alone"
-            for each in [*process.children(recursive=True), process]:
+            for member in [*process.children(recursive=True), process]:
                 with suppress(psutil.NoSuchProcess):
-                    each.kill()
+                    member.kill()
             process.wait()
         log.seek(0)
         lines = log.read().strip().splitlines()

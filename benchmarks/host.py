@@ -1,9 +1,10 @@
-"""What a step asks of the host, for three jobs at true size, on the simulated device.
+"""Count the host's work in a step, for three jobs at true size, on the simulated device.
 
-Operations, uploads and waits are the most in any of the busiest steps. The sampler is timed on
+Operations, uploads and waits are the maxima over the busiest steps. The sampler is timed on
 one thread, over ordinary steps. No GPU is needed, and none is used.
 """
 
+import argparse
 import statistics
 import tempfile
 import time
@@ -26,6 +27,7 @@ def sampling_ms(sampler, steps=500) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         scans = (phantom(number, (256, 256, 256)) for number in range(2))
         data = write_cases(Path(folder), [(image.array[0], mask.array) for image, mask in scans])

@@ -43,7 +43,7 @@ def print_warnings(event):
 
 
 def memory(folder, steps, overrides):
-    """Memory at the last step, against that a tenth of the way in."""
+    """Compare the memory at the last step with that after a tenth of the steps."""
     write_phantoms(folder / "data", 6, (24, 24, 16))
     settings = {
         "output": folder,
@@ -71,7 +71,7 @@ def memory(folder, steps, overrides):
 
 
 def bare_steps(config):
-    """Each `next` trains a twin of the run's network on the run's next batch, and no more."""
+    """Yield engine steps on a copy of the run's network and batches, with no bookkeeping."""
     plan = Run(config.output / config.name).read_plan()
     device = find_device(config.engine.device, config.engine.memory, ignore_event)
     dataset_stats = measure_dataset(config, find_cases(config.data), ignore_event)

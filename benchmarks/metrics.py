@@ -31,7 +31,7 @@ def make_masks(shape: tuple[int, ...], class_count: int) -> tuple[np.ndarray, np
         radius += 0.12 * lumps(rng, radius.shape)
         truth[box][radius < 1] = code
         predicted[box][radius + 0.06 * lumps(rng, radius.shape) < 1] = code
-    # A real prediction has strays, and they stretch a class's bounding box across the scan.
+    # Real predictions have small, distant components, which stretch a class's bounding box.
     for code in range(1, class_count + 1, 3):
         corner = rng.integers(0, np.array(shape) - 2)
         predicted[tuple(map(slice, corner, corner + 3))] = code

@@ -1,17 +1,15 @@
-"""How many spoiled masks `segtrain check` names, and how many unspoiled ones.
+"""Count the corrupted masks that `segtrain check` flags as outliers, and the intact ones.
 
-    python -m benchmarks.odd_masks CONFIG
-
-Each case is read once and spoiled in memory. A tenth of the cases is spoiled at a time, until each
-has had its turn.
+Each case is read once and corrupted in memory. A tenth of the cases is corrupted at a time, until
+each has had its turn.
 """
 
-import sys
+import argparse
 from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.corruption import redrawn, resized, swapped
+from benchmarks.corruption import replaced, resized, swapped
 from segtrain.config import load_config
 from segtrain.data.case_stats import CaseStats, labelled_boxes, measure_case, measure_regions
 from segtrain.data.classes import declared_classes, find_label_schema
@@ -23,8 +21,8 @@ from segtrain.geometry import AXES, Array, Volume
 TURNS = 10
 
 
-def spoiled(codes: Array, random: np.random.Generator) -> Iterator[tuple[str, Array]]:
-    """The codes, in RAS order, spoiled in each way."""
+def corruptions(codes: Array, random: np.random.Generator) -> Iterator[tuple[str, Array]]:
+    """The codes, in RAS order, corrupted in each way."""
     counts = np.bincount(codes.ravel())
     structures = 1 + np.flatnonzero(counts[1:] > counts[1:].max() / 50)  # and no slivers of overlap
     one, *others = random.permutation(structures)
@@ -35,26 +33,31 @@ def spoiled(codes: Array, random: np.random.Generator) -> Iterator[tuple[str, Ar
         yield f"all flipped along {name}", np.flip(codes, flipped)
     width = round(mask.sum() ** (1 / 3))
     yield "all shifted by a class's width", np.roll(codes, width, axis)
-    yield "one shifted by its width", redrawn(codes, one, np.roll(mask, width, axis))
+    yield "one shifted by its width", replaced(codes, one, np.roll(mask, width, axis))
     for voxels in (1, 3):
         yield f"one dilated by {voxels} voxels", resized(codes, one, voxels)
 
 
 def main() -> None:
-    config, random = load_config(sys.argv[1]), np.random.default_rng(0)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config")
+    config = load_config(parser.parse_args().config)
+    random = np.random.default_rng(0)
     dataset = find_cases(config.data)
     clean: dict[str, CaseStats] = {}
     by_way: dict[str, dict[str, CaseStats]] = {}
     for case in dataset.cases:
         clean[case.id], scan, regions = measure_case(case, mask_reading(config, dataset))
         image = scan.volume.oriented(AXES)
-        for way, codes in spoiled(Volume(regions.codes, regions.grid).oriented(AXES).array, random):
-            own = tuple(measure_regions(image, codes, regions, labelled_boxes(codes, regions)))
-            by_way.setdefault(way, {})[case.id] = clean[case.id].replace(regions=own)
+        for way, codes in corruptions(
+            Volume(regions.codes, regions.grid).oriented(AXES).array, random
+        ):
+            measured = tuple(measure_regions(image, codes, regions, labelled_boxes(codes, regions)))
+            by_way.setdefault(way, {})[case.id] = clean[case.id].replace(regions=measured)
     labelling, _ = find_label_schema(declared_classes(config.data, dataset), None, clean.values())
 
     findings = list(check_outlier_masks(clean, labelling))
-    print(*findings, f"unspoiled: {len(findings)} of {len(clean)} named", sep="\n")
+    print(*findings, f"intact: {len(findings)} of {len(clean)} named", sep="\n")
     before = {finding.case for finding in findings}
     for way, cases in by_way.items():
         found, false = 0, set()

@@ -3,35 +3,23 @@
 With a RUN, it validates the run's held-out scans both ways. With none, it trains a model with 32^3
 windows on phantoms, and predicts one of 224 x 224 x 384 with two small targets. The smaller has 19
 voxels, and lies where eight windows of the first pass meet.
-Its time is the median of five commands, which take turns with the other overlap's.
+Its time is the median of five commands, which alternate with those of the other overlap.
 """
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 
+from benchmarks.processes import run_segtrain
 from segtrain.geometry import Grid, Volume
 from segtrain.io import read_scan, write_image
 
 OVERLAPS = ("auto", "0.5")
 AIR_HU, BODY_HU, TARGET_HU, NOISE_HU = -1000, 20, 140, 20
-
-
-def segtrain(*arguments: object) -> tuple[float, str]:
-    """The command's seconds, and what it prints."""
-    started = time.perf_counter()
-    command = [sys.executable, "-m", "segtrain", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return time.perf_counter() - started, done.stdout
 
 
 def write_phantom(image: Path, mask: Path, shape: tuple[int, ...], balls: list, seed: int) -> None:
@@ -57,12 +45,12 @@ def on_phantoms(folder: Path, overrides: list[str]) -> None:
     scan, truth = folder / "scan.nii.gz", folder / "truth.nii.gz"
     write_phantom(scan, truth, (224, 224, 384), [((80, 140, 300), 5), ((96, 128, 160), 1.5)], 8)
     settings = ["train.steps=200", "train.patch=32", "data.spacing=1", "data.fold=all", *overrides]
-    segtrain("train", folder / "data", f"output={folder}", "name=run", *settings)
+    run_segtrain("train", folder / "data", f"output={folder}", "name=run", *settings)
     targets, count = ndimage.label(read_scan(truth).volume.array[0])
     times: dict[str, list[float]] = {overlap: [] for overlap in OVERLAPS}
     for overlap in OVERLAPS * 5:
         options = ("--run", folder / "run", "-o", folder / overlap, "--overlap", overlap)
-        times[overlap].append(segtrain("predict", scan, *options)[0])
+        times[overlap].append(run_segtrain("predict", scan, *options)[0])
     seconds, masks = {}, {}
     for overlap in OVERLAPS:
         seconds[overlap] = np.median(times[overlap])
@@ -81,9 +69,9 @@ def on_a_run(run: Path, folder: Path) -> None:
     seconds = {}
     for overlap in OVERLAPS:
         options = ("-o", folder / overlap, "--overlap", overlap, "--json")
-        seconds[overlap], printed = segtrain("validate", run, *options)
+        seconds[overlap], printed = run_segtrain("validate", run, *options)
         metrics = json.loads(printed)
-        found = sum(own["lesions"]["found"] for own in metrics["classes"].values())
+        found = sum(scores["lesions"]["found"] for scores in metrics["classes"].values())
         print(
             f"{overlap:4} {seconds[overlap]:6.1f} s, Dice {metrics['mean_dice']:.4f}, "
             f"{found} lesions found"

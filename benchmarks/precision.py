@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 import segtrain
-from benchmarks.overlap import segtrain as command
-from benchmarks.step import in_fresh_process, step_seconds
+from benchmarks.processes import in_fresh_process, run_segtrain
+from benchmarks.step import step_seconds, time_steps
 from segtrain.data.discovery.finder import find_cases
 from segtrain.events import ignore_event
 from segtrain.runs.folder import Run
@@ -52,16 +52,20 @@ def main() -> None:
             settings = [f"output={folder}", f"name={precision}", f"engine.precision={precision}"]
             settings += [f"train.steps={arguments.steps}", *arguments.overrides]
             config = segtrain.load_config(arguments.config, settings)
-            steps.append(step_seconds(in_fresh_process(config)[0]))
+            steps.append(step_seconds(in_fresh_process(time_steps, config)[0]))
         compare_seconds("a step", *steps)
 
         run = folder / "fp32"
         held_out = Run(run).read_plan().split.val
         scans = [case.images[0] for case in find_cases(config.data).cases if case.id in held_out]
-        compare_seconds("predicting", *(loaded_seconds(run, scans, own) for own in PRECISIONS))
+        compare_seconds(
+            "predicting", *(loaded_seconds(run, scans, precision) for precision in PRECISIONS)
+        )
         whole = [
-            command("predict", *scans, "--run", run, "-o", run / own, "--precision", own)[0]
-            for own in PRECISIONS
+            run_segtrain(
+                "predict", *scans, "--run", run, "-o", run / precision, "--precision", precision
+            )[0]
+            for precision in PRECISIONS
         ]
         compare_seconds("the whole command", *whole)
         for trained, predicted in (("fp32", "fp32"), ("fp32", "auto"), ("auto", "auto")):

@@ -28,11 +28,11 @@ import numpy as np
 import torch
 
 from benchmarks.predict_inputs import UNET_FEATURES, train_network, write_network, write_scan
+from benchmarks.processes import NNUNET_ENVIRONMENT, PEERS
 from segtrain.model.model_file import read_model, write_model
 
-PEERS = Path(__file__).resolve().parent / "peers"
 JOBS = ("peers", "scaling", "unet", "imported", "validation", "ensemble", "uncertainty")
-# A child's peak counts that of the process that started it, so a small one does.
+# A child's peak memory includes its parent's, so a small launcher starts each command.
 LAUNCHER = """
 import resource, subprocess, sys
 try:
@@ -57,7 +57,7 @@ class Cost:
 
 
 def measure(*command: object, limit_seconds: float = 0) -> Cost:
-    """If the command reaches the limit, its last line is `stopped`."""
+    """Run a command and measure it. If it reaches the time limit, its last line is `stopped`."""
     start = time.perf_counter()
     done = subprocess.run(
         [sys.executable, "-c", LAUNCHER, *map(str, (limit_seconds, *command))],
@@ -90,13 +90,13 @@ def _voxels(path: Path) -> np.ndarray:
 
 
 def _dice(one: np.ndarray, other: np.ndarray) -> float:
-    """The mean over the classes that either mask has."""
+    """Return the mean Dice over the classes that either mask has."""
     length = int(max(one.max(), other.max())) + 1
     both, *sizes = (
-        np.bincount(own.ravel(), minlength=length) for own in (one[one == other], one, other)
+        np.bincount(values.ravel(), minlength=length) for values in (one[one == other], one, other)
     )
-    has = np.flatnonzero(sum(sizes)[1:]) + 1
-    return float(np.mean(2 * both[has] / sum(sizes)[has]))
+    present = np.flatnonzero(sum(sizes)[1:]) + 1
+    return float(np.mean(2 * both[present] / sum(sizes)[present]))
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Bench:
                 print(f"  {name} has a Dice of {dice:.4f} against the truth")
         seconds, *passes = map(float, ours.last_line.split())
         print(f"  {sum(passes) / seconds:.1%} of segtrain's time after start-up is in the network")
-        # On a GPU the first two are the plain and the fused trial, which tune and compile kernels.
+        # On a GPU the first two passes test the plain and fused paths, and compile their kernels.
         first, rest = sum(passes[:2]), sum(passes[2:])
         print(f"  of {len(passes)} passes, the first two take {first:.1f} s, the rest {rest:.1f} s")
 
@@ -260,7 +260,7 @@ class Bench:
         return folder
 
     def _training(self) -> dict[str, dict]:
-        """A GPU trains nnU-Net's own sizes. A CPU would take hours for those."""
+        """A GPU trains nnU-Net's default sizes. A CPU would take hours for those."""
         device, features, patch = self.options.device, UNET_FEATURES, self.options.patch
         if device == "cpu":
             features, patch = (16, 32, 64, 128), patch // 2
@@ -290,7 +290,7 @@ def main() -> None:
     parser.add_argument("--imported-mm", type=float, default=3, help="the imported model's spacing")
     parser.add_argument("--scans", type=int, default=5, help="to validate, and then ten times that")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--nnunet-python", default=PEERS.parents[1] / ".venv-nnunet/bin/python")
+    parser.add_argument("--nnunet-python", default=NNUNET_ENVIRONMENT / "bin/python")
     parser.add_argument("--reader", default="SimpleITKIO", help="nnU-Net's, or NibabelIO")
     parser.add_argument("--peer-seconds", type=float, default=0, help="stop a peer after this long")
     parser.add_argument("--small", action="store_true", help="as --width 96 --patch 64")

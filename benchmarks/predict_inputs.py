@@ -1,4 +1,4 @@
-"""The made-up CT scans and the networks that bench_predict.py hands to each predictor."""
+"""The synthetic CT scans and the networks that benchmarks.predict gives to each predictor."""
 
 import json
 import shutil

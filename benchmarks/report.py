@@ -28,8 +28,8 @@ def make_scan(seed: int, class_count: int, slice_mm: float) -> tuple[Volume, Lab
     fields[0] = 0.5
     members = np.eye(class_count + 1, dtype=bool)[:, 1:]
     truth, predicted = (
-        LabelMap(own.argmax(axis=0).astype(np.uint8), grid, members)
-        for own in (fields, fields + rng.normal(0, 0.03, fields.shape))
+        LabelMap(scores.argmax(axis=0).astype(np.uint8), grid, members)
+        for scores in (fields, fields + rng.normal(0, 0.03, fields.shape))
     )
     image = rng.uniform(0, 100, class_count + 1)[truth.codes] + rng.normal(100, 15, SHAPE)
     return Volume(image[None], grid), truth, predicted

@@ -5,18 +5,17 @@ With --scaling instead: segtrain's step time and memory on N phantoms and on ten
 
 import argparse
 import math
-import multiprocessing
 import statistics
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 import segtrain
+from benchmarks.processes import in_fresh_process
 from benchmarks.training_peers import COMMANDS, Peers
 from segtrain.config import apply_overrides
 from segtrain.data.phantoms import write_phantoms
@@ -30,7 +29,7 @@ LEAST_STEPS, MOST_PEER_STEPS = 12, 100
 
 
 def warm_up(steps: int) -> int:
-    """The steps that are left out, in which kernels are chosen or compiled, and queues fill."""
+    """Return how many first steps to leave out, while kernels are chosen and queues fill."""
     return max(2, steps // 5)
 
 
@@ -38,8 +37,8 @@ class Enough(Exception):
     """Ends a run whose steps have been timed."""
 
 
-def time_steps(config, seconds: float) -> tuple[list[float], int]:
-    """Train, for at most so long. Returns when each step ended, and the memory."""
+def time_steps(config, seconds: float = math.inf) -> tuple[list[float], int]:
+    """Train for at most `seconds`. Return each step's end time, and the median memory."""
     ends, memory_bytes = [], []
 
     def on_event(event):
@@ -55,18 +54,13 @@ def time_steps(config, seconds: float) -> tuple[list[float], int]:
     return ends[:-1], int(statistics.median(memory_bytes))  # A run's last step also saves.
 
 
-def in_fresh_process(config, seconds: float = math.inf) -> tuple[list[float], int]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(time_steps, config, seconds).result()
-
-
 def step_seconds(ends: list[float]) -> float:
     first = warm_up(len(ends))
     return (ends[-1] - ends[first - 1]) / (len(ends) - first)
 
 
 def compare(config, folder: Path, seconds: float, names: Iterable[str]) -> Iterator[str]:
-    """Lines of results, as they come. segtrain is timed at the start of a long run."""
+    """Yield lines of results. segtrain is timed at the start of a long run."""
     peers = Peers(config, folder)
     theirs = peers.settings["architecture"]["arch_kwargs"]
     batch, patch = peers.settings["batch_size"], peers.settings["patch_size"][::-1]
@@ -80,7 +74,7 @@ def compare(config, folder: Path, seconds: float, names: Iterable[str]) -> Itera
         "data.fold": "all",
     }
     config = apply_overrides(config, [f"{key}={value}" for key, value in settings.items()])
-    ends, _ = in_fresh_process(config, seconds)
+    ends, _ = in_fresh_process(time_steps, config, seconds)
     ours, count = batch / step_seconds(ends), min(len(ends), MOST_PEER_STEPS)
     stages = Run(folder / config.name).read_plan().network.stages
     yield f"features {theirs['features_per_stage']}, patch {patch}, batch {batch}"
@@ -93,7 +87,7 @@ def compare(config, folder: Path, seconds: float, names: Iterable[str]) -> Itera
 
 
 def scale(cases: int, steps: int, folder: Path) -> None:
-    """Few, many, many, few: a machine's speed drifts, and this order cancels a steady drift."""
+    """Time few, many, many and few cases, since this order cancels a steady drift in speed."""
     few, many = cases, 10 * cases
     for count in (few, many):
         write_phantoms(folder / str(count), count, (64, 64, 48))
@@ -105,7 +99,7 @@ def scale(cases: int, steps: int, folder: Path) -> None:
             "data": {"root": folder / str(count), "fold": "all"},
             "train": {"steps": steps, "augment": "light"},
         }
-        ends, memory_bytes = in_fresh_process(segtrain.load_config(config))
+        ends, memory_bytes = in_fresh_process(time_steps, segtrain.load_config(config))
         seconds = step_seconds(ends)
         totals[count] += seconds, memory_bytes
         print(f"{count:5} cases: {seconds * 1000:.1f} ms a step, {format_bytes(memory_bytes)}")

@@ -6,15 +6,13 @@ mirroring at test time and with every component kept.
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 
 import segtrain
+from benchmarks.processes import run_segtrain
 from benchmarks.training_peers import COMMANDS, Peers
 from segtrain.events import ignore_event
 from segtrain.runs.budget import Budget
@@ -26,14 +24,9 @@ CPU_BATCH_SIZE = 2
 
 def train_segtrain(config: str, overrides: list[str], run: Path) -> tuple[dict, int, float]:
     """The metrics, the steps, and the seconds that the whole command took."""
-    command = [sys.executable, "-m", "segtrain", "train", config, *overrides]
-    started = time.perf_counter()
-    done = subprocess.run(
-        [*command, f"output={run.parent}", f"name={run.name}"], capture_output=True, text=True
+    seconds, _ = run_segtrain(
+        "train", config, *overrides, f"output={run.parent}", f"name={run.name}"
     )
-    seconds = time.perf_counter() - started
-    if done.returncode:
-        sys.exit(done.stderr)
     metrics = json.loads((run / "validation" / "metrics.json").read_text())
     return metrics, json.loads((run / "status.json").read_text())["steps"], seconds
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.processes import NNUNET_ENVIRONMENT, PEERS
 from segtrain.config import Config
 from segtrain.data.dataset_stats import measure_dataset, new_file_reading
 from segtrain.data.discovery.finder import find_cases
@@ -18,13 +19,9 @@ from segtrain.geometry import Volume
 from segtrain.io import value_of_each_code, write_image
 from segtrain.runs.budget import Budget
 
-BENCHMARKS = Path(__file__).resolve().parent
 COMMANDS = {
-    "nnU-Net": [
-        BENCHMARKS.parent / ".venv-nnunet/bin/python",
-        BENCHMARKS / "peers/train_nnunet.py",
-    ],
-    "MONAI": [sys.executable, BENCHMARKS / "peers/train_monai.py"],
+    "nnU-Net": [NNUNET_ENVIRONMENT / "bin/python", PEERS / "train_nnunet.py"],
+    "MONAI": [sys.executable, PEERS / "train_monai.py"],
 }
 DATASET = "Dataset001_Bench"
 
