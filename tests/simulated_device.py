@@ -122,7 +122,7 @@ card = Card()
 
 
 class Simulated(Device):
-    """What `Cuda` is to a real card."""
+    """What `Cuda` is to a real GPU."""
 
     can_capture = True
     no_triton_reason = None

@@ -1,7 +1,4 @@
-"""A loss that the user's factory makes, fitted to the engine's sums.
-
-Tries a loss of the user's own on a small batch, to refuse it or to say what it cannot do.
-"""
+"""Wraps a custom loss for the engine, and checks it in a dry run on a small batch."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,35 +8,37 @@ import torch
 from torch import Tensor
 
 from segtrain.config import LossConfig
-from segtrain.custom.loading import file_checksum, load_factory, reporting_custom_errors
+from segtrain.custom.loading import load_factory, reporting_custom_errors, with_checksum
 from segtrain.device.randomness import RandomState, seeded
 from segtrain.errors import InputError, join_truncated
 from segtrain.events import OnEvent, WarningEvent
 from segtrain.model.losses import IGNORED, Loss, SummedLoss, merged_background
 from segtrain.plan import Activation, Factory, LabelSchema, LossCode, Objective, Plan
 
-CERTAIN = 30.0  # a logit whose probability is 1, as far as fp32 can tell
+CERTAIN = 30.0  # a logit whose probability rounds to 1 in fp32
 
-SAMPLES, SIDE = 4, 16
+SAMPLES, SIDE = 4, 16  # of the dry run's batch
 TOLERANCE = 1e-4
-SHIFT_SHARE = 0.01  # of the loss's range. Softmax ignores what is added to every logit.
+# Softmax is unchanged when 1 is added to every logit. A loss that changes by more than this share
+# of its range probably applies sigmoid.
+SHIFT_SHARE = 0.01
 BACKGROUND = "the background"
 CPU = torch.device("cpu")
 
 
 def build_loss(spec: Objective, classes: int) -> SummedLoss:
-    """With a loss of the user's own, this runs their code."""
+    """Build the plan's loss. If it is a custom one, this runs the user's code."""
     return CustomLoss(spec, classes) if spec.own else Loss(spec, classes)
 
 
 class CustomLoss(SummedLoss):
-    """The mean of the function's values on a batch's parts, each weighed by its samples."""
+    """Calls a custom loss on each micro-batch, and averages the values weighted by sample count."""
 
     def __init__(self, spec: Objective, classes: int) -> None:
         super().__init__(spec, classes)
         assert spec.own is not None
-        self._own = spec.own
-        self.function = _made_by(spec.own.factory)  # If it is a module, its weights are learned.
+        self._code = spec.own
+        self.function = _build_function(spec.own.factory)  # A module's weights are learned.
 
     def sums(self, logits: Tensor, labels: Tensor, known: Tensor | None = None) -> Tensor:
         total = self.value(*self.arguments(logits, labels, known)) * len(logits)
@@ -52,22 +51,23 @@ class CustomLoss(SummedLoss):
         return totals[0] / totals[1]
 
     def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
-        what = f"the loss {self._own.factory.name} has other weights than it was saved with"
+        what = f"the loss {self._code.factory.name} has different weights from the saved ones"
         with reporting_custom_errors(what, "Restore it, or start again with --restart."):
             return super().load_state_dict(*arguments, **options)
 
     def arguments(
         self, logits: Tensor, labels: Tensor, known: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The fp32 logits and the one-hot target, with no slice axis in 2.5D.
+        """Return the fp32 logits and the one-hot target, with no slice axis in 2.5D.
 
-        The function cannot be told to leave anything out. So it is shown what is ignored or unknown
-        as absent and as predicted so with certainty, which leaves the network no gradient there.
+        A custom loss takes no mask. So ignored voxels and unknown classes are presented as absent,
+        and as predicted absent with certainty, which gives the network no gradient there.
         """
-        shape = (*logits.shape[:2], *logits.shape[3:]) if self._own.is_planar else logits.shape
+        shape = (*logits.shape[:2], *logits.shape[3:]) if self._code.is_planar else logits.shape
         logits = logits.flatten(2).to(torch.float32, memory_format=torch.contiguous_format)
         labels = labels.flatten(2)
-        target, is_ignored = self.truth(labels), labels[:, :1] == IGNORED
+        target = self.truth(labels)
+        is_ignored = labels[:, :1] == IGNORED
         is_hidden = is_ignored if known is None else is_ignored | ~known[..., None]
         if self.spec.activation == "sigmoid":
             shown = logits.masked_fill(is_hidden, -CERTAIN)
@@ -80,9 +80,9 @@ class CustomLoss(SummedLoss):
         return shown.view(shape), target.float().view(shape)
 
     def value(self, logits: Tensor, target: Tensor) -> Tensor:
-        name = self._own.factory.name
+        name = self._code.factory.name
         remedy = f"It is called with logits and a one-hot target, both {list(logits.shape)}."
-        if self._own.factory.options.get("to_onehot_y"):
+        if self._code.factory.options.get("to_onehot_y"):
             remedy += " So leave to_onehot_y out."
         with reporting_custom_errors(f"the loss {name} failed", remedy):
             value: Any = self.function(logits, target)
@@ -97,7 +97,7 @@ class CustomLoss(SummedLoss):
         return value.reshape(()).float()
 
 
-def _made_by(factory: Factory) -> Callable[[Tensor, Tensor], Any]:
+def _build_function(factory: Factory) -> Callable[[Tensor, Tensor], Any]:
     make = load_factory(factory)
     remedy = "It is called with loss.options, and must return a function of (logits, target)."
     with reporting_custom_errors(f"{factory.name} could not make the loss", remedy):
@@ -112,48 +112,51 @@ def custom_objective(
     activation: Activation,
     labelling: LabelSchema,
     is_planar: bool,
-    log: OnEvent,
+    on_event: OnEvent,
 ) -> Objective:
-    """The loss that the config names, with what a trial showed of it."""
-    own = LossCode(factory=_named_by(config), is_planar=is_planar)
-    spec = Objective(type="own", activation=activation, batch_dice=False, weights=(1,), own=own)
+    """Check the config's custom loss in a dry run, and return its description for the plan."""
+    code = LossCode(factory=_factory_of(config), is_planar=is_planar)
+    spec = Objective(type="own", activation=activation, batch_dice=False, weights=(1,), own=code)
     with seeded(CPU, 0), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        trial = _Trial(spec, labelling)
+        dry_run = _DryRun(spec, labelling)
         before = RandomState(CPU)
-        gradient = trial.gradient(SAMPLES)
-        own = own.replace(is_random=before.has_moved(), splits=trial.splits(gradient))
-        doubts = [*trial.doubts(), *_what_is_hidden(labelling)]
-    doubts += [f"warns: {each.message}" for each in caught if each.category is UserWarning]
-    for doubt in dict.fromkeys(doubts):
-        log(WarningEvent(f"The loss {own.factory.name} {doubt}"))
-    return spec.replace(own=own)
+        gradient = dry_run.gradient(SAMPLES)
+        code = code.replace(is_random=before.has_moved(), splits=dry_run.splits(gradient))
+        concerns = [*dry_run.concerns(), *_masking_warnings(labelling)]
+    concerns += [
+        f"warns: {warning.message}" for warning in caught if warning.category is UserWarning
+    ]
+    for concern in dict.fromkeys(concerns):
+        on_event(WarningEvent(f"The loss {code.factory.name} {concern}"))
+    return spec.replace(own=code)
 
 
 def with_configs_loss(plan: Plan, config: LossConfig, on_event: OnEvent) -> Plan:
-    """A stored plan, with its loss made by what the config names. A plan alone runs no code."""
-    if (own := plan.loss.own) is None:
+    """Return a stored plan with the config's loss factory, so that a stored one is never run."""
+    code = plan.loss.own
+    if code is None:
         return plan
-    factory = _named_by(config)
-    if factory.checksum == own.factory.checksum:
-        return plan.replace(loss=plan.loss.replace(own=own.replace(factory=factory)))
-    found = f"{factory.file} has changed since this run began"
-    on_event(WarningEvent(f"{found}. Training goes on with the loss as it is now."))
-    tried = custom_objective(config, plan.loss.activation, plan.labelling, own.is_planar, on_event)
-    return plan.replace(loss=tried)
+    factory = _factory_of(config)
+    if factory.checksum == code.factory.checksum:
+        return plan.replace(loss=plan.loss.replace(own=code.replace(factory=factory)))
+    change = f"{factory.file} has changed since this run began"
+    on_event(WarningEvent(f"{change}. Training continues with the loss as it is now."))
+    loss = custom_objective(config, plan.loss.activation, plan.labelling, code.is_planar, on_event)
+    return plan.replace(loss=loss)
 
 
-def _named_by(config: LossConfig) -> Factory:
-    factory = Factory(reference=config.type, options=config.options)
-    return factory.replace(checksum=file_checksum(factory))
+def _factory_of(config: LossConfig) -> Factory:
+    return with_checksum(Factory(reference=config.type, options=config.options))
 
 
-class _Trial:
-    """Samples that differ in how much of them is foreground, as a real batch's do."""
+class _DryRun:
+    """Checks a custom loss on random samples whose foreground shares differ, as in a real batch."""
 
     def __init__(self, spec: Objective, labelling: LabelSchema) -> None:
         assert spec.own is not None
-        classes, self.name = len(labelling.classes), spec.own.factory.name
+        classes = len(labelling.classes)
+        self.name = spec.own.factory.name
         self.options = spec.own.factory.options
         self.is_softmax = spec.activation == "softmax"
         self.outputs = (BACKGROUND, *labelling.names) if self.is_softmax else labelling.names
@@ -170,17 +173,15 @@ class _Trial:
     def gradient(
         self, micro_batch: int, labels: Tensor | None = None, known: Tensor | None = None
     ) -> Tensor:
-        """By the logits, as the engine would find it."""
-        logits, labels = (
-            self.logits.clone().requires_grad_(),
-            self.labels if labels is None else labels,
-        )
+        """Return the gradient with respect to the logits, computed as the engine would."""
+        logits = self.logits.clone().requires_grad_()
+        labels = self.labels if labels is None else labels
         parts = zip(logits.split(micro_batch), labels.split(micro_batch), strict=True)
         value = self.loss(torch.stack([self.loss.sums(*part, known) for part in parts]).sum(0))
         gradient = None
         if value.requires_grad:
             with reporting_custom_errors(
-                f"the loss {self.name} failed in its backward pass", "Mend it."
+                f"the loss {self.name} failed in its backward pass", "Fix it."
             ):
                 (gradient,) = torch.autograd.grad(value, logits, allow_unused=True)
         if gradient is None or (labels is self.labels and not gradient.any()):
@@ -191,48 +192,56 @@ class _Trial:
         return gradient if value.isfinite() else gradient * torch.nan
 
     def splits(self, whole: Tensor) -> bool:
+        """Whether splitting the batch into micro-batches reproduces the `whole` gradient."""
         errors = ((self.gradient(size) - whole).norm() / whole.norm() for size in (1, SAMPLES - 1))
         return all(error < TOLERANCE for error in errors)
 
-    def doubts(self) -> Iterator[str]:
-        """What may be unmeant. A loss whose best logits would give a wrong mask is refused."""
+    def concerns(self) -> Iterator[str]:
+        """Yield warnings of likely mistakes. Refuse a loss whose optimum would be a wrong mask."""
         activation = self.loss.spec.activation
         key = f"loss.options.{activation}"
-        remedy = f"Prediction applies {activation}. " + (
-            f"{key} is set, so see whether each term heeds it. MONAI's DiceFocalLoss does not."
-            if self.options.get(activation)
-            else f"For MONAI's, set {key}: true."
-        )
+        advice = f"For a MONAI loss, set {key}: true."
+        if self.options.get(activation):
+            advice = (
+                f"{key} is set, so check that every term uses it. MONAI's DiceFocalLoss does not."
+            )
+        remedy = f"Prediction applies {activation}. {advice}"
         logits, target = self.loss.arguments(self.logits, self.labels, None)
-        right = 2 * target - 1
+        correct = 2 * target - 1
         with torch.no_grad():
-            given = (logits, logits + 1, 3 * right, *(n * CERTAIN * right for n in (1, 2, 3)))
-            usual, shifted, best, *sure = (float(self.loss.value(each, target)) for each in given)
-        # With probabilities of 0 and 1, larger logits change it in a straight line, if at all.
-        if not abs(sure[0] - 2 * sure[1] + sure[2]) < TOLERANCE * max(1, abs(usual)):
+            inputs = (logits, logits + 1, 3 * correct, *(n * CERTAIN * correct for n in (1, 2, 3)))
+            values = [float(self.loss.value(scores, target)) for scores in inputs]
+        on_noise, shifted, best, *saturated = values
+        # Once the probabilities are 0 and 1, a loss of logits is constant or linear in them.
+        curvature = saturated[0] - 2 * saturated[1] + saturated[2]
+        if not abs(curvature) < TOLERANCE * max(1, abs(on_noise)):
             raise self._refusal(f"takes the logits for probabilities. {remedy}")
-        if best >= usual:
-            raise self._refusal("is no lower for a right mask than for noise. Check its sign.")
-        if not self.is_softmax and abs(usual - shifted) < TOLERANCE * abs(usual - best):
+        if best >= on_noise:
+            raise self._refusal("is no lower for a correct mask than for noise. Check its sign.")
+        if not self.is_softmax and abs(on_noise - shifted) < TOLERANCE * abs(on_noise - best):
             raise self._refusal(f"applies softmax. {remedy}")
-        if self.is_softmax and abs(usual - shifted) > SHIFT_SHARE * abs(usual - best):
+        if self.is_softmax and abs(on_noise - shifted) > SHIFT_SHARE * abs(on_noise - best):
             yield f"seems to apply sigmoid. {remedy}"
-        moved = self.gradient(SAMPLES).transpose(0, 1).flatten(1).any(1).tolist()
-        idle = [name for name, moves in zip(self.outputs, moved, strict=True) if not moves]
-        if idle == [BACKGROUND]:
-            yield f"teaches nothing of {BACKGROUND}, which with softmax is the first channel."
-        elif idle:
+        has_gradient = self.gradient(SAMPLES).transpose(0, 1).flatten(1).any(1).tolist()
+        untrained = [
+            name
+            for name, is_trained in zip(self.outputs, has_gradient, strict=True)
+            if not is_trained
+        ]
+        if untrained == [BACKGROUND]:
+            yield f"gives no gradient for {BACKGROUND}, which with softmax is the first channel."
+        elif untrained:
             first = BACKGROUND if self.is_softmax else f"a class, not {BACKGROUND}"
             raise self._refusal(
-                f"teaches nothing of {join_truncated(idle)}. With {activation}, the first channel "
-                f"is {first}. Mend loss.options, or leave the class out of data.classes."
+                f"gives no gradient for {join_truncated(untrained)}. With {activation}, the first "
+                f"channel is {first}. Fix loss.options, or leave the class out of data.classes."
             )
 
-    def _refusal(self, found: str) -> InputError:
-        return InputError(f"the loss {self.name} {found}")
+    def _refusal(self, problem: str) -> InputError:
+        return InputError(f"the loss {self.name} {problem}")
 
     def _refuse_not_finite(self, labelling: LabelSchema) -> None:
-        """On each kind of batch that training will bring."""
+        """Refuse a loss that is not finite on some kind of batch that training will produce."""
         blank = torch.zeros_like(self.labels)
         batches: dict[str, tuple[Tensor, Tensor | None]] = {"ordinary patches": (self.labels, None)}
         batches["patches with no class in them"] = blank, None
@@ -241,22 +250,22 @@ class _Trial:
         if labelling.missing == "unknown":
             known = torch.arange(self.loss.classes).expand(SAMPLES, -1) == 0
             batches["patches with unknown classes"] = blank, known
-        for kind, (labels, drawn) in batches.items():
-            if not self.gradient(SAMPLES, labels, drawn).isfinite().all():
+        for kind, (labels, known_classes) in batches.items():
+            if not self.gradient(SAMPLES, labels, known_classes).isfinite().all():
                 raise InputError(
                     f"the loss {self.name}, or its gradient, is not finite on {kind}. Look for a "
                     "division by zero or a logarithm of it, and add a small constant there."
                 )
 
 
-def _what_is_hidden(labelling: LabelSchema) -> Iterator[str]:
+def _masking_warnings(labelling: LabelSchema) -> Iterator[str]:
     if labelling.ignore is not None:
         yield (
-            "cannot honour an ignore label exactly. It is shown those voxels as background that is "
-            "predicted perfectly: they get no gradient, but count in its means and have edges."
+            "cannot honour an ignore label exactly. It sees ignored voxels as perfectly predicted "
+            "background: they get no gradient, but they count in its means and add boundaries."
         )
     if labelling.missing == "unknown":
         yield (
-            "cannot leave unknown classes out exactly. It is shown them as absent and predicted "
-            "so: they teach nothing, but count in its means."
+            "cannot leave unknown classes out exactly. It sees them as absent and predicted "
+            "absent: they get no gradient, but they count in its means."
         )

@@ -1,4 +1,4 @@
-"""A network that a factory builds: MONAI's SegResNet or MedNeXt, or any module of the user's."""
+"""Wraps a network that a factory builds: MONAI's SegResNet or MedNeXt, or a custom module."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -19,15 +19,15 @@ from segtrain.model.network import SegmentationNetwork, subsample_first
 from segtrain.model.norm import GroupNorm
 from segtrain.plan import Network
 
-# By name, since importing MONAI takes seconds and the U-Net does without it.
+# Imported on demand, since MONAI takes seconds to import and the U-Net does not need it.
 BUILT_IN = {"segresnet": "monai.networks.nets:SegResNet", "mednext": "monai.networks.nets:MedNeXt"}
 FILTERS = (nn.Conv2d, nn.Conv3d, nn.Linear)
-# A stage keeps only its input when it is checkpointed, and all its activations while it is redone.
-MOST_FILTERS_A_STAGE = 4
+# Stages are small, since a checkpointed stage holds all its activations while it is recomputed.
+MAX_FILTERS_PER_STAGE = 4
 
 
 class ExternalNetwork(SegmentationNetwork):
-    """In 2.5D, the module is a 2D one that gets each channel's slices as channels."""
+    """Adapts a factory's module. In 2.5D, the module is 2D and gets the slices as channels."""
 
     def __init__(self, spec: Network) -> None:
         super().__init__(spec)
@@ -42,6 +42,7 @@ class ExternalNetwork(SegmentationNetwork):
         return logits.unsqueeze(2) if self.spec.slices else logits
 
     def first_output(self, images: Tensor) -> Tensor:
+        """Return the module's logits, or the first of them if it has several outputs."""
         images = images.flatten(1, 2) if self.spec.slices else images
         if self.spec.custom_factory:
             # A copy, since the module may change its input, and a batch may be needed again.
@@ -49,14 +50,17 @@ class ExternalNetwork(SegmentationNetwork):
         output = self.net(images)
         while not isinstance(output, Tensor):
             output = next(iter(output.values())) if isinstance(output, Mapping) else output[0]
-        # MONAI's DynUNet stacks its outputs behind the batch's axis.
+        # MONAI's DynUNet stacks its outputs along axis 1.
         return output[:, 0] if output.ndim == images.ndim + 1 else output
 
     def stages(self) -> dict[str, nn.Module]:
         return dict(_stages(self.net, "net"))
 
     def hidden_filters(self) -> list[nn.Parameter]:
-        """Less those at the two ends, and depthwise ones, whose rows have nothing in common."""
+        """Return the weights for Muon: all filters but the first, the output and grouped ones.
+
+        The rows of a grouped filter read different inputs, so orthogonalising them has no meaning.
+        """
         layers = [module for module in self.modules() if isinstance(module, FILTERS)][1:]
         weights = dict.fromkeys(
             layer.weight
@@ -67,13 +71,14 @@ class ExternalNetwork(SegmentationNetwork):
 
     def use_checkpointing(self, is_on: bool) -> None:
         for stage in self.stages().values():
-            if isinstance(wrapper := vars(stage).get("forward"), _Checkpointed):
+            wrapper = vars(stage).get("forward")
+            if isinstance(wrapper, _Checkpointed):
                 stage.forward = wrapper.forward
             if is_on:
                 stage.forward = _Checkpointed(stage.forward, self.spec.is_random)
 
     def place(self, device: Device, channels_last: bool = False) -> None:
-        """A user's module keeps its layout: `view`, for one, fails in any other."""
+        """Move the network. A custom module keeps its layout, since `view` may fail in another."""
         if not self.spec.custom_factory:
             super().place(device, channels_last)
         elif next(self.parameters()).device != device.handle:
@@ -81,13 +86,14 @@ class ExternalNetwork(SegmentationNetwork):
 
 
 class _Checkpointed:
-    """A stage's `forward`, run again in the backward pass with the same random draws."""
+    """A stage's `forward` that is recomputed in the backward pass, with the same random draws."""
 
     def __init__(self, forward: Any, is_random: bool) -> None:
-        self.forward, self._is_random = forward, is_random
+        self.forward = forward
+        self._is_random = is_random
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        tensors = [own for own in (*inputs, *named.values()) if isinstance(own, Tensor)]
+        tensors = [value for value in (*inputs, *named.values()) if isinstance(value, Tensor)]
         if not (torch.is_grad_enabled() and tensors):
             return self.forward(*inputs, **named)
         run = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
@@ -103,43 +109,43 @@ def _build(spec: Network) -> nn.Module:
     make = (
         load_factory(factory) if spec.custom_factory else resolve_name(BUILT_IN[factory.reference])
     )
-    ends = {
+    arguments = {
         "spatial_dims": 2 if spec.slices else 3,
         "in_channels": spec.in_channels * (spec.slices or 1),
         "out_channels": spec.out_channels,
     }
-    given = ", ".join(f"{name}={value}" for name, value in ends.items())
+    shown = ", ".join(f"{name}={value}" for name, value in arguments.items())
     with reporting_custom_errors(
-        f"{factory.name} failed", f"It is called with {given} and model.options."
+        f"{factory.name} failed", f"It is called with {shown} and model.options."
     ):
-        module = make(**ends, **copy.deepcopy(factory.options))
+        module = make(**arguments, **copy.deepcopy(factory.options))
     if not isinstance(module, nn.Module):
         raise InputError(
             f"{factory.name} returns {type(module).__name__}. It must return a torch.nn.Module."
         )
     if not spec.custom_factory:
-        _use_our_norms(module)
+        _replace_group_norms(module)
         subsample_first(module)
     elif any(w.dtype != torch.float32 or not w.is_cpu for w in module.parameters()):
         module.to("cpu", torch.float32)
     return module
 
 
-def _use_our_norms(module: nn.Module) -> None:
-    """They compute the same from the same weights. `norm.py` says why they are better here."""
+def _replace_group_norms(module: nn.Module) -> None:
+    """Swap in the equivalent GroupNorm of `model/norm.py`, which says why it is preferred."""
     for name, child in module.named_children():
         if isinstance(child, nn.GroupNorm) and child.affine:
             setattr(module, name, GroupNorm(child.num_groups, child.num_channels, child.eps))
-        _use_our_norms(child)
+        _replace_group_norms(child)
 
 
 def _stages(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """The largest parts that have a few filters and more than one layer."""
-    for own, child in module.named_children():
+    """Yield the units of checkpointing: the largest submodules that have few filters."""
+    for child_name, child in module.named_children():
         layers = [m for m in child.modules() if next(m.children(), None) is None]
         filters = sum(isinstance(m, (nn.modules.conv._ConvNd, nn.Linear)) for m in layers)
-        is_called = type(child).forward is not nn.Module.forward
-        if filters > MOST_FILTERS_A_STAGE or not is_called:
-            yield from _stages(child, f"{name}.{own}")
+        has_forward = type(child).forward is not nn.Module.forward
+        if filters > MAX_FILTERS_PER_STAGE or not has_forward:
+            yield from _stages(child, f"{name}.{child_name}")
         elif filters and len(layers) > 1:
-            yield f"{name}.{own}", child
+            yield f"{name}.{child_name}", child

@@ -1,4 +1,13 @@
-"""The device that does the work. No other package calls CUDA or Triton."""
+"""The CPU or GPU that does the work. No other package calls CUDA or Triton.
+
+selection.py   `find_device`, from a config's name for a device to the device.
+base.py        `Device`, the interface and its CPU form; host memory; out-of-memory errors.
+cuda.py        `Cuda`, which adds streams, graphs and allocator settings.
+rules.py       Decisions about precision and memory, as functions that need no GPU.
+fused_norm.py  Instance norm and leaky ReLU as one operator.
+kernels.py     That operator's Triton kernels.
+randomness.py  Seeding and replaying the global random generators.
+"""
 
 from segtrain.device.base import (
     Device,

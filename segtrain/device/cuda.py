@@ -1,4 +1,4 @@
-"""An NVIDIA card: its streams, its graphs and its allocator."""
+"""An NVIDIA GPU: its streams, its graphs and its allocator."""
 
 import gc
 import importlib.metadata
@@ -48,9 +48,9 @@ class Cuda(Device):
         return f"{super().software}, cuDNN {torch.backends.cudnn.version()}, Triton {triton}"
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """Copy through a fixed pool of pinned buffers, on a stream of its own.
+        """Copy through a fixed pool of pinned buffers, on a separate stream.
 
-        So the copy overlaps the work that is queued, and the host waits only for earlier copies.
+        The copy overlaps the queued work, and the host waits only for earlier copies.
         """
         if tensor.is_cuda:
             return tensor
@@ -67,12 +67,12 @@ class Cuda(Device):
                 copied.record(self._copy_stream)
         work_stream = torch.cuda.current_stream(self.handle)
         work_stream.wait_stream(self._copy_stream)
-        # Or the next upload could take this memory while queued work has yet to read it.
+        # Otherwise the next upload could reuse this memory before the queued work has read it.
         result.record_stream(work_stream)
         return result
 
     def download_later(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Copy on the stream of the uploads, and only when asked to.
+        """Copy on the upload stream, and only when the returned function is called.
 
         A copy that was queued now would need pinned memory of its size, which torch never frees.
         """
@@ -89,15 +89,15 @@ class Cuda(Device):
     def warm_up(self, work: Callable[[], object]) -> None:
         with self._on_capture_stream():
             work()
-            # A wait in a real capture can leave torch's allocator unusable. Here it only raises.
-            with _failing_as_a_fast_path(), _refusing_waits():
+            # A host sync in a real capture can break torch's allocator. Here it only raises.
+            with _raising_fast_path_errors(), _forbidding_syncs():
                 work()
 
     def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
         with (
-            _failing_as_a_fast_path(),
-            self._closing_after_a_failure(pool),
+            _raising_fast_path_errors(),
+            self._closing_pool_on_failure(pool),
             self._on_capture_stream(),  # Torch does not leave the stream if a capture fails.
             torch.cuda.graph(graph, pool, self._capture_stream, capture_error_mode="thread_local"),
         ):
@@ -112,7 +112,7 @@ class Cuda(Device):
         return replay
 
     @contextmanager
-    def _closing_after_a_failure(self, pool: tuple[int, int]) -> Iterator[None]:
+    def _closing_pool_on_failure(self, pool: tuple[int, int]) -> Iterator[None]:
         """Torch 2.11 leaves a broken capture's pool open, and then never frees any memory."""
         try:
             yield
@@ -142,7 +142,7 @@ class Cuda(Device):
 
     def tune(self, precision: Precision, is_3d: bool, on_event: OnEvent) -> None:
         torch.backends.cudnn.benchmark = True
-        # The cap also makes Windows raise, where its driver would spill to the host and crawl.
+        # The cap also makes Windows raise an error, instead of spilling slowly to host memory.
         self.cap(self.memory_bytes - CONTEXT_BYTES)
         if avoids_cudnn(torch.backends.cudnn.version(), precision, is_3d):
             on_event(
@@ -172,14 +172,14 @@ class Cuda(Device):
         return torch.cuda.max_memory_allocated(self.handle)
 
     def release_memory(self) -> None:
-        gc.collect()  # A failed pass can leave tensors in cycles of frames.
+        gc.collect()  # A failed pass can leave tensors in reference cycles.
         torch.cuda.empty_cache()
 
 
 @cache
 def _pinned_pool(handle: torch.device) -> Iterator[tuple[Tensor, torch.cuda.Event]]:
-    """One for each GPU, however often it is opened."""
-    # Made under inference mode, the pool could not be written to by a later training step.
+    """Return the GPU's pinned buffers as an endless cycle. Each GPU has only one pool."""
+    # If the pool were made in inference mode, a later training step could not write to it.
     with torch.inference_mode(False):
         size = (PINNED_BUFFERS, PINNED_BUFFER_BYTES)
         pool = torch.empty(size, dtype=torch.uint8, pin_memory=True)
@@ -187,11 +187,11 @@ def _pinned_pool(handle: torch.device) -> Iterator[tuple[Tensor, torch.cuda.Even
 
 
 @contextmanager
-def _failing_as_a_fast_path() -> Iterator[None]:
+def _raising_fast_path_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # Ending a broken capture raises an error of its own, in front of the cause.
+        # Ending a broken capture raises a second error, which hides the cause.
         cause = error.__context__ if isinstance(error.__context__, RuntimeError) else error
         if is_out_of_memory(cause):
             raise torch.OutOfMemoryError(first_line(cause)) from error
@@ -199,7 +199,7 @@ def _failing_as_a_fast_path() -> Iterator[None]:
 
 
 @contextmanager
-def _refusing_waits() -> Iterator[None]:
+def _forbidding_syncs() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # Torch calls this mode a prototype.
         torch.cuda.set_sync_debug_mode("error")
@@ -209,11 +209,11 @@ def _refusing_waits() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
-@cache  # A second time, torch would not ask the driver.
+@cache  # Only the first allocation reaches the driver, so a second test would prove nothing.
 def _allocate_first(handle: torch.device) -> None:
-    """With expandable segments, unless the user has chosen, or the driver refuses them.
+    """Make the first allocation, with expandable segments unless the user has set the allocator.
 
-    They need virtual memory management, which many vGPUs lack. Only trying tells.
+    They need virtual memory management, which many vGPUs lack. The only test is to try them.
     """
     is_set = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ)
     if not is_set and may_expand_segments(sys.platform, platform.release()):
@@ -229,18 +229,18 @@ def open_cuda(index: int, limit_bytes: int | None) -> Cuda:
     handle = torch.device("cuda", index)
     try:
         torch.cuda.set_device(handle)
-        # A GPU is counted even if it is full, its driver is too old, or torch has no code for it.
+        # Torch lists a GPU even if it is full, its driver is too old or it is not supported.
         _allocate_first(handle)
     except RuntimeError as error:
         raise InputError(
             f"GPU {index} cannot be used: {first_line(error)} Check nvidia-smi, and that this "
-            "torch was built for the card and its driver. Or set the device to cpu."
+            "torch was built for the GPU and its driver. Or set the device to cpu."
         ) from error
     free_bytes, _ = torch.cuda.mem_get_info(handle)
-    most_bytes = usable_bytes(free_bytes, torch.cuda.memory_reserved(handle))
+    usable = usable_bytes(free_bytes, torch.cuda.memory_reserved(handle))
     return Cuda(
         handle,
-        min(most_bytes, limit_bytes or most_bytes),
+        min(usable, limit_bytes or usable),
         torch.cuda.get_device_name(handle),
         torch.cuda.is_bf16_supported(including_emulation=False),
     )

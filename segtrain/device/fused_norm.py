@@ -1,6 +1,6 @@
 """Instance norm and a leaky ReLU as one torch operator, on channels-last memory.
 
-Triton is imported only when the operator runs on real tensors. Fake ones need no more than this.
+Triton is imported only when the operator runs on real tensors. Fake tensors do not need it.
 """
 
 from collections.abc import Iterator
@@ -14,9 +14,9 @@ from segtrain.device.base import CHANNELS_LAST, FastPathError, first_line, is_ou
 
 
 def fused_norm(input: Tensor, weight: Tensor, bias: Tensor, eps: float, slope: float) -> Tensor:
-    """`leaky_relu(instance_norm(input), slope)`, channels-last and of the input's type.
+    """Return `leaky_relu(instance_norm(input), slope)`, channels-last and in the input's dtype.
 
-    The backward pass keeps the input, and two fp32 numbers for each sample's channel.
+    The backward pass keeps only the input, and two fp32 numbers per sample and channel.
     """
     output: Tensor = torch.ops.segtrain.fused_norm.default(input, weight, bias, eps, slope)[0]
     return output
@@ -63,7 +63,7 @@ def _running_triton(input: Tensor) -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         cause: BaseException = error
-        while cause.__cause__:  # A compiler's error starts with only a place in the source.
+        while cause.__cause__:  # The outer errors give only a place in the source.
             cause = cause.__cause__
         raise FastPathError(f"Triton failed: {first_line(cause)}") from error
 
@@ -78,7 +78,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     statistics = output[1]
     ctx.save_for_backward(input, weight, bias, statistics)
     ctx.mark_non_differentiable(statistics)
-    ctx.set_materialize_grads(False)  # Or a kernel would fill the statistics' gradient with zeros.
+    ctx.set_materialize_grads(False)  # This saves a kernel that zeroes the statistics' gradient.
 
 
 def _gradients(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor, Tensor, Tensor, None, None]:
@@ -90,7 +90,7 @@ def _gradients(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor, Tensor, Ten
 
 # Not `custom_op`, whose operators import torch._dynamo when they first run.
 _LIBRARY = torch.library.Library("segtrain", "DEF")
-# The second result is (sample, 2, channel): the mean, and the inverse of the deviation.
+# The second result is (sample, 2, channel): the mean and the inverse standard deviation.
 _LIBRARY.define(
     "fused_norm(Tensor input, Tensor weight, Tensor bias, float eps, float slope)"
     " -> (Tensor, Tensor)"

@@ -1,11 +1,11 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""Triton kernels for instance norm with a leaky ReLU. Only `fused_norm` imports this, when run.
+"""Triton kernels for instance norm with a leaky ReLU. Only `fused_norm` imports this module.
 
 A sample's channels-last memory is read as rows of whole voxels, as wide as the least common
-multiple of the channels and `COLUMNS`. So no channel count wastes a lane, and all share one
+multiple of the channels and `COLUMNS`. So no lane is wasted, and every channel count uses the same
 compiled kernel. A program walks down `COLUMNS` columns, each of which holds one channel.
 
-Each pass is three launches: sums over parts of a channel, their total, and the result. The order
+Each pass is three launches: partial sums for each channel, their total, and the result. The order
 of the sums is fixed by the shape, so the same input gives the same bits.
 
 Loops are `while`, because Triton 3.6's interpreter fails on `range(argument)` with NumPy 2.4.
@@ -18,11 +18,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(64)  # 64 halves fill a cache line.
+ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(64)  # 64 fp16 values fill a cache line.
 PARTS, CHANNELS = tl.constexpr(128), tl.constexpr(8)  # the tile in which parts are totalled
-PROGRAMS = 2048  # a few waves on the largest cards, and still few parts to total
+PROGRAMS = 2048  # a few waves on the largest GPUs, and still few partial sums to add
 
-# Triton would compile again whenever one of these is 1 or a multiple of 16. Only `size` gains.
+# Triton would recompile whenever one of these is 1 or a multiple of 16. That helps only `size`.
 kernel = triton.jit(do_not_specialize=["channels", "steps", "parts", "voxels"])
 # Triton 3.9 warns unless a launch says this, since 3.10 stops fusing multiplications and additions.
 OPTIONS = {"enable_fp_fusion": True}
@@ -31,7 +31,7 @@ OPTIONS = {"enable_fp_fusion": True}
 def forward(
     input: Tensor, weight: Tensor, bias: Tensor, eps: float, slope: float, output: Tensor
 ) -> Tensor:
-    """Fill `output`, and give the statistics. Both tensors are channels-last."""
+    """Fill `output`, and return the statistics. Both tensors are channels-last."""
     tiling = _Tiling(input)
     moments, statistics = tiling.by_part(), tiling.by_channel()
     _part_moments[tiling.grid](input, moments, *tiling.sizes, **OPTIONS)
@@ -53,7 +53,7 @@ def backward(
     slope: float,
     gradient: Tensor,
 ) -> Tensor:
-    """Fill the input's `gradient`, and give each sample's gradients of the weight and the bias."""
+    """Fill the input's `gradient`, and return each sample's weight and bias gradients."""
     tiling = _Tiling(input)
     sums, totals = tiling.by_part(), tiling.by_channel()
     given = (upstream, input, weight, bias, statistics, slope)
@@ -66,7 +66,7 @@ def backward(
 
 
 class _Tiling:
-    """How a tensor is shared out. Each program takes `steps` tiles, one below the other."""
+    """How a tensor is divided among programs. Each takes `steps` tiles, one below the other."""
 
     def __init__(self, input: Tensor) -> None:
         self._input = input
@@ -104,7 +104,7 @@ def _tile(step, size, width, steps):
 
 @triton.jit
 def _load_pair(pairs, channels):
-    """Both figures of a (sample, 2, channel) tensor, for each of this program's columns."""
+    """Load both values of a (sample, 2, channel) tensor for each of this program's columns."""
     first = pairs + tl.program_id(2) * 2 * channels + _columns() % channels
     return tl.load(first)[None, :], tl.load(first + channels)[None, :]
 
@@ -115,16 +115,16 @@ def _load_parameter(parameter, channels):
 
 
 @triton.jit
-def _store_part(by_part, figure, values, width):
-    """Into (sample, 3, part, channel). A band's row holds a part for each of its voxels."""
-    band = (tl.program_id(2) * 3 + figure) * tl.num_programs(1) + tl.program_id(1)
+def _store_part(by_part, quantity, values, width):
+    """Store partial sums in (sample, 3, part, channel). Each voxel of a band's row is a part."""
+    band = (tl.program_id(2) * 3 + quantity) * tl.num_programs(1) + tl.program_id(1)
     tl.store(by_part + band * width + _columns(), values)
 
 
 @triton.jit
-def _load_parts(by_part, figure, first, channel, parts, channels):
+def _load_parts(by_part, quantity, first, channel, parts, channels):
     part = first + tl.arange(0, PARTS)[:, None]
-    offsets = ((tl.program_id(1) * 3 + figure) * parts + part) * channels + channel[None, :]
+    offsets = ((tl.program_id(1) * 3 + quantity) * parts + part) * channels + channel[None, :]
     return tl.load(by_part + offsets, (part < parts) & (channel[None, :] < channels), 0.0)
 
 
@@ -140,13 +140,13 @@ def _pool(count, mean, squares):
     """Each column's count, mean and sum of squared deviations, from those of its rows."""
     total = tl.sum(count, 0)
     pooled = tl.sum(count * mean, 0) / tl.maximum(total, 1.0)
-    apart = mean - pooled[None, :]
-    return total, pooled, tl.sum(squares + count * apart * apart, 0)
+    delta = mean - pooled[None, :]
+    return total, pooled, tl.sum(squares + count * delta * delta, 0)
 
 
 @kernel
 def _part_moments(input, moments, size, width, channels, steps):
-    """Welford's update, which keeps its digits wherever the mean lies."""
+    """Compute partial moments by Welford's update, which is accurate even for a large mean."""
     count = tl.zeros((ROWS, COLUMNS), tl.float32)
     mean, squares = count, count
     step = 0
@@ -154,10 +154,10 @@ def _part_moments(input, moments, size, width, channels, steps):
         offsets, inside = _tile(step, size, width, steps)
         step += 1
         values = tl.load(input + offsets, inside, 0.0).to(tl.float32)
-        apart = tl.where(inside, values - mean, 0.0)
+        delta = tl.where(inside, values - mean, 0.0)
         count = tl.where(inside, step, count)
-        mean += apart * (1.0 / step)
-        squares += apart * (values - mean)
+        mean += delta * (1.0 / step)
+        squares += delta * (values - mean)
     total, pooled, pooled_squares = _pool(count, mean, squares)
     _store_part(moments, 0, total, width)
     _store_part(moments, 1, pooled, width)
@@ -166,18 +166,18 @@ def _part_moments(input, moments, size, width, channels, steps):
 
 @kernel
 def _total_moments(moments, statistics, eps, parts, channels):
-    """Chan's rule for joining two sets' moments."""
+    """Combine the partial moments by Chan's rule."""
     channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     count = tl.zeros((PARTS, CHANNELS), tl.float32)
     mean, squares = count, count
     first = 0
     while first < parts:
         more = _load_parts(moments, 0, first, channel, parts, channels)
-        apart = _load_parts(moments, 1, first, channel, parts, channels) - mean
+        delta = _load_parts(moments, 1, first, channel, parts, channels) - mean
         share = more / tl.maximum(count + more, 1.0)
         squares += _load_parts(moments, 2, first, channel, parts, channels)
-        squares += count * share * apart * apart
-        mean += share * apart
+        squares += count * share * delta * delta
+        mean += share * delta
         count += more
         first += PARTS
     total, pooled, pooled_squares = _pool(count, mean, squares)
@@ -200,7 +200,7 @@ def _normalise(input, weight, bias, statistics, output, slope, size, width, chan
 
 @triton.jit
 def _before_activation(upstream, normal, gain, shift, slope):
-    """The gradient at the norm's own output, whose sign is worked out again rather than kept."""
+    """Return the gradient at the norm's output, whose sign is recomputed instead of stored."""
     return upstream.to(tl.float32) * tl.where(normal * gain + shift > 0, 1.0, slope)
 
 
@@ -229,7 +229,7 @@ def _part_sums(
 
 @kernel
 def _total_sums(sums, totals, voxels, parts, channels):
-    """The mean was rounded, so the normalised values drift from zero. That is taken out here."""
+    """Add the partial sums, and correct for the drift that rounding the mean has caused."""
     channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     by_weight = tl.zeros((PARTS, CHANNELS), tl.float32)
     by_bias, drift = by_weight, by_weight

@@ -1,7 +1,7 @@
 """Makes a network's random draws, such as dropout's, repeatable.
 
-A network draws from the global generators of torch, NumPy or Python. The caller's own state of
-these is put back afterwards.
+A network may draw from the global generators of torch, NumPy or Python. The caller's state of each
+is restored afterwards.
 """
 
 import random
@@ -13,11 +13,12 @@ import torch
 
 
 class RandomState:
-    """The global generators as they are now."""
+    """A snapshot of the global random generators."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
         self._torch = [torch.get_rng_state()]
         if device.type != "cpu":
             self._torch.append(torch.get_device_module(device).get_rng_state(device))
@@ -30,7 +31,7 @@ class RandomState:
             torch.get_device_module(self._device).set_rng_state(self._torch[1], self._device)
 
     def has_moved(self) -> bool:
-        """Whether anything has been drawn since."""
+        """Whether any random number has been drawn since the snapshot."""
         now = RandomState(self._device)
         is_same = (
             now._python == self._python
@@ -41,7 +42,7 @@ class RandomState:
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
-        """Inside, the draws are those that followed this state."""
+        """Repeat the draws that followed the snapshot, and restore the current state on exit."""
         before = RandomState(self._device)
         self.restore()
         try:
@@ -52,7 +53,7 @@ class RandomState:
 
 @contextmanager
 def seeded(device: torch.device, *key: int) -> Iterator[None]:
-    """Inside, the draws depend on the key alone."""
+    """Make the draws depend only on `key`, and restore the current state on exit."""
     seed = int(np.random.SeedSequence(key).generate_state(1)[0])
     with RandomState(device).replayed():
         random.seed(seed)

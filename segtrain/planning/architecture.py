@@ -1,35 +1,34 @@
-"""A U-Net's stages for a patch and a spacing.
+"""Lays out a network for a patch and a spacing.
 
-Sizes for the networks other than the U-Net. MONAI's two grow with the budget as it does.
+A family holds what is known of a network before the patch is chosen. There is one for the built-in
+U-Net, one for MONAI's SegResNet and MedNeXt, and one for custom networks.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from segtrain.config import Config
-from segtrain.custom.dry_run import DryRun
-from segtrain.custom.loading import file_checksum
+from segtrain.custom.dry_run import with_patch_sizes
+from segtrain.custom.loading import with_checksum
 from segtrain.custom.references import is_reference
-from segtrain.events import Event, OnEvent
 from segtrain.geometry import Array
 from segtrain.plan import External, Factory, Network, Norm, Stage
 
-SHORTEST_HALVED = 8  # An axis is halved only while it is this long.
-RESIDUAL_BLOCKS = (1, 3, 4, 6)
+MIN_SIDE_TO_HALVE = 8
+RESIDUAL_BLOCKS = (1, 3, 4, 6)  # by stage; deeper stages repeat the last
 
-MOST_HALVINGS_3D, MOST_HALVINGS_2D = 4, 5
+MAX_HALVINGS_3D, MAX_HALVINGS_2D = 4, 5  # of MONAI's networks
 SEGRESNET_BLOCKS = (1, 2, 2, 4, 4, 4)
 SEGRESNET_GROUPS = 8
 
 
 @dataclass(frozen=True)
 class Family:
-    """All that is known of a network before its patch is."""
+    """The built-in U-Net's settings that do not depend on the patch."""
 
     in_channels: int
     out_channels: int
@@ -37,28 +36,31 @@ class Family:
     norm: Norm
     features: tuple[int, ...]  # by stage; a small patch uses the first few unless `all_stages`
     all_stages: bool
-    slim: bool  # one convolution a block at full resolution, where they cost the most
+    slim: bool  # one convolution per block at full resolution, where convolutions cost the most
     residual: bool
 
     def network(self, patch: Sequence[float], spacing_mm: Sequence[float]) -> Network:
-        """Halve the finest axes first. An axis has no kernel until it is nearly as fine as they."""
-        sizes, steps_mm = np.array(patch, float), np.array(spacing_mm, float)
+        """Build the stages. Each halves the finest axes of the patch.
+
+        The kernel is 1 along an axis until its spacing is less than twice the finest spacing.
+        """
+        sizes, voxel_mm = np.array(patch, float), np.array(spacing_mm, float)
         is_spatial = np.array([self.slices is None, True, True])
         has_kernel = np.zeros(3, bool)
         halved = np.zeros(3, bool)
         stages: list[Stage] = []
         for features in self.features:
             if stages:
-                can_halve = is_spatial & (sizes >= SHORTEST_HALVED)
+                can_halve = is_spatial & (sizes >= MIN_SIDE_TO_HALVE)
                 if not can_halve.any() and (self.all_stages or len(stages) < 2):
                     can_halve = is_spatial & (sizes >= 4)
                 elif not self.all_stages and can_halve.sum() < 2 and len(stages) >= 2:
                     break
-                finest_mm = steps_mm[can_halve].min(initial=np.inf)
-                halved = can_halve & (steps_mm < 2 * finest_mm)
+                finest_mm = voxel_mm[can_halve].min(initial=np.inf)
+                halved = can_halve & (voxel_mm < 2 * finest_mm)
             strides = np.where(halved, 2, 1)
-            sizes, steps_mm = sizes / strides, steps_mm * strides
-            has_kernel |= is_spatial & (steps_mm < 2 * steps_mm[is_spatial].min())
+            sizes, voxel_mm = sizes / strides, voxel_mm * strides
+            has_kernel |= is_spatial & (voxel_mm < 2 * voxel_mm[is_spatial].min())
             stages.append(self._stage(len(stages), features, np.where(has_kernel, 3, 1), strides))
         return Network(
             in_channels=self.in_channels,
@@ -83,28 +85,9 @@ class Family:
         )
 
 
-def in_array_order(patch: Sequence[int]) -> tuple[int, ...]:
-    """A config's patch as (slice, row, column). One of two sides is a slice deep."""
-    column, row, *slices = patch
-    return slices[0] if slices else 1, row, column
-
-
-def rounded_patch(network: Network, patch: Sequence[float], up: bool) -> tuple[int, ...]:
-    """The nearest, or the next larger, patch that the strides divide."""
-    sizes = [
-        divisor * max(1, math.ceil(size / divisor - 1e-6) if up else round(size / divisor))
-        for size, divisor in zip(patch, network.divisors, strict=True)
-    ]
-    if network.external and network.custom_factory:
-        sizes = list(map(max, sizes, network.external.least_patch))
-    elif math.prod(network.output_shape(sizes)) == math.prod(network.divisors):
-        sizes[2] *= 2  # A norm needs more than one voxel at the bottom.
-    return (network.slices or sizes[0], *sizes[1:])
-
-
 @dataclass(frozen=True)
 class MonaiFamily:
-    """SegResNet or MedNeXt, which halve every axis alike. The user's options have the last word."""
+    """SegResNet or MedNeXt, which halve every axis equally. `model.options` override the sizes."""
 
     factory: Factory
     in_channels: int
@@ -114,11 +97,13 @@ class MonaiFamily:
     slim: bool
 
     def network(self, patch: Sequence[float], spacing_mm: Sequence[float]) -> Network:
-        is_segresnet, given = self.factory.reference == "segresnet", self.factory.options
+        is_segresnet = self.factory.reference == "segresnet"
         halvings = self._halvings(patch[1:] if self.slices else patch)
-        if isinstance(blocks := given.get("blocks_down"), list):
+        blocks = self.factory.options.get("blocks_down")
+        if isinstance(blocks, list):
             halvings = max(0, len(blocks) - 1) if is_segresnet else len(blocks)
-        options = (self._segresnet if is_segresnet else self._mednext)(halvings) | given
+        planned = self._segresnet(halvings) if is_segresnet else self._mednext(halvings)
+        options = planned | self.factory.options
         divisors = (1 if self.slices else 2**halvings, 2**halvings, 2**halvings)
         return Network(
             in_channels=self.in_channels,
@@ -129,10 +114,10 @@ class MonaiFamily:
         )
 
     def _halvings(self, sides: Sequence[float]) -> int:
-        """As the middle side allows, unless that would mostly pad the shortest."""
-        by_middle = math.log2(2 * float(np.median(sides)) / SHORTEST_HALVED)
-        most = MOST_HALVINGS_2D if self.slices else MOST_HALVINGS_3D
-        return max(1, int(min(most, by_middle, max(2, math.log2(min(sides))))))
+        """Halve as often as the median side allows, unless the shortest would be mostly padding."""
+        by_median = math.log2(2 * float(np.median(sides)) / MIN_SIDE_TO_HALVE)
+        limit = MAX_HALVINGS_2D if self.slices else MAX_HALVINGS_3D
+        return max(1, int(min(limit, by_median, max(2, math.log2(min(sides))))))
 
     def _segresnet(self, halvings: int) -> dict[str, Any]:
         width = self.factory.options.get("init_filters")
@@ -158,8 +143,8 @@ class MonaiFamily:
 
 
 @dataclass(frozen=True)
-class OwnFamily:
-    """The user's network, which is as it is."""
+class CustomFamily:
+    """A custom network, whose layout does not depend on the patch."""
 
     spec: Network
 
@@ -168,43 +153,37 @@ class OwnFamily:
 
 
 def external_family(
-    config: Config, ends: tuple[int, int], slices: int | None, width: int, slim: bool
-) -> MonaiFamily | OwnFamily:
+    config: Config, channels: tuple[int, int], slices: int | None, width: int, slim: bool
+) -> MonaiFamily | CustomFamily:
+    """Return the family of any network but the U-Net. `channels` is (inputs, outputs)."""
     factory = Factory(reference=config.model.network, options=config.model.options)
     if not is_reference(factory.reference):
-        return MonaiFamily(factory, *ends, slices, width, slim)
-    external = External(factory=factory.replace(checksum=file_checksum(factory)))
+        return MonaiFamily(factory, *channels, slices, width, slim)
     spec = Network(
-        in_channels=ends[0], out_channels=ends[1], slices=slices, stages=(), external=external
+        in_channels=channels[0],
+        out_channels=channels[1],
+        slices=slices,
+        stages=(),
+        external=External(factory=with_checksum(factory)),
     )
-    asked = config.train.patch
-    return OwnFamily(_with_patches(spec, None if asked == "auto" else in_array_order(asked)))
+    patch = config.train.patch
+    return CustomFamily(with_patch_sizes(spec, None if patch == "auto" else in_array_order(patch)))
 
 
-@cache
-def _with_patches(spec: Network, asked: tuple[int, ...] | None) -> Network:
-    return DryRun(spec).with_patches(asked)
+def in_array_order(patch: Sequence[int]) -> tuple[int, ...]:
+    """Reorder a config's patch to (slice, row, column). A 2D patch gets a depth of 1."""
+    column, row, *slices = patch
+    return slices[0] if slices else 1, row, column
 
 
-def with_options(spec: Network, options: Mapping[str, Any]) -> Network:
-    """A source's network, with the options that a fine-tuning gives in place of its own."""
-    assert spec.external is not None
-    factory = spec.external.factory
-    factory = factory.replace(options={**factory.options, **options})
-    return spec.replace(external=spec.external.replace(factory=factory, unused=()))
-
-
-def examined(spec: Network, on_event: OnEvent) -> Network:
-    """With what a trial shows of it. The U-Net needs none."""
-    if spec.external is None:
-        return spec
-    spec, events = _examined(spec)
-    for event in events:
-        on_event(event)
-    return spec
-
-
-@cache
-def _examined(spec: Network) -> tuple[Network, list[Event]]:
-    events: list[Event] = []
-    return DryRun(spec).with_behaviour(events.append), events
+def rounded_patch(network: Network, patch: Sequence[float], up: bool) -> tuple[int, ...]:
+    """Round a patch, up or to the nearest size, so that the network's strides divide it."""
+    sizes = [
+        divisor * max(1, math.ceil(size / divisor - 1e-6) if up else round(size / divisor))
+        for size, divisor in zip(patch, network.divisors, strict=True)
+    ]
+    if network.external and network.custom_factory:
+        sizes = list(map(max, sizes, network.external.least_patch))
+    elif math.prod(network.output_shape(sizes)) == math.prod(network.divisors):
+        sizes[2] *= 2  # Normalisation needs more than one voxel in the deepest stage.
+    return (network.slices or sizes[0], *sizes[1:])

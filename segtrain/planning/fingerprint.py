@@ -1,4 +1,4 @@
-"""What a data set is like, as far as planning needs to know. Axes are (slice, row, column)."""
+"""The data set's properties that planning needs. Axes are in the order (slice, row, column)."""
 
 import itertools
 import math
@@ -16,11 +16,11 @@ from segtrain.data.outliers import Stated, usual_cases
 from segtrain.geometry import AXES, Array, Axis, rounded_mm
 from segtrain.plan import LabelSchema, Preprocessing, TrainingRange
 
-# Two classes differ only by side if they are about as large, and lie apart along one axis, the
-# same way round, in most scans.
+# Two classes are a mirror pair, such as the two kidneys, if their volumes are within this ratio,
+# and one lies on the same side of the other in this share of the scans.
 SIDED_VOLUME_RATIO = 3.0
 SIDED_AGREEMENT = 0.8
-# Air is cropped if it is this much of a usual scan.
+# Air is cropped if that removes at least this share of the median scan.
 AIR_SHARE = 0.2
 
 
@@ -29,28 +29,27 @@ class Fingerprint:
     case_stats: Sequence[CaseStats]
     labelling: LabelSchema
     stated: Stated = ()
-    kept: Preprocessing | None = None  # a source model's, in fine-tuning
-    normalisations: Sequence[str | None] = ()  # that channels' names ask for, in place of a CT's
+    kept: Preprocessing | None = None  # the source model's preprocessing, when fine-tuning
+    normalisations: Sequence[str | None] = ()  # by channel: the scheme that its name asks for
 
     @cached_property
     def usual(self) -> Sequence[CaseStats]:
-        """The cases that are planned for. One that stands apart must not move the plan."""
+        """The cases without the outliers, which must not influence the plan."""
         return usual_cases(self.case_stats, self.stated)
 
     @cached_property
     def layout(self) -> Preprocessing:
-        """How scans are turned and cropped. Its channels and spacing are yet to be planned."""
+        """How scans are reoriented and cropped. The channels and spacing are planned later."""
         layout = self.kept or Preprocessing(
             channels=(),
             slice_axis=self._slice_axis(),
             spacing_mm=(None, None, None),
             air_channel=self._air_channel(),
         )
-        # No crop may cost a case a label, not even a source model's. A blank outlier shows none.
-        cases = [
-            *self.usual,
-            *(s for s in self.case_stats if s.channels[0].low < s.channels[0].high),
-        ]
+        # Cropping must never remove a labelled voxel, even in an outlier or when fine-tuning. Only
+        # a blank outlier is exempt, since it has no content to crop to.
+        not_blank = [s for s in self.case_stats if s.channels[0].low < s.channels[0].high]
+        cases = [*self.usual, *not_blank]
         if any(stats.has_labels_in_border for stats in cases):
             return layout.replace(crop_zeros=False, air_channel=None)
         if any(layout.air_channel in stats.labels_in_air for stats in cases):
@@ -58,12 +57,12 @@ class Fingerprint:
         return layout
 
     def _slice_axis(self) -> Axis:
-        """The axis that most scans allow. SI wins a tie, as it does when all are isotropic."""
+        """Return the most common slice axis. SI wins ties, for example on isotropic data."""
         votes = Counter(axis for stats in self.usual for axis in _slice_axes(stats))
         return max(reversed(AXES), key=lambda axis: votes[axis])
 
     def _air_channel(self) -> int | None:
-        """A CT's, if cropping its air saves much."""
+        """Return the CT channel by which to crop the air, or None if cropping would save little."""
         bodies = [(stats.body, stats.shape) for stats in self.usual if stats.body]
         if 2 * len(bodies) <= len(self.usual):
             return None
@@ -84,7 +83,7 @@ class Fingerprint:
         return np.asarray(self.spacings_mm * shapes)
 
     def _regions(self, stats: CaseStats) -> list[list[RegionStats]]:
-        """By class."""
+        """Return a case's regions, grouped by class."""
         return [regions_of(stats, target.sources) for target in self.labelling.classes]
 
     @cached_property
@@ -102,7 +101,7 @@ class Fingerprint:
 
     @cached_property
     def foreground_width_mm(self) -> float:
-        """The side of a cube as large as all the classes of a usual scan that has any."""
+        """The side of a cube with the median foreground volume, among scans with any foreground."""
         volumes_ml = [sum(r.voxels for r in s.regions) * s.grid.voxel_ml for s in self.usual]
         return float(10 * np.cbrt(np.median([volume for volume in volumes_ml if volume])))
 
@@ -111,38 +110,41 @@ class Fingerprint:
         return np.concatenate([region.samples[channel] for region in regions])
 
     def class_values(self, channel: int) -> list[Array]:
-        """A sample of the intensities of each class that has any."""
-        by_class = zip(*map(self._regions, self.usual), strict=True)
-        samples = (
-            [v for own in cases for r in own for v in r.samples[channel]] for cases in by_class
-        )
-        return [np.array(own) for own in samples if own]
+        """Return a sample of the intensities of each class that occurs."""
+        by_class: list[list[float]] = [[] for _ in self.labelling.classes]
+        for stats in self.usual:
+            for values, regions in zip(by_class, self._regions(stats), strict=True):
+                for region in regions:
+                    values.extend(region.samples[channel])
+        return [np.array(values) for values in by_class if values]
 
     @cached_property
     def sided_axes(self) -> dict[Axis, str]:
-        """The axes along which mirroring would put a class in another's place, each with why."""
-        centres_mm, widths_mm = self._places
-        names, sided = self.labelling.names, dict[Axis, str]()
+        """The axes along which mirroring would confuse classes, each with the reason."""
+        centres_mm, widths_mm = self._centres_and_widths()
+        names = self.labelling.names
+        sided: dict[Axis, str] = {}
         for one, other in itertools.combinations(widths_mm, 2):
             smaller_mm, larger_mm = sorted((widths_mm[one], widths_mm[other]))
-            axis = _axis_apart(_offsets(centres_mm[:, one], centres_mm[:, other]), smaller_mm)
+            axis = _separating_axis(_offsets(centres_mm[:, one], centres_mm[:, other]), smaller_mm)
             if axis and (larger_mm / smaller_mm) ** 3 <= SIDED_VOLUME_RATIO:
                 sided.setdefault(axis, f"{names[one]} and {names[other]} would swap sides")
-        # Of a pair of organs only one may be labelled, and mirrored, its twin would pass for it.
+        # If only one of a pair of organs is labelled, the other would look like it when mirrored.
         middles_mm = np.array([stats.centre_mm for stats in self.case_stats])
         for number, width_mm in widths_mm.items():
-            if _axis_apart(_offsets(centres_mm[:, number], middles_mm) * (1, 0, 0), width_mm):
+            if _separating_axis(_offsets(centres_mm[:, number], middles_mm) * (1, 0, 0), width_mm):
                 sided.setdefault("LR", f"{names[number]} would leave its side of the body")
         return sided
 
-    @property
-    def _places(self) -> tuple[Array, dict[int, float]]:
-        """Centres by case and class, NaN where absent; and each class's usual width, as a cube."""
+    def _centres_and_widths(self) -> tuple[Array, dict[int, float]]:
+        """Return centres by case and class (NaN if absent), and each class's median cube side."""
         shape = (len(self.case_stats), len(self.labelling.classes))
-        centres_mm, widths_mm = np.full((*shape, 3), np.nan), dict[int, list[float]]()
+        centres_mm = np.full((*shape, 3), np.nan)
+        widths_mm: dict[int, list[float]] = {}
         by_case = list(map(self._regions, self.case_stats))
         for case, number in np.ndindex(shape):
-            if regions := by_case[case][number]:
+            regions = by_case[case][number]
+            if regions:
                 sizes = [region.voxels for region in regions]
                 centres_mm[case, number] = np.average([r.centre_mm for r in regions], 0, sizes)
                 volume_ml = sum(sizes) * self.case_stats[case].grid.voxel_ml
@@ -151,21 +153,21 @@ class Fingerprint:
 
     @property
     def training_range(self) -> TrainingRange:
-        def ends(values: Array) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        def limits(values: Array) -> tuple[tuple[float, ...], tuple[float, ...]]:
             least, most = rounded_mm([values.min(0), values.max(0)], 3).tolist()
             return tuple(least), tuple(most)
 
         by_channel = zip(*(stats.channels for stats in self.usual), strict=True)
-        ranges = [([c.low for c in own], [c.high for c in own]) for own in by_channel]
+        ranges = [([c.low for c in scans], [c.high for c in scans]) for scans in by_channel]
         return TrainingRange(
-            spacing_mm=ends(self.spacings_mm),
-            extent_mm=ends(self.extents_mm),
+            spacing_mm=limits(self.spacings_mm),
+            extent_mm=limits(self.extents_mm),
             intensity=tuple((min(low), max(low), min(high), max(high)) for low, high in ranges),
         )
 
 
 def _slice_axes(stats: CaseStats) -> list[Axis]:
-    """The coarsest. If two are the equal sides of a pixel, the slices are thinner still."""
+    """Return a scan's coarsest axes, or the third axis if two are the sides of a square pixel."""
     coarsest = stats.grid.coarsest_axes()
     sides_mm = [stats.spacing_mm[AXES.index(axis)] for axis in coarsest]
     if len(coarsest) == 2 and math.isclose(*sides_mm, rel_tol=1e-3):
@@ -174,17 +176,21 @@ def _slice_axes(stats: CaseStats) -> list[Axis]:
 
 
 def _offsets(ones_mm: Array, others_mm: Array) -> Array:
-    """From one class to another in each scan that has both, or else between their usual places."""
+    """Return the offsets between two classes' centres in each scan that has both.
+
+    If no scan has both, the first class's median centre stands in for it.
+    """
     offsets_mm = ones_mm - others_mm
-    if (together := np.isfinite(offsets_mm[:, 0])).any():
-        return np.asarray(offsets_mm[together])
+    has_both = np.isfinite(offsets_mm[:, 0])
+    if has_both.any():
+        return np.asarray(offsets_mm[has_both])
     return np.asarray(np.nanmedian(ones_mm, axis=0) - others_mm[np.isfinite(others_mm[:, 0])])
 
 
-def _axis_apart(offsets_mm: Array, width_mm: float) -> Axis | None:
-    """The main axis of offsets that are over half a width, and the same way in most scans."""
-    usual_mm = np.median(offsets_mm, axis=0)
-    axis = int(np.abs(usual_mm).argmax())
-    agreement = np.mean(np.sign(offsets_mm[:, axis]) == np.sign(usual_mm[axis]))
-    is_apart = abs(usual_mm[axis]) > width_mm / 2 and agreement >= SIDED_AGREEMENT
+def _separating_axis(offsets_mm: Array, width_mm: float) -> Axis | None:
+    """Return the offsets' main axis, if they exceed half a width and mostly share a sign."""
+    median_mm = np.median(offsets_mm, axis=0)
+    axis = int(np.abs(median_mm).argmax())
+    agreement = np.mean(np.sign(offsets_mm[:, axis]) == np.sign(median_mm[axis]))
+    is_apart = abs(median_mm[axis]) > width_mm / 2 and agreement >= SIDED_AGREEMENT
     return AXES[axis] if is_apart else None

@@ -1,4 +1,4 @@
-"""The record of a plan's choices."""
+"""Records each planned setting with its value and the reason for it, for `segtrain plan`."""
 
 from typing import Any, Literal, TypeVar
 
@@ -20,7 +20,7 @@ class Reasons:
         self.decisions.append(Decision(setting=setting, value=str(value), reason=reason))
 
     def choose(self, setting: str, asked: T | Literal["auto"], chosen: T, reason: str) -> T:
-        """What the config asks for, or the planner's choice where it says `auto`."""
+        """Record and return the config's value, or the planner's choice in place of `auto`."""
         value: Any = chosen if asked == "auto" else asked
         self.record(setting, value, reason if asked == "auto" else BY_HAND)
         return value  # type: ignore[no-any-return]

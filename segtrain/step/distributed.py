@@ -1,7 +1,7 @@
-"""The processes that train one model together. Alone, every method here does nothing.
+"""Coordinates the processes (ranks) that train one model together.
 
-Ranks work through a step on their own and meet only between its phases, where they first agree
-that all came through. So one that runs out of memory makes all retry, and hangs none.
+Ranks synchronise only between the phases of a step, where they first check that every rank
+succeeded. So if one runs out of memory, all retry and none hangs.
 """
 
 import os
@@ -17,15 +17,15 @@ from segtrain.device import Device, FastPathError, first_line, is_out_of_memory
 from segtrain.errors import InputError, SegtrainError
 
 T = TypeVar("T")
-# The others wait while the leader reads or validates a whole data set. A dead rank is noticed at
-# once, by its closed connection.
-LONGEST_WAIT = timedelta(hours=24)
-# Tensors are summed only just after all have met, and NCCL does not always notice a dead rank.
-LONGEST_SUM = timedelta(minutes=15)
+# The other ranks wait while rank 0 reads or validates a whole data set. A dead rank is noticed at
+# once anyway, because its connection closes.
+HOST_TIMEOUT = timedelta(hours=24)
+# An all-reduce directly follows a synchronisation, and NCCL does not always notice a dead rank.
+ALL_REDUCE_TIMEOUT = timedelta(minutes=15)
 
 
 class RetryableError(RuntimeError):
-    """A failure that the work can be redone after, by a simpler path or in less memory."""
+    """A failure after which the work can be retried, on a simpler path or in less memory."""
 
     def __init__(self, kind: Literal["path", "memory"], cause: str) -> None:
         super().__init__(cause)
@@ -33,6 +33,7 @@ class RetryableError(RuntimeError):
 
 
 def retry_kind(error: BaseException) -> Literal["path", "memory"] | None:
+    """Return what a retry must change, the path or the memory use, or None if it cannot help."""
     if isinstance(error, RetryableError):
         return error.kind
     if isinstance(error, (TorchDynamoException, FastPathError)):
@@ -41,18 +42,18 @@ def retry_kind(error: BaseException) -> Literal["path", "memory"] | None:
 
 
 class Ranks:
-    """One process on its own."""
+    """The collective operations of training. This base class is for a single process."""
 
     rank = 0
     count = 1
 
     @property
     def leads(self) -> bool:
-        """The leader owns the clock and the files."""
+        """Whether this is rank 0, which keeps the time and writes the files."""
         return self.rank == 0
 
     def require_all_know(self, error: BaseException) -> None:
-        """After a failure outside `together`, the others have gone on: a retry would hang all."""
+        """Raise unless every rank has seen this error, since a retry by one would hang them all."""
         if self.count > 1 and not isinstance(error, RetryableError):
             raise SegtrainError(
                 f"rank {self.rank} failed where no retry is possible: {first_line(error)} Lower "
@@ -60,6 +61,7 @@ class Ranks:
             )
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in order of rank."""
         return [value]
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -67,40 +69,42 @@ class Ranks:
         return tensor
 
     def together(self, work: Callable[[], T]) -> T:
-        """Do `work` on every rank. If it meets a `RetryableError` on any, all raise that."""
+        """Run `work` on every rank. If it fails retryably on any, all raise `RetryableError`."""
         return work()
 
     def from_rank_zero(self, work: Callable[[], T]) -> T:
-        """Do `work` on the leader alone. All get its result, or its error."""
+        """Run `work` on rank 0 only. Every rank gets its result or its error."""
         return work()
 
 
-class _Group(Ranks):
+class _ProcessGroup(Ranks):
     def __init__(self) -> None:
         self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
-        # Agreements go through the host, so they work when a GPU has no memory left.
-        self._host_group = distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
+        # Objects are exchanged through the host, which works even when a GPU is out of memory.
+        self._host_group = distributed.new_group(backend="gloo", timeout=HOST_TIMEOUT)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.count
-        with _noticing_a_lost_rank():
+        with _reporting_lost_rank():
             distributed.all_gather_object(values, value, group=self._host_group)
         return values
 
     def sum(self, tensor: Tensor) -> Tensor:
-        with _noticing_a_lost_rank():
+        with _reporting_lost_rank():
             distributed.all_reduce(tensor)
         return tensor
 
     def together(self, work: Callable[[], T]) -> T:
-        own = None
+        failure = None
         try:
             result = work()
         except (RuntimeError, MemoryError) as error:
-            if (kind := retry_kind(error)) is None:
+            kind = retry_kind(error)
+            if kind is None:
                 raise
-            own = kind, first_line(error)
-        if failures := [failure for failure in self.gather(own) if failure]:
+            failure = kind, first_line(error)
+        failures = list(filter(None, self.gather(failure)))
+        if failures:
             raise RetryableError(*failures[0])
         return result
 
@@ -118,7 +122,7 @@ class _Group(Ranks):
 
 
 @contextmanager
-def _noticing_a_lost_rank() -> Iterator[None]:
+def _reporting_lost_rank() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -132,24 +136,24 @@ def _noticing_a_lost_rank() -> Iterator[None]:
 
 @contextmanager
 def join_ranks(device: Device) -> Iterator[Ranks]:
-    """The ranks that torchrun started, or this process alone."""
+    """Join the process group that torchrun started, or run as a single process."""
     if _launched_rank() is None:
         yield Ranks()
         return
-    distributed.init_process_group(device.distributed_backend, timeout=LONGEST_SUM)
+    distributed.init_process_group(device.distributed_backend, timeout=ALL_REDUCE_TIMEOUT)
     try:
-        yield _Group()
+        yield _ProcessGroup()
     finally:
         distributed.destroy_process_group()
 
 
 def is_rank_zero() -> bool:
-    """Whether this process will lead, which is known before the ranks have met."""
+    """Whether this process is rank 0. It can be called before `join_ranks`."""
     return _launched_rank() in (None, 0)
 
 
 def _launched_rank() -> int | None:
-    """This process's rank, or None if it is alone. Some clusters set WORLD_SIZE for every job."""
+    """Return RANK, or None for a single process. Some clusters set WORLD_SIZE for every job."""
     size, rank = (os.environ.get(name, "").strip() for name in ("WORLD_SIZE", "RANK"))
     if not rank or size in ("", "0", "1"):
         return None

@@ -1,7 +1,8 @@
-"""One training step: the whole batch's gradient, by any execution and path, and the update.
+"""Runs one training step: the whole batch's gradient, and the update.
 
-A step has fixed shapes and never waits for the host, so it can be captured in a graph. Whether it
-is applied is decided on the device, and the host can read its numbers after launching the next.
+A step has fixed shapes and never synchronises with the host, so it can be captured in a CUDA graph.
+The device decides whether to apply the update, and the host can read a step's result after
+launching the next.
 """
 
 import math
@@ -21,14 +22,14 @@ from segtrain.plan import Plan
 from segtrain.step.batches import Batch
 from segtrain.step.distributed import Ranks
 from segtrain.step.execution import PLAIN, Execution, StepPath
-from segtrain.step.optimizer import FLOOR, LossScale, Optimizer
+from segtrain.step.optimizer import MIN_LOSS_SCALE, LossScale, Optimizer
 
 VANISHED_NORM = 1e-12
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """Plain numbers: no tensor, and so no autograd graph, outlives its step."""
+    """A step's results as Python numbers, so that no autograd graph outlives the step."""
 
     loss: float
     lr: float
@@ -42,8 +43,8 @@ class StepResult:
 
     @property
     def is_sound(self) -> bool:
-        """Applied, or only skipped while the loss scale finds its level."""
-        return self.applied or (math.isfinite(self.loss) and self.loss_scale > FLOOR)
+        """Whether the step was applied, or skipped only because the loss scale was too high."""
+        return self.applied or (math.isfinite(self.loss) and self.loss_scale > MIN_LOSS_SCALE)
 
 
 class Engine:
@@ -58,21 +59,23 @@ class Engine:
         ranks: Ranks,
         path: StepPath = PLAIN,
     ) -> None:
-        self.plan, self.network, self.device, self.ranks = plan, network, device, ranks
-        self.execution, self.path = execution, path
+        self.plan = plan
+        self.network = network
+        self.device = device
+        self.ranks = ranks
         self.loss = build_loss(plan.loss, len(plan.labelling.classes))
         device.place(self.loss)
         self.loss_scale = LossScale(device.handle, execution.precision == "fp16")
-        self._lay_out(path)
+        self._place_weights(path)
         self._step = 0
         self._graph: tuple[Batch, Callable[[], Tensor]] | None = None
         self._buffers = list(network.train().buffers())
         self._lr = torch.zeros((), device=device.handle)
         self._is_halted = torch.zeros((), dtype=torch.bool, device=device.handle)
-        self._prepare(execution, path)
+        self._configure(execution, path)
 
     def use(self, execution: Execution, path: StepPath) -> None:
-        """Take the next steps in another way. What has been learned stays, and no old memory."""
+        """Switch to another execution and path, keeping the weights and the optimiser's state."""
         self.free_graph()
         if execution.precision != self.execution.precision:
             self.loss_scale = LossScale(self.device.handle, execution.precision == "fp16")
@@ -80,11 +83,11 @@ class Engine:
             moments = self.optimizer.state_dict()
             self.network.zero_grad()
             del self.optimizer
-            self._lay_out(path)
+            self._place_weights(path)
             self.optimizer.load_state_dict(moments)
-        self._prepare(execution, path)
+        self._configure(execution, path)
 
-    def _prepare(self, execution: Execution, path: StepPath) -> None:
+    def _configure(self, execution: Execution, path: StepPath) -> None:
         self.execution, self.path = execution, path
         self.network.use_checkpointing(execution.checkpoint_activations)
         self._forward: Callable[[Tensor], Tensor] = self.network
@@ -94,7 +97,7 @@ class Engine:
             if not self.plan.loss.own:
                 self._loss_sums = torch.compile(self.loss.sums, dynamic=False)
 
-    def _lay_out(self, path: StepPath) -> None:
+    def _place_weights(self, path: StepPath) -> None:
         self.network.place(self.device, channels_last=path.fused)
         self.network.fuse_norms(path.fused)
         weights = [*self.network.named_parameters(), *self.loss.named_parameters()]
@@ -103,9 +106,10 @@ class Engine:
         self.optimizer = Optimizer(self.plan.recipe, list(self.weights.values()), hidden)
 
     def launch(self, batch: Batch, lr: float, step: int = 0) -> Callable[[], StepResult]:
-        """Queue a step. The function waits for it, and gives its result.
+        """Queue a step, and return a function that waits for its result.
 
-        A step that is not sound changes nothing, and nor does any after it until `carry_on`.
+        A step that fails with non-finite values changes nothing. Neither do the steps after it,
+        until `carry_on` is called.
         """
         self._lr.fill_(lr)
         self._step = step
@@ -116,24 +120,25 @@ class Engine:
             loss, norm, scale, *norms = download().tolist()
             vanished = tuple(
                 name.removesuffix(".weight")
-                for (name, weight), own in zip(self.weights.items(), norms, strict=True)
-                if own < VANISHED_NORM and weight.ndim > 1
+                for (name, weight), weight_norm in zip(self.weights.items(), norms, strict=True)
+                if weight_norm < VANISHED_NORM and weight.ndim > 1
             )
             return StepResult(loss, lr, norm, scale, vanished)
 
         return read
 
     def carry_on(self) -> None:
+        """Let steps update the weights again, after a failed step has halted them."""
         self._is_halted.fill_(False)
 
     def step(self, batch: Batch, lr: float) -> StepResult:
-        """One step on its own, waited for."""
+        """Run one step and wait for its result."""
         self.carry_on()
         return self.launch(batch, lr)()
 
     @contextmanager
     def dry_run(self) -> Iterator[None]:
-        """Inside, steps do all their work and leave their gradient, but change nothing."""
+        """Make steps do all their work and leave their gradient, but update nothing."""
         was_halted = self._is_halted.clone()
         self._is_halted.fill_(True)
         try:
@@ -142,40 +147,40 @@ class Engine:
             self._is_halted.copy_(was_halted)
 
     def free_graph(self) -> None:
-        """Give up the memory that a captured or failed step holds. The next is captured again."""
+        """Free the memory that a captured or failed step holds. The next step is captured again."""
         self._graph = None
         self.device.release_memory()
 
     def _replay(self, batch: Batch) -> Tensor:
         if self._graph is None:
-            fixed = batch.clone()
-            # Each time: running out of memory is safer here than in the capture itself.
+            static_batch = batch.clone()
+            # Always warm up, since running out of memory here is safer than in the capture.
             with self.dry_run():
-                self.device.warm_up(lambda: self.take_step(fixed))
-            self._graph = fixed, self.device.capture(lambda: self.take_step(fixed))
-        fixed, replay = self._graph
-        fixed.copy_(batch)
+                self.device.warm_up(lambda: self.take_step(static_batch))
+            self._graph = static_batch, self.device.capture(lambda: self.take_step(static_batch))
+        static_batch, replay = self._graph
+        static_batch.copy_(batch)
         return replay()
 
     def take_step(self, batch: Batch) -> Tensor:
-        """A step's work. Gives the loss, the gradient's norm, the scale, and each weight's norm."""
+        """Return a step's loss, gradient norm, loss scale and each weight's gradient norm."""
         with self.restoring_statistics() as keep_statistics_if:
             numbers, is_applied = self.update(self.compute_gradients(batch))
             keep_statistics_if(is_applied)
         return numbers
 
     def update(self, loss: Tensor) -> tuple[Tensor, Tensor]:
-        """Apply the gradient if all is finite. Gives `take_step`'s numbers, and whether it was."""
+        """Apply the gradient if it is finite. Return `take_step`'s numbers and whether it was."""
         scale = self.loss_scale.value
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         norms = torch.stack(torch._foreach_norm(gradients)) / scale
         norm = torch.linalg.vector_norm(norms)
         numbers = torch.cat([torch.stack([loss, norm, scale]), norms])
 
-        # The device is halted in a dry run, and from a bad step until `carry_on`.
+        # The device is halted in a dry run, and from a failed step until `carry_on`.
         is_live = loss.isfinite() & ~self._is_halted
         is_applied = is_live & norm.isfinite()
-        has_overflowed = is_live & ~is_applied & (scale > FLOOR)
+        has_overflowed = is_live & ~is_applied & (scale > MIN_LOSS_SCALE)
         clipping = (self.plan.recipe.clip_norm / (norm + 1e-6)).clamp(max=1)
         self.optimizer.step(self._lr, clipping / scale, is_applied)
         self.loss_scale.update(is_applied, has_overflowed)
@@ -183,43 +188,44 @@ class Engine:
         return numbers, is_applied
 
     def compute_gradients(self, batch: Batch) -> Tensor:
-        """Leave the whole batch's gradient, times the loss scale, in `grad`, and return the loss.
+        """Store the whole batch's gradient, times the loss scale, in `grad`. Return the loss.
 
-        The loss is a function of sums over samples. Its derivative at their totals is found
-        first, and then sent back through each part of the batch.
+        The loss is a function of sums over samples. Its derivative is first computed at the whole
+        batch's sums, and then backpropagated through each micro-batch. So splitting a batch leaves
+        even batch Dice's gradient unchanged.
         """
         self.optimizer.gradient.zero_()
         first, *rest = batch.split(self.execution.micro_batch)
 
         def forward_pass() -> tuple[Tensor, Tensor]:
             with torch.no_grad(), self.restoring_statistics() if rest else nullcontext():
-                previews = [self._preview(part, n) for n, part in enumerate(rest, 1)]
+                previews = [self._preview_sums(part, n) for n, part in enumerate(rest, 1)]
             sums = self._sums(first, 0)
             return sums, sum(previews, sums.detach())
 
         def backward_pass() -> Tensor:
-            seen = self._backward(first_sums, derivative)
+            actual = self._backward(first_sums, derivative)
             for number, part in enumerate(rest, 1):
-                seen = seen + self._backward(self._sums(part, number), derivative)
-            return seen
+                actual = actual + self._backward(self._sums(part, number), derivative)
+            return actual
 
         first_sums, expected = self.ranks.together(forward_pass)
         totals = self.ranks.sum(expected.clone()).requires_grad_()
         (derivative,) = torch.autograd.grad(self.loss(totals) * self.loss_scale.value, totals)
         loss: Tensor = self.loss(self.ranks.sum(self.ranks.together(backward_pass)))
         self.ranks.sum(self.optimizer.gradient)
-        if loss.requires_grad:  # The loss's own weights are learned.
+        if loss.requires_grad:  # The loss has learned weights.
             (loss * self.loss_scale.value).backward()
         return loss.detach()
 
     def gradient(self) -> dict[str, Tensor]:
-        """The last step's gradient on the host, by weight, without the loss scale."""
+        """Return the last step's unscaled gradient on the host, by weight name."""
         scale = float(self.loss_scale.value)
         return {n: w.grad.cpu() / scale for n, w in self.weights.items() if w.grad is not None}
 
     @contextmanager
     def restoring_statistics(self) -> Iterator[Callable[[Tensor], None]]:
-        """Put BatchNorm's statistics back at the end, unless the yielded function keeps them."""
+        """Restore BatchNorm's statistics on exit, unless the yielded function keeps them."""
         saved = [(buffer, buffer.clone()) for buffer in self._buffers]
 
         def keep_if(condition: Tensor) -> None:
@@ -246,7 +252,7 @@ class Engine:
         self.loss_scale.load_state_dict(state["scaler"])
 
     def drawing(self, step: int, part: int) -> AbstractContextManager[None]:
-        """Inside, dropout draws the same whenever this part of this step's batch goes through."""
+        """Seed dropout, so that this micro-batch of this step always gets the same draws."""
         if not self.plan.is_random:
             return nullcontext()
         return seeded(self.device.handle, self.plan.seed, step, self.ranks.rank, part)
@@ -257,7 +263,8 @@ class Engine:
                 logits = self._forward(part.images)
             return self._loss_sums(logits, part.labels, part.known)
 
-    def _preview(self, part: Batch, number: int) -> Tensor:
+    def _preview_sums(self, part: Batch, number: int) -> Tensor:
+        """Return the sums for the loss's derivative. Only batch Dice needs a forward pass."""
         if self.plan.loss.batch_dice:
             return self._sums(part, number)
         return self.loss.label_sums(part.labels, part.known)

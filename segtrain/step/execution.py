@@ -1,4 +1,8 @@
-"""How a step is carried out. It changes the memory and the time, never the gradient."""
+"""The ways to run a step: `Execution` saves memory, and `StepPath` saves time.
+
+Neither changes the gradient beyond rounding, with one exception: splitting a batch changes it under
+BatchNorm and under some custom losses.
+"""
 
 import math
 
@@ -10,7 +14,7 @@ from segtrain.plan import Frozen, Plan
 
 
 class Execution(Frozen):
-    """What a step does to save memory."""
+    """The settings that save memory in a step."""
 
     precision: Precision
     micro_batch: int
@@ -20,17 +24,18 @@ class Execution(Frozen):
     def warn_if_split(self, plan: Plan, ranks: int, on_event: OnEvent) -> None:
         is_split = ranks > 1 or self.micro_batch < plan.recipe.batch_size
         if is_split and plan.network.norm == "batch":
-            found = "BatchNorm sees only part of the batch at a time, which changes the gradient."
+            problem = "BatchNorm sees only part of the batch at a time, which changes the gradient."
             remedy = (
                 "an instance or group norm" if plan.network.external else "model.norm: instance"
             )
-            on_event(WarningEvent(f"{found} With {remedy}, splitting changes nothing."))
-        if is_split and (own := plan.loss.own) and not own.splits:
+            on_event(WarningEvent(f"{problem} With {remedy}, splitting changes nothing."))
+        custom_loss = plan.loss.own
+        if is_split and custom_loss and not custom_loss.splits:
             on_event(
                 WarningEvent(
-                    f"The loss {own.factory.name} cannot be split exactly into micro-batches or "
-                    "among ranks. It is averaged over the parts of each batch, which changes the "
-                    "gradient. A loss that is a mean over samples splits exactly."
+                    f"The loss {custom_loss.factory.name} cannot be split exactly into "
+                    "micro-batches or among ranks. It is averaged over the parts of each batch, "
+                    "which changes the gradient. A mean over samples would split exactly."
                 )
             )
 
@@ -46,7 +51,7 @@ class Execution(Frozen):
 def allowed_executions(
     plan: Plan, engine: EngineConfig, precision: Precision, can_offload: bool, ranks: int = 1
 ) -> list[Execution]:
-    """The executions that the config allows, from the fastest to the smallest."""
+    """List the executions that the config allows, from the fastest to the smallest in memory."""
     whole = math.ceil(plan.recipe.batch_size / ranks)
     sizes = [whole]
     while sizes[-1] > 1:
@@ -54,16 +59,16 @@ def allowed_executions(
     if engine.micro_batch != "auto":
         sizes = [min(whole, engine.micro_batch)]
 
-    # Offloading leaves less on the device alone than with checkpointing, whose recomputed
-    # activations stay there.
+    # Pairs of (checkpoint, offload). Offloading alone uses less device memory than both together,
+    # since recomputed activations stay on the device.
     savings = [(False, False), (True, False)]
     if plan.network.external and not plan.network.external.can_checkpoint:
         savings.pop()
         if engine.checkpoint_activations is True:
             raise InputError(
-                f"{plan.network.name} cannot be checkpointed: run twice, a part of it fails or "
-                "gives another gradient. Look for an input that is changed in place, or leave "
-                "engine.checkpoint_activations out."
+                f"{plan.network.name} cannot be checkpointed: when a stage is run twice, it fails "
+                "or gives a different gradient. Look for an input that is changed in place, or "
+                "leave engine.checkpoint_activations out."
             )
     if can_offload:
         savings.append((False, True))
@@ -73,9 +78,13 @@ def allowed_executions(
         savings = [(checkpoint, engine.offload_activations) for checkpoint, _ in savings]
     if plan.network.norm == "batch" or (plan.loss.own and not plan.loss.own.splits):
         # Splitting the batch changes the gradient, so it is the last resort.
-        options = [(sizes[0], s) for s in savings] + [(size, savings[-1]) for size in sizes]
+        options = [(sizes[0], saving) for saving in savings] + [
+            (size, savings[-1]) for size in sizes
+        ]
     else:
-        options = [(size, savings[0]) for size in sizes] + [(sizes[-1], s) for s in savings]
+        options = [(size, savings[0]) for size in sizes] + [
+            (sizes[-1], saving) for saving in savings
+        ]
     return [
         Execution(
             precision=precision,
@@ -88,7 +97,7 @@ def allowed_executions(
 
 
 class StepPath(Frozen):
-    """What a step does to save time."""
+    """The optimisations that save time in a step. Each one that is switched on is a `part`."""
 
     fused: bool = False  # channels-last, with each instance norm and its activation in one kernel
     captured: bool = False  # the whole step is launched as one graph
@@ -104,7 +113,7 @@ class StepPath(Frozen):
         return self.parts[-1] if self.parts else "plain"
 
     def simpler(self) -> "StepPath":
-        """This path without its last part."""
+        """Return this path without its last part."""
         return self.replace(**{self.name: False})
 
     def __str__(self) -> str:

@@ -1,10 +1,8 @@
-"""Muon, AdamW, Adam and SGD, as updates that a tensor on the device can switch off.
+"""The optimisers (Muon, AdamW, Adam and SGD) and the fp16 loss scale, with no host syncs.
 
-Torch's optimisers make the host decide whether to skip a step, and its Muon takes only matrices
-and iterates in bf16. Here the gradient and each moment are one flat tensor, in the order of the
-weights' own memory, so most of an update is a handful of kernels.
-
-fp16's loss scale. It is GradScaler's rule, decided on the device and with a floor.
+Torch's optimisers make the host decide whether to skip a step, and its Muon takes only matrices and
+iterates in bf16. Here a tensor on the device switches the update off. The gradient and each moment
+are one flat tensor in the weights' memory order, so most of an update is a few kernels.
 """
 
 import itertools
@@ -23,23 +21,25 @@ ADAM_EPSILON = 1e-8
 NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
-OptimizerState = dict[int, dict[str, Tensor]]  # by weight, under the names that torch's use
+OptimizerState = dict[int, dict[str, Tensor]]  # by weight, with torch's key names
 
 INITIAL_SCALE = 2.0**16
-FLOOR = 1.0  # Without one, bad steps take the scale to 0, and the next good step writes NaN.
+# Without a minimum, failed steps would take the scale to 0, and the next good step would write NaN.
+MIN_LOSS_SCALE = 1.0
 GROWTH_INTERVAL = 2000
 
 
 class Optimizer:
-    """Owns the gradient: each weight's `grad` is a view of `gradient`.
+    """Updates the weights, and owns their gradient: each `grad` is a view of `gradient`.
 
-    Muon orthogonalises the momentum of the `hidden` filters, and is AdamW for the other weights.
-    Weights of one dimension do not decay.
+    Muon orthogonalises the momentum of the `hidden` filters, and uses AdamW for the other weights.
+    One-dimensional weights do not decay.
     """
 
     def __init__(self, recipe: Recipe, weights: Sequence[Tensor], hidden: Sequence[Tensor]) -> None:
-        self._kind, self._decay = recipe.optimizer, recipe.weight_decay
-        others = [weight for weight in weights if not any(weight is own for own in hidden)]
+        self._kind = recipe.optimizer
+        self._decay = recipe.weight_decay
+        others = [weight for weight in weights if not any(weight is other for other in hidden)]
         self._decaying = [*hidden, *(weight for weight in others if weight.ndim > 1)]
         self._weights = [*self._decaying, *(weight for weight in others if weight.ndim <= 1)]
         self._starts = [0, *itertools.accumulate(weight.numel() for weight in self._weights)]
@@ -55,12 +55,13 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: Tensor, gradient_factor: Tensor, is_applied: Tensor) -> None:
-        """Update by `gradient` times its factor. Unless `is_applied`, every bit stays as it is.
+        """Update with `gradient * gradient_factor`. If `is_applied` is false, nothing changes.
 
-        All memory is taken before anything changes, so a step that runs out can be redone.
+        All memory is allocated before any change, so a step that runs out of memory can be retried.
         """
         on = is_applied.float()
-        lr, shrinkage = lr * on, 1 - lr * on * self._decay
+        shrinkage = 1 - lr * on * self._decay
+        lr = lr * on
         gradient = (self.gradient * gradient_factor).nan_to_num_(0, 0, 0)
         directions = self._by_weight(gradient)  # The gradient becomes the update, in place.
         is_decay_in_gradient = self._kind in ("sgd", "adam")
@@ -69,7 +70,8 @@ class Optimizer:
                 directions[: len(self._decaying)], self._decaying, alpha=self._decay
             )
 
-        split, orthogonal = self._starts[self._first_adam], []
+        split = self._starts[self._first_adam]
+        orthogonal = []
         if self._kind == "sgd":
             momentum = torch.where(is_applied, gradient + MOMENTUM * self._momentum, self._momentum)
             squares = self._squares
@@ -85,7 +87,7 @@ class Optimizer:
         if not is_decay_in_gradient:
             torch._foreach_mul_(self._decaying, shrinkage)
         for weight, (factor, direction) in zip(self._weights, orthogonal, strict=False):
-            # This size matches AdamW's updates, so that one learning rate serves both.
+            # This scale matches the size of AdamW's updates, so one learning rate serves both.
             _as_matrix(weight).addmm_(factor, direction, alpha=-0.2 * direction.shape[1] ** 0.5)
         torch._foreach_sub_(self._weights[len(orthogonal) :], directions[len(orthogonal) :])
         self._momentum.copy_(momentum)
@@ -98,11 +100,12 @@ class Optimizer:
         torch.div(momentum, out, out=out).div_(1 - MOMENTUM**count)
 
     def state_dict(self) -> OptimizerState:
-        """Copies on the host, which fit weights of any layout on any device."""
+        """Return copies on the host, which can be loaded into any layout on any device."""
         counted = {} if self._kind == "sgd" else {"step": self._updates.cpu().float()}
         return {
-            number: counted | {name: moment.to("cpu", copy=True) for name, moment in own.items()}
-            for number, own in enumerate(self._moments())
+            number: counted
+            | {name: moment.to("cpu", copy=True) for name, moment in moments.items()}
+            for number, moments in enumerate(self._moments())
         }
 
     def load_state_dict(self, state: OptimizerState) -> None:
@@ -110,8 +113,9 @@ class Optimizer:
         for number, saved in state.items():
             for name, moment in moments[number].items():
                 moment.copy_(saved[name])
-        # SGD keeps no count, and the orthogonalised filters need none of their own.
-        self._updates.fill_(max((int(own.get("step", 0)) for own in state.values()), default=0))
+        # SGD and Muon's filters store no step count.
+        counts = (int(saved.get("step", 0)) for saved in state.values())
+        self._updates.fill_(max(counts, default=0))
 
     def _moments(self) -> list[dict[str, Tensor]]:
         name = "momentum_buffer" if self._kind == "sgd" else "momentum"
@@ -122,7 +126,7 @@ class Optimizer:
         ]
 
     def _by_weight(self, flat: Tensor, first: int = 0) -> list[Tensor]:
-        """Views that are laid out as the weights are, from the `first` on."""
+        """Return a view of `flat` for each weight from `first` on, with that weight's strides."""
         return [
             flat.as_strided(weight.shape, weight.stride(), start - self._starts[first])
             for weight, start in zip(self._weights[first:], self._starts[first:], strict=False)
@@ -130,7 +134,7 @@ class Optimizer:
 
 
 def _orthogonal_updates(directions: list[Tensor], lr: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Each filter's update as two matrices to multiply. Those of one height are taken together."""
+    """Return each filter's update as two factors. Matrices of equal height are batched."""
     if not directions:
         return []
     torch._foreach_div_(directions, torch._foreach_add(torch._foreach_norm(directions), 1e-12))
@@ -138,18 +142,18 @@ def _orthogonal_updates(directions: list[Tensor], lr: Tensor) -> list[tuple[Tens
     by_height = defaultdict(list)
     for matrix in matrices:
         by_height[len(matrix)].append(matrix)
-    factors = {height: iter(lr * orthogonalisers(own)) for height, own in by_height.items()}
+    factors = {height: iter(lr * _orthogonalisers(group)) for height, group in by_height.items()}
     return [(next(factors[len(matrix)]), matrix) for matrix in matrices]
 
 
 def _as_matrix(filters: Tensor) -> Tensor:
-    """A view with no more rows than columns, whose columns are in the order of the memory."""
+    """View filters as a matrix with no more rows than columns, keeping their memory order."""
     matrix = (filters if filters.is_contiguous() else filters.movedim(1, -1)).view(len(filters), -1)
     return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
 
 
-def orthogonalisers(matrices: Sequence[Tensor]) -> Tensor:
-    """For each matrix of norm 1 or less, the factor that brings its singular values near 1.
+def _orthogonalisers(matrices: Sequence[Tensor]) -> Tensor:
+    """Return the factor that brings each matrix's singular values near 1. Norms must be <= 1.
 
     A filter has far more columns than rows, so Newton-Schulz runs on the small Gram matrices.
     """
@@ -165,7 +169,10 @@ def orthogonalisers(matrices: Sequence[Tensor]) -> Tensor:
 
 
 class LossScale:
-    """Halves after an overflow, and doubles after a long time without. If not enabled, it is 1."""
+    """GradScaler's rule, decided on the device and with a minimum. If disabled, the scale is 1.
+
+    The scale halves after an overflow, and doubles after `GROWTH_INTERVAL` steps without one.
+    """
 
     def __init__(self, device: torch.device, enabled: bool) -> None:
         self.enabled = enabled
@@ -173,7 +180,7 @@ class LossScale:
         self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
 
     def update(self, is_applied: Tensor, has_overflowed: Tensor) -> None:
-        """At most one of the two is true. A step that is neither does not count."""
+        """Record a step. At most one flag is true, and a step with neither is not counted."""
         if self.enabled:
             self._good_steps += is_applied
             grows = self._good_steps >= GROWTH_INTERVAL
@@ -181,7 +188,7 @@ class LossScale:
             self._good_steps.masked_fill_(grows | has_overflowed, 0)
 
     def state_dict(self) -> dict[str, Any]:
-        """As GradScaler's, which is what a checkpoint holds."""
+        """Return the state in GradScaler's format, which checkpoints use."""
         if not self.enabled:
             return {}
         return {

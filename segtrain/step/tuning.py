@@ -1,4 +1,4 @@
-"""Finds the fastest way to step that gives a plain step's result, on this device and shape."""
+"""Finds the fastest `StepPath` that reproduces a plain step, for this device and this shape."""
 
 import math
 import time
@@ -24,15 +24,17 @@ from segtrain.runs.budget import State
 from segtrain.step.batches import Batch
 from segtrain.step.engine import Engine
 from segtrain.step.execution import PLAIN, StepPath
-from segtrain.step.optimizer import FLOOR
+from segtrain.step.optimizer import MIN_LOSS_SCALE
 
-# A part is tried if at least this much training is left: some ten times what it takes to set up.
+# A part is tried only if this much training is left, which is about ten times its set-up time.
 REPAID_AFTER_SECONDS = {"fused": 50.0, "captured": 5.0, "compiled": 1500.0}
-TIMING_SECONDS, MOST_TIMED_STEPS = 0.5, 20
-# Images times this factor are rounded anew at every layer, but ask for nearly the same gradient.
+TIMING_SECONDS, MAX_TIMED_STEPS = 0.5, 20
+# Scaling the images by this factor barely changes the true gradient, but changes the rounding in
+# every layer. The difference therefore measures the rounding error.
 NUDGE = 1.003
-# By measure: how many times the nudge's error a path may have, and the error that it always may.
-# In bf16, rounding alone turns a deep layer's gradient by half, but hardly changes its size.
+# For each measure: the multiple of the rounding error that a path may have, and the error that is
+# always allowed. In bf16, rounding can change a deep layer's gradient direction by 50%, but hardly
+# changes its size.
 TOLERANCES = {
     "the gradient's direction": (2.0, 0.01),
     "the direction of one layer's gradient": (2.5, 0.05),
@@ -45,28 +47,28 @@ BF16_TOLERANCES = {
     "the size of one layer's gradient": 0.5,
     "the loss": 0.02,
 }
-# From one gradient, a path's update and a plain one differ only by the order of their sums.
-UPDATE_TOLERANCE, TRIAL_LR = 0.01, 0.01
+# Given the same gradient, two paths' updates differ only in the order of summation.
+UPDATE_TOLERANCE, TEST_LR = 0.01, 0.01
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Of a dry run."""
+class _Outcome:
+    """The loss and the gradient of a dry run."""
 
     loss: float
     gradient: Mapping[str, Tensor]
 
 
-class Trial(Frozen):
+class Timing(Frozen):
     path: StepPath
-    seconds: float  # a step
+    seconds: float  # per step
 
 
 class Choice(Frozen):
-    """The paths that gave a plain step's result, and the one of them that is used."""
+    """The timings of the paths that reproduced a plain step, and the one that was chosen."""
 
-    trials: tuple[Trial, ...]
-    chosen: Trial
+    trials: tuple[Timing, ...]
+    chosen: Timing
 
     def __str__(self) -> str:
         times = ", ".join(f"{t.path.name} {1000 * t.seconds:,.1f} ms" for t in self.trials)
@@ -75,7 +77,7 @@ class Choice(Frozen):
 
 @dataclass(frozen=True)
 class Tuner:
-    """Tries paths on an engine by dry runs of one batch, and leaves it on the best."""
+    """Tests paths in dry runs of one batch, and leaves the engine on the fastest correct one."""
 
     engine: Engine
     batch: Batch
@@ -83,11 +85,12 @@ class Tuner:
     compile: bool | Literal["auto"] = "auto"
 
     def tune_for_run(self, state: State, folder: Path) -> Choice | None:
-        """Choose for the rest of a run, or recall the choice from `folder`.
+        """Choose a path for the rest of a run, or reuse the choice that is cached in `folder`.
 
-        None if there is nothing to try.
+        Return None if no path is worth trying.
         """
-        engine, left = self.engine, state.budget.amount - state.spent
+        engine = self.engine
+        left = state.budget.amount - state.spent
         if engine.device.is_cpu and self.compile is not True:
             return None
         is_timed = state.budget.seconds is not None
@@ -95,17 +98,18 @@ class Tuner:
         if not wanted:
             return None
         file = folder / f"{self._key(wanted)}.json"
-        if recalled := engine.ranks.from_rank_zero(lambda: _recall(file)):
-            return self._choose(recalled.trials)
+        cached = engine.ranks.from_rank_zero(lambda: _read_choice(file))
+        if cached:
+            return self._choose(cached.trials)
         choice = self.tune(wanted)
-        # A failure is not remembered, so that every run reports it until it is mended.
+        # A failure is not cached, so that every run reports it until it is fixed.
         if len(choice.trials) > len(wanted) and engine.ranks.leads:
             with suppress(SegtrainError):  # A cache may be read-only.
                 write_text(file, choice.model_dump_json())
         return choice
 
     def parts_for(self, seconds: float) -> tuple[str, ...]:
-        """What a path can have here, and what this much training would repay."""
+        """Return the parts that can run here and are worth setting up for this much training."""
         engine, device = self.engine, self.engine.device
         network, norm = engine.plan.network, engine.plan.network.norm
         if engine.plan.is_random:
@@ -117,9 +121,9 @@ class Tuner:
         has_triton = device.no_triton_reason is None
         if not has_triton and not device.is_cpu and norm == "instance" and is_repaid["fused"]:
             self.on_event(Note(f"Norms are not fused: {device.no_triton_reason}."))
-        # Ranks meet on the host in mid-step, and offloading waits for each copy.
+        # A graph cannot wait for the host, as ranks do in mid-step and offloading does for copies.
         never_waits = engine.ranks.count == 1 and not engine.execution.offload_activations
-        # A user's loss may read values or count its calls, and a graph would replay the first.
+        # A custom loss may read values or count its calls, but a graph only replays the first call.
         never_waits &= engine.plan.loss.own is None
         keeps_layout = (norm == "instance" and has_triton) or (
             norm == "batch" and not device.is_cpu and not network.custom_factory
@@ -131,17 +135,18 @@ class Tuner:
         }
         if self.compile != "auto":
             is_possible["compiled"] = self.compile
-        return engine.ranks.gather(tuple(part for part, can in is_possible.items() if can))[0]
+        return engine.ranks.gather(tuple(part for part in is_possible if is_possible[part]))[0]
 
     def tune(self, wanted: tuple[str, ...]) -> Choice:
-        """Try each part in turn, together with those that have worked."""
-        engine, scale = self.engine, self.engine.loss_scale.state_dict()
+        """Try each part in turn, on top of those that have worked, and choose the fastest path."""
+        engine = self.engine
+        scale = engine.loss_scale.state_dict()
         engine.use(engine.execution, PLAIN)
         try:
             expected = self._finite_outcome()
             nudged = replace(self.batch, images=self.batch.images * NUDGE)
             rounding = _errors(self._outcome(nudged), expected)
-            trials = [Trial(path=PLAIN, seconds=self.time_step())]
+            trials = [Timing(path=PLAIN, seconds=self.time_step())]
             if not all(map(math.isfinite, rounding.values())):
                 self.on_event(Note("The plain gradient is not finite, so no other path is tried."))
                 return self._choose(trials)
@@ -151,19 +156,19 @@ class Tuner:
             } | {"the update": UPDATE_TOLERANCE}
             for done, part in enumerate(wanted):
                 self.on_event(Progress("Tuning", done, len(wanted), part))
-                if trial := self._try(
-                    trials[-1].path.replace(**{part: True}), expected, tolerances
-                ):
-                    trials.append(trial)
+                path = trials[-1].path.replace(**{part: True})
+                timing = self._try(path, expected, tolerances)
+                if timing:
+                    trials.append(timing)
                 self.on_event(Progress("Tuning", done + 1, len(wanted), part))
         finally:
             engine.loss_scale.load_state_dict(scale)
         return self._choose(trials)
 
     def try_bf16(self, by_speed: bool) -> None:
-        """On a CPU, go from fp32 to bf16 if that gives the same step, and is faster.
+        """On a CPU, switch from fp32 to bf16 if it gives the same step and, `by_speed`, is faster.
 
-        A budget in steps must repeat to the bit, so there no clock decides: `by_speed` is off.
+        `by_speed` is false for a budget in steps, which must be reproducible to the bit.
         """
         engine, fp32 = self.engine, self.engine.execution
         expected = self._outcome(self.batch)
@@ -173,7 +178,7 @@ class Tuner:
             reason = _first_excess(_errors(self._outcome(self.batch), expected), BF16_TOLERANCES)
             if not reason and by_speed and self.time_step() >= fp32_seconds:
                 reason = "it is no faster for this network."
-        except Exception as error:  # A user's network may fail in any way, and has run in fp32.
+        except Exception as error:  # A custom network may fail in any way, but it has run in fp32.
             engine.ranks.require_all_know(error)
             reason = first_line(error)
         if reason:
@@ -181,46 +186,48 @@ class Tuner:
             self.on_event(Note(f"bf16 is not used: {reason}"))
 
     def time_step(self) -> float:
-        """The seconds of a whole step, among others that are launched one after another."""
+        """Return the seconds per step when steps are launched back to back."""
         self._time(1)  # A first step also chooses its kernels.
         once = self._time(1)
-        return self._time(min(MOST_TIMED_STEPS, math.ceil(TIMING_SECONDS / once)))
+        return self._time(min(MAX_TIMED_STEPS, math.ceil(TIMING_SECONDS / once)))
 
-    def _choose(self, trials: Sequence[Trial]) -> Choice:
+    def _choose(self, trials: Sequence[Timing]) -> Choice:
         demanded = [trial for trial in trials if trial.path.compiled and self.compile is True]
         chosen = min(demanded or trials, key=lambda trial: trial.seconds)
         self.engine.use(self.engine.execution, chosen.path)
         return Choice(trials=tuple(trials), chosen=chosen)
 
-    def _try(self, path: StepPath, expected: Outcome, tolerances: dict[str, float]) -> Trial | None:
+    def _try(
+        self, path: StepPath, expected: _Outcome, tolerances: dict[str, float]
+    ) -> Timing | None:
         engine = self.engine
         try:
             engine.use(engine.execution, path)
-            # A graph is captured on another batch, so one that ignored its input would show.
+            # Capture on a different batch, to expose a graph that ignores its input.
             self._outcome(replace(self.batch, images=-self.batch.images))
             errors = _errors(self._outcome(self.batch), expected)
             excess = _first_excess(errors | {"the update": self._update_error()}, tolerances)
             if not excess:
-                return Trial(path=path, seconds=self.time_step())
+                return Timing(path=path, seconds=self.time_step())
         except (RuntimeError, MemoryError) as error:
             engine.ranks.require_all_know(error)
             cause = first_line(error)
         else:
-            found = f"A {path.name} step gives another result than a plain one"
-            self.on_event(WarningEvent(f"{found}, so it is not used: {excess}"))
+            problem = f"A {path.name} step gives a different result from a plain one"
+            self.on_event(WarningEvent(f"{problem}, so it is not used: {excess}"))
             return None
         self.on_event(Note(f"A {path.name} step cannot run here, so it is not used: {cause}"))
         return None
 
-    def _outcome(self, batch: Batch) -> Outcome:
+    def _outcome(self, batch: Batch) -> _Outcome:
         with self.engine.dry_run():
             result = self.engine.launch(batch, lr=0.0)()
-        return Outcome(result.loss, self.engine.gradient())
+        return _Outcome(result.loss, self.engine.gradient())
 
-    def _finite_outcome(self) -> Outcome:
-        """A loss scale that has yet to find its level is lowered to well under it."""
+    def _finite_outcome(self) -> _Outcome:
+        """Return a dry run's outcome, after lowering the loss scale well below overflow."""
         scale = self.engine.loss_scale
-        while scale.enabled and float(scale.value) >= 16 * FLOOR:
+        while scale.enabled and float(scale.value) >= 16 * MIN_LOSS_SCALE:
             gradient = self._outcome(self.batch).gradient
             scale.value.div_(4)
             if all(part.isfinite().all() for part in gradient.values()):
@@ -228,27 +235,29 @@ class Tuner:
         return self._outcome(self.batch)
 
     def _update_error(self) -> float:
-        """How far a real step's update is from plain torch's for that gradient. Both are undone."""
+        """Compare a real step's update with an eager update from its gradient. Undo both."""
         engine = self.engine
         before = tree_map_only(Tensor, lambda t: t.to("cpu", copy=True), engine.state_dict())
-        start = self._learned()
+        start = self._weights_and_moments()
 
         def change_by(work: Callable[[], object]) -> list[Tensor]:
             try:
                 work()
-                return [now - then for now, then in zip(self._learned(), start, strict=True)]
+                return [
+                    now - then for now, then in zip(self._weights_and_moments(), start, strict=True)
+                ]
             finally:
                 engine.load_state_dict(before)
                 engine.carry_on()
 
-        found = change_by(lambda: engine.step(self.batch, TRIAL_LR))
+        actual = change_by(lambda: engine.step(self.batch, TEST_LR))
         expected = change_by(lambda: engine.update(torch.zeros((), device=engine.device.handle)))
-        pairs = zip(found, expected, strict=True)
+        pairs = zip(actual, expected, strict=True)
         errors = [(one - other).norm() / other.norm().clamp(min=1e-30) for one, other in pairs]
         return float(torch.stack(errors).max())
 
-    def _learned(self) -> list[Tensor]:
-        """Copies on the host of each weight, and of each part of the optimiser's state."""
+    def _weights_and_moments(self) -> list[Tensor]:
+        """Return host copies of the weights and of the optimiser's state."""
         weights = [weight.detach().to("cpu", copy=True) for weight in self.engine.weights.values()]
         return weights + tree_leaves(self.engine.optimizer.state_dict())
 
@@ -260,7 +269,9 @@ class Tuner:
         return self.engine.ranks.gather((time.perf_counter() - started) / steps)[0]
 
     def _key(self, wanted: tuple[str, ...]) -> str:
-        engine, plan, release = self.engine, self.engine.plan, None
+        """Return the cache key: a digest of everything that the choice depends on."""
+        engine, plan = self.engine, self.engine.plan
+        release = None
         with suppress(PackageNotFoundError):
             release = version("segtrain")
         machine = [engine.device.name, engine.device.software, release, engine.ranks.count]
@@ -269,30 +280,32 @@ class Tuner:
         return json_digest([machine, shape, settings])
 
 
-def _recall(file: Path) -> Choice | None:
+def _read_choice(file: Path) -> Choice | None:
     with suppress(OSError, ValidationError):
         return Choice.model_validate_json(file.read_bytes())
     return None
 
 
-def _errors(outcome: Outcome, reference: Outcome) -> dict[str, float]:
-    """Relative errors, by each measure of `TOLERANCES`."""
-    found, expected = outcome.gradient, reference.gradient
+def _errors(outcome: _Outcome, reference: _Outcome) -> dict[str, float]:
+    """Return the relative error by each measure in `TOLERANCES`."""
+    actual, expected = outcome.gradient, reference.gradient
     sizes = torch.stack([part.norm() for part in expected.values()])
-    found_sizes = torch.stack([found[name].norm() for name in expected])
-    distances = torch.stack([(found[name] - part).norm() for name, part in expected.items()])
-    # A layer with next to no gradient has nothing but rounding in it.
+    actual_sizes = torch.stack([actual[name].norm() for name in expected])
+    distances = torch.stack([(actual[name] - part).norm() for name, part in expected.items()])
+    # A gradient near zero is all rounding error, so it is measured against a larger scale.
     scales = sizes.clamp(min=0.01 * sizes.mean())
     return {
         "the gradient's direction": float(distances.norm() / sizes.norm()),
         "the direction of one layer's gradient": float((distances / scales).max()),
-        "the size of one layer's gradient": float(((found_sizes - sizes).abs() / scales).max()),
+        "the size of one layer's gradient": float(((actual_sizes - sizes).abs() / scales).max()),
         "the loss": abs(outcome.loss - reference.loss) / max(abs(reference.loss), 0.1),
     }
 
 
 def _first_excess(errors: Mapping[str, float], tolerances: Mapping[str, float]) -> str | None:
-    for measure, most in tolerances.items():
-        if not errors[measure] <= most:  # or is NaN
-            return f"{measure} is off by {errors[measure]:.0%}, where rounding explains {most:.0%}."
+    """Describe the first error that exceeds its tolerance, or return None."""
+    for measure, limit in tolerances.items():
+        if not errors[measure] <= limit:  # NaN fails too.
+            error = errors[measure]
+            return f"{measure} is off by {error:.0%}, where rounding explains {limit:.0%}."
     return None

@@ -32,7 +32,7 @@ def test_the_network_is_kept_and_classes_are_reused_by_name(site_run, tmp_path):
         (["model.type=unet2.5d", "train.patch=16"], "its model.type is unet3d, not unet2.5d"),
         (["data.spacing=1"], "its data.spacing is native"),
         (["data.modality=ct"], r"its channels are \[mr\], and the data's are \[ct\]"),
-        (["data.window={center: 0, width: 9}"], "its data.window is another"),
+        (["data.window={center: 0, width: 9}"], "its data.window is different"),
         (["train.init_from=nowhere"], "nowhere does not exist"),
     ],
 )

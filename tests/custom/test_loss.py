@@ -1,4 +1,4 @@
-"""Losses of the user's own: what they are given, and what is refused or said of them."""
+"""Custom losses: their arguments, and what is refused or warned about."""
 
 import pytest
 import torch
@@ -32,7 +32,7 @@ def build(scale=1):
 
 
 def planned(*overrides, **options):
-    """A tiny plan with the loss, its config, and what was said of it."""
+    """Return a tiny plan with the loss, its config and the warnings."""
     plan, config, heard = tiny_plan(**options), load_config({"data": "."}, overrides), Heard()
     is_planar = plan.network.slices is not None
     spec = custom_objective(config.loss, plan.loss.activation, plan.labelling, is_planar, heard)
@@ -68,7 +68,7 @@ def test_a_loss_of_the_whole_batch_is_split_last_and_with_a_warning():
 
 
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
-def test_what_is_ignored_or_unknown_teaches_as_in_segtrains_dice_and_that_is_said(activation):
+def test_what_is_ignored_or_unknown_has_the_gradient_of_segtrains_dice_with_a_message(activation):
     background = f"loss.options.include_background={activation == 'sigmoid'}"
     options = {"activation": activation, "missing": "unknown", "batch_dice": False}
     plan, config, _ = planned(DICE, f"loss.options.{activation}=true", background, **options)
@@ -92,7 +92,7 @@ def test_what_is_ignored_or_unknown_teaches_as_in_segtrains_dice_and_that_is_sai
         ("softmax", [], "takes the logits for probabilities"),
         ("sigmoid", [], "set loss.options.sigmoid: true"),
         ("sigmoid", [SOFTMAX], "applies softmax"),
-        ("sigmoid", [SIGMOID, "loss.options.include_background=false"], "teaches nothing of 1."),
+        ("sigmoid", [SIGMOID, "loss.options.include_background=false"], "gives no gradient for 1."),
     ],
 )
 def test_an_activation_that_is_not_predictions_is_refused(activation, options, doubt):

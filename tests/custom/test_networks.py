@@ -1,4 +1,4 @@
-"""The engine's protection, for networks that are not its own."""
+"""Checkpointing, micro-batches, recovery and memory estimates with external networks."""
 
 import random
 
@@ -7,12 +7,12 @@ import torch
 from monai.networks.nets import MedNeXt, SegResNet
 
 from segtrain.config import EngineConfig
-from segtrain.custom.dry_run import DryRun
+from segtrain.custom.dry_run import DryRun, with_dry_run_results
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
 from segtrain.model.building import seeded_network
 from segtrain.plan import External, Factory
-from segtrain.planning.architecture import MonaiFamily, examined
+from segtrain.planning.architecture import MonaiFamily
 from segtrain.planning.memory import count_peak, estimate_footprint
 from segtrain.step.execution import allowed_executions
 from tests.training.builders import (
@@ -35,7 +35,7 @@ def untried(reference, slices=None, **options):
 
 
 def plan_with(name, on_event=ignore_event, **options):
-    return tiny_plan().replace(network=examined(untried(name, **options), on_event))
+    return tiny_plan().replace(network=with_dry_run_results(untried(name, **options), on_event))
 
 
 def gradient(engine, batch, step):
@@ -77,7 +77,7 @@ def test_frozen_and_unused_layers_keep_every_bit():
     assert engine.step(random_batch(plan), 0.1).vanished == ()
     kept = {n.split(".")[1] for n, w in engine.network.named_parameters() if w.equal(before[n])}
     assert kept == {"first", "coarse"}
-    assert "these stay as they are: net.coarse." in events.notes
+    assert "these layers are not trained: net.coarse." in events.notes
 
 
 def test_of_stacked_outputs_the_first_is_trained():
@@ -114,7 +114,7 @@ def test_the_memory_estimate_is_near_a_real_step_s(name):
     assert estimate_footprint(plan, engine.execution, CPU).peak == pytest.approx(real, rel=0.15)
 
 
-def test_the_trial_finds_the_patches_that_a_network_takes():
+def test_the_dry_run_finds_the_patches_that_a_network_takes():
     strides = [[1, 2, 2], [1, 2, 2], [1, 2, 2], [2, 2, 2]]
     spec = untried("monai.networks.nets:UNet", channels=[1] * 5, strides=strides)
     assert DryRun(spec).with_patches(None).divisors == (8, 16, 16)

@@ -1,4 +1,4 @@
-"""A run of the user's own network: trust, resuming, fine-tuning, and what describes it."""
+"""Runs with a custom network: trust, resuming, fine-tuning and `info`."""
 
 import json
 import shutil
@@ -123,7 +123,7 @@ def test_a_run_outlives_edits_to_its_network_s_file(job, trained, scan, tmp_path
 
 
 @pytest.fixture
-def own(job, tmp_path):
+def custom_config(job, tmp_path):
     """Makes configs for net.py in a folder of its own, which imports a file beside it."""
     home = tmp_path / "code"
     home.mkdir()
@@ -138,24 +138,24 @@ def rewrite(path, old, new):
 
 
 @pytest.mark.parametrize("edit", [("width=4", "width=6"), (".requires_grad_(False)", "")])
-def test_resuming_with_other_weights_to_train_is_refused_and_loses_nothing(own, tmp_path, edit):
-    run = train_only(own("train.steps=1"))
+def test_resuming_with_other_weights_is_refused_and_loses_nothing(custom_config, tmp_path, edit):
+    run = train_only(custom_config("train.steps=1"))
     before = sites.contents(run.folder)
     rewrite(tmp_path / "code/net.py", *edit)
     with pytest.raises(SegtrainError, match="other weights to train"):
-        train_only(own("train.steps=2"))
+        train_only(custom_config("train.steps=2"))
     assert sites.contents(run.folder) == before
 
 
-def test_a_network_that_gains_dropout_is_resumed_as_one_that_draws(own, tmp_path):
+def test_a_network_that_gains_dropout_is_resumed_as_a_random_one(custom_config, tmp_path):
     rewrite(code := tmp_path / "code/net.py", "Dropout(dropout)", "Dropout(0)")
-    assert not train_only(own("train.steps=1")).read_plan().is_random
+    assert not train_only(custom_config("train.steps=1")).read_plan().is_random
     rewrite(code, "Dropout(0)", "Dropout(0.5)")
-    assert train_only(own("train.steps=2")).read_plan().is_random
+    assert train_only(custom_config("train.steps=2")).read_plan().is_random
 
 
 def test_a_run_holds_what_its_network_imports_and_resumes_without_its_source(
-    own, job, tmp_path, monkeypatch
+    custom_config, job, tmp_path, monkeypatch
 ):
     home, name = tmp_path / "code", tmp_path.name
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
@@ -172,7 +172,7 @@ def test_a_run_holds_what_its_network_imports_and_resumes_without_its_source(
             del sys.modules[module]
         _import_file.cache_clear()
 
-    moved = train_only(own("train.steps=1")).folder.rename(tmp_path / "moved")
+    moved = train_only(custom_config("train.steps=1")).folder.rename(tmp_path / "moved")
     shutil.rmtree(home)
     assert len(list(moved.rglob("*.py"))) == 4
     as_a_new_process()

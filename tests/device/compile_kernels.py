@@ -1,6 +1,6 @@
-"""A program that compiles, with no card, what the fused norm launches for a U-Net's shapes.
+"""A program that compiles, with no GPU, what the fused norm launches for a U-Net's shapes.
 
-For each card and type, it prints each distinct kernel's name, size and widest load in bits.
+For each GPU and type, it prints each distinct kernel's name, size and widest load in bits.
 """
 
 import json
@@ -19,12 +19,12 @@ PAST_INT32 = (1, 32, 512, 512, 512)
 
 
 def compiled_for(capability, dtype, shapes):
-    card = SimpleNamespace(
+    driver = SimpleNamespace(
         get_current_device=lambda: capability,  # Triton keeps a cache for each device.
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    triton.runtime.driver.set_active(card)
+    triton.runtime.driver.set_active(driver)
     run, compiled = triton.JITFunction.run, {}
 
     def compile_only(*args, **kwargs):

@@ -60,11 +60,11 @@ def calls(monkeypatch):
 
 
 @pytest.fixture
-def card():
+def gpu():
     return cuda.Cuda(torch.device("cpu"), GIB)
 
 
-def test_uploads_of_any_size_go_through_one_small_pinned_pool(card, calls, monkeypatch):
+def test_uploads_of_any_size_go_through_one_small_pinned_pool(gpu, calls, monkeypatch):
     pinned_bytes, empty = [], torch.empty
 
     def pinning_empty(*args, pin_memory=False, **options):
@@ -75,11 +75,11 @@ def test_uploads_of_any_size_go_through_one_small_pinned_pool(card, calls, monke
     monkeypatch.setattr(torch, "empty", pinning_empty)
     monkeypatch.setattr(cuda, "PINNED_BUFFER_BYTES", 64)
     with torch.inference_mode():
-        card.upload(torch.ones(1))
+        gpu.upload(torch.ones(1))
     large = torch.arange(1001).half()
     for tensor in (large, large[::2], large[:60].view(6, 10).T, torch.tensor(7), large[:0]):
         calls.clear()
-        assert torch.equal(card.upload(tensor), tensor)
+        assert torch.equal(gpu.upload(tensor), tensor)
         *copies, joined, kept = calls
         assert copies[::2] == [("wait", own) for _, own in copies[1::2]]
         assert {call for call, _ in copies[1::2]} == {"record on side"}
@@ -87,26 +87,26 @@ def test_uploads_of_any_size_go_through_one_small_pinned_pool(card, calls, monke
     assert pinned_bytes == [cuda.PINNED_BUFFERS * 64]
 
 
-def test_a_capture_is_warmed_up_on_its_own_stream_with_waits_refused(card, calls):
+def test_a_capture_is_warmed_up_on_its_own_stream_with_waits_refused(gpu, calls):
     def work():
         calls.append((torch.cuda.current_stream(), torch.cuda.get_sync_debug_mode()))
         return "result"
 
-    card.warm_up(work)
+    gpu.warm_up(work)
     assert calls == ["side waits for work", ("side", 0), ("side", "error"), "work waits for side"]
     calls.clear()
-    assert card.capture(work)() == "result"
+    assert gpu.capture(work)() == "result"
     assert calls[1:4] == ["capture on side", ("side", 0), "work waits for side"]
     assert calls[4:] == ["replay", "side waits for work"]
 
 
 @pytest.mark.parametrize("cause", ["CUDA out of memory", "operation not permitted"])
-def test_a_failed_capture_names_its_first_cause_and_leaves_its_stream(card, calls, cause):
+def test_a_failed_capture_names_its_first_cause_and_leaves_its_stream(gpu, calls, cause):
     def work():
         raise RuntimeError(cause)
 
     with pytest.raises(RuntimeError, match=cause) as failure:
-        card.capture(work)
+        gpu.capture(work)
     assert is_out_of_memory(failure.value) == ("memory" in cause)
     assert isinstance(failure.value, FastPathError) == ("memory" not in cause)
     assert torch.cuda.current_stream() == "work"

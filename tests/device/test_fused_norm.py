@@ -57,12 +57,12 @@ def test_the_kernels_equal_torch_under_the_interpreter():
 @pytest.mark.filterwarnings("default")
 @needs_triton
 @pytest.mark.parametrize("name", COMPARISONS | AT_TRUE_SIZE)
-def test_the_kernels_equal_torch_on_a_card(name):
+def test_the_kernels_equal_torch_on_a_gpu(name):
     assert (COMPARISONS | AT_TRUE_SIZE)[name]("cuda") < TOLERANCE
 
 
 @needs_triton
-def test_six_kernels_with_wide_loads_serve_all_shapes_on_each_card(tmp_path):
+def test_six_kernels_with_wide_loads_serve_all_shapes_on_each_gpu(tmp_path):
     environment = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     jobs = printed_by("-m", "tests.device.compile_kernels", **environment)
     assert len(jobs) == 3 * 2 + 1
@@ -109,7 +109,7 @@ def test_the_backward_pass_keeps_the_input_and_nothing_else_of_its_size():
 
 
 def launch():
-    """What a card would run. The stand-in has taken the operator's place on a CPU."""
+    """What a GPU would run. The stand-in has taken the operator's place on a CPU."""
     operators._forward(torch.ones(1, 2, 3, 3), torch.ones(2), torch.ones(2), 1e-5, 0.01)
 
 

@@ -18,12 +18,12 @@ from tests.training.builders import Events
         ("fp32", "cuda", True, "fp32"),
     ],
 )
-def test_the_precision_suits_the_card(asked, kind, has_bf16, expected):
+def test_the_precision_suits_the_gpu(asked, kind, has_bf16, expected):
     assert rules.choose_precision(asked, kind, has_bf16) == expected
 
 
 @pytest.mark.parametrize(("asked", "message"), [("bf16", "has no bf16"), ("fp8", "unknown")])
-def test_a_precision_that_the_card_lacks_is_refused(asked, message):
+def test_a_precision_that_the_gpu_lacks_is_refused(asked, message):
     with pytest.raises(InputError, match=message):
         rules.choose_precision(asked, "cuda", has_bf16=False)
 
@@ -55,13 +55,13 @@ def test_some_of_a_gpu_stays_spare(free_gib, spare_gib):
     assert free_gib - for_tensors / GIB == pytest.approx(spare_gib, abs=0.01)
 
 
-def test_triton_must_be_installed_and_the_card_new_enough():
+def test_triton_must_be_installed_and_the_gpu_new_enough():
     assert rules.missing_triton_reason(True, (7, 5)) is None
     assert "not installed" in rules.missing_triton_reason(False, (9, 0))
     assert "capability 6.1" in rules.missing_triton_reason(True, (6, 1))
 
 
-def test_a_gpu_keeps_room_for_its_context_and_workspaces():
+def test_a_gpu_reserves_memory_for_its_context_and_workspaces():
     assert rules.tensor_room("cuda", 16 * GIB) / GIB == pytest.approx(12.85, abs=0.01)
     assert rules.tensor_room("cuda", GIB // 2) == 0
     assert rules.tensor_room("cpu", GIB) == GIB
@@ -84,7 +84,7 @@ def test_each_rank_takes_its_own_gpu():
         ("CUDA error: an illegal memory access was encountered", False),
     ],
 )
-def test_lack_of_memory_is_known_by_each_of_its_names(message, expected):
+def test_lack_of_memory_is_recognised_by_each_message(message, expected):
     assert device.is_out_of_memory(RuntimeError(message)) == expected
 
 
@@ -136,7 +136,7 @@ def test_a_gpu_that_is_counted_but_does_not_work_is_refused(monkeypatch):
         find_device("auto", "auto", Events())
 
 
-def test_a_mac_is_told_of_its_own_gpu(monkeypatch):
+def test_a_mac_is_told_of_its_built_in_gpu(monkeypatch):
     pretend(monkeypatch, False, 0)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     events = Events()

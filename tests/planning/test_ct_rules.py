@@ -28,7 +28,7 @@ def volume(image, spacing_mm=(1, 1, 1)):
     return Volume(image[None].astype(np.float32), Grid(image.shape, np.diag([*spacing_mm, 1])))
 
 
-def test_the_air_round_a_body_is_cropped_to_two_voxels(tmp_path):
+def test_the_air_around_a_body_is_cropped_to_two_voxels(tmp_path):
     image, mask = ct()
     plan = planned(write_cases(tmp_path, [(image, mask)]))[1]
     assert Frame.of(volume(image), plan.preprocessing).box == np.s_[2:24, 12:28, 8:32]

@@ -85,7 +85,7 @@ def test_a_day_on_a_large_gpu_gets_a_large_residual_encoder(large):
     assert plan.preprocessing.spacing_mm == (1, 1, 1)
 
 
-def test_a_day_on_small_scans_gets_no_deep_encoder_and_is_said_to_be_too_long(small):
+def test_a_day_on_small_scans_gets_no_deep_encoder_and_is_reported_as_too_long(small):
     events, settings = [], ("train.time=24h", "engine.device=cuda")
     assert not planned(small, *settings, on_event=events.append)[1].network.residual
     assert any("better spent on --cv" in event.message for event in events)
@@ -146,15 +146,15 @@ def test_a_lone_class_is_mirrored_only_if_it_occurs_on_both_sides(tmp_path, plac
     assert planned(data, "train.augment=strong")[1].recipe.mirror == axes
 
 
-def test_a_patch_that_the_strides_do_not_divide_is_rounded_and_that_is_said(small):
+def test_a_patch_that_the_strides_do_not_divide_is_rounded_with_a_message(small):
     events = []
     settings = ["train.patch=[37,30,21]", "model.features=[4,8,16]"]
     assert planned(small, *settings, on_event=events.append)[1].patch == (24, 32, 40)
-    assert Note("train.patch is rounded to 40 x 32 x 24, which the strides divide.") in events
+    assert Note("train.patch is rounded to 40 x 32 x 24, to be divisible by the strides.") in events
 
 
 @pytest.mark.parametrize(("time", "is_said"), [("1s", True), ("2m", False)])
-def test_a_budget_too_small_is_planned_for_and_said(small, speed, time, is_said):
+def test_a_budget_too_small_is_planned_for_with_a_warning(small, speed, time, is_said):
     events = []
     planned(small, f"train.time={time}", on_event=events.append)
     assert any("too small for a useful model" in event.message for event in events) == is_said

@@ -177,7 +177,7 @@ def test_running_out_in_a_capture_gives_up_the_graph_and_then_a_fallback():
 
 
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
-def test_a_graph_follows_the_classes_that_each_batch_has_drawn(activation):
+def test_a_graph_follows_the_classes_that_each_batch_has_annotated(activation):
     plan = tiny_plan(activation=activation, missing="unknown", class_weights=(1, 3), features=(4,))
     plain, captured = (
         engine_for(plan, device=DEVICE, path=StepPath(captured=on)) for on in (False, True)

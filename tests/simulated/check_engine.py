@@ -37,7 +37,7 @@ def peak_of(plan, execution, path=PLAIN):
     return measure_peak(two_steps, DEVICE)
 
 
-def test_the_simulation_is_as_strict_as_a_card():
+def test_the_simulation_is_as_strict_as_a_gpu():
     there = torch.ones(4, device=DEVICE.handle)
     with pytest.raises(RuntimeError, match="same device"):
         there + torch.ones(4)
@@ -91,7 +91,7 @@ def test_a_fused_and_captured_step_takes_what_was_estimated(options):
     assert footprint.peak == pytest.approx(peak_of(plan, whole, path), rel=0.05)
 
 
-def test_failure_4_a_backward_pass_that_does_not_fit_is_redone_lower_down():
+def test_a_backward_pass_that_does_not_fit_is_retried_with_less_memory():
     plan = tiny_plan(side=24, features=(8, 16), batch_size=2, optimizer="sgd")
     batch = random_batch(plan, device=DEVICE)
     whole, *lower = allowed_executions(plan, EngineConfig(), "fp32", True)
@@ -119,7 +119,7 @@ def test_failure_4_a_backward_pass_that_does_not_fit_is_redone_lower_down():
         recovering_step(engine, batch, 1.0)
 
 
-def test_failure_5_learned_weights_keep_no_graph():
+def test_learned_weights_keep_no_graph():
     plan = tiny_plan(learned=True, side=16)
     batch = random_batch(plan, device=DEVICE)
 

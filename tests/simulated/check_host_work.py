@@ -1,4 +1,4 @@
-"""What a step asks of the host. benchmarks/host.py counts the same at true size."""
+"""The host's work in a step. benchmarks/host.py counts the same at true size."""
 
 from dataclasses import replace
 

@@ -28,7 +28,7 @@ def lasting(seconds):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-def test_sound_paths_agree_the_fastest_is_kept_and_nothing_is_learned(precision):
+def test_correct_paths_agree_the_fastest_is_kept_and_nothing_is_learned(precision):
     tuner = JOB.tuner(DEVICE, precision, events := Events())
     tuner.engine.step(tuner.batch, 0.01)
     tuner.engine.loss_scale.value.mul_(2.0**12 if precision == "fp16" else 1)  # It overflows.
@@ -70,7 +70,7 @@ def test_a_path_with_another_gradient_is_reported_and_never_used(monkeypatch, fa
     monkeypatch.setattr(norm, "fused_norm", lambda *args: FAULTS[fault](real, *args))
     tuner = JOB.tuner(DEVICE, precision, events := Events())
     tuner.tune(BOTH)
-    assert "A fused step gives another result than a plain one" in events.warnings
+    assert "A fused step gives a different result from a plain one" in events.warnings
     assert tuner.engine.path == StepPath(captured=True)
 
 
@@ -82,7 +82,7 @@ def test_a_graph_that_ignores_its_input_is_never_used(monkeypatch):
     monkeypatch.setattr(Simulated, "capture", capture)
     tuner = JOB.tuner(DEVICE, "bf16", events := Events())
     tuner.tune(BOTH)
-    assert "A captured step gives another result" in events.warnings
+    assert "A captured step gives a different result" in events.warnings
     assert tuner.engine.path == StepPath(fused=True)
 
 
@@ -156,7 +156,7 @@ def test_only_what_the_budget_repays_and_the_device_has_is_tried(monkeypatch):
     assert events.notes == "Norms are not fused: Triton is not installed."
 
 
-def test_a_choice_is_remembered_for_the_card_and_the_shape(tmp_path):
+def test_a_choice_is_remembered_for_the_gpu_and_the_shape(tmp_path):
     def tunes(job=JOB, device=DEVICE):
         tuner, replays = job.tuner(device, "bf16", Events()), card.replays
         assert tuner.tune_for_run(lasting(600), tmp_path).chosen.path == tuner.engine.path != PLAIN

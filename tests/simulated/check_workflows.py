@@ -77,7 +77,7 @@ def test_predictions_are_those_of_the_host(trained, job, tmp_path, precision):
     assert (masks[0] == masks[1]).mean() > 0.98
 
 
-def test_failure_2_the_peak_of_validation_does_not_grow_with_the_scan(trained, tmp_path):
+def test_the_peak_of_validation_does_not_grow_with_the_scan(trained, tmp_path):
     run, peaks = trained["fp16"][0], []
     for slices in (256, 128):  # Each is more than one batch of windows.
         image, mask = phantom(9, (16, 16, slices))

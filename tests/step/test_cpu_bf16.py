@@ -31,13 +31,13 @@ def clock(monkeypatch, **seconds):
     )
 
 
-def spoil_bf16(monkeypatch, change):
+def corrupt_bf16(monkeypatch, change):
     real = norm.GroupNorm.forward
 
-    def spoiled(self, input):
+    def corrupted(self, input):
         return change(real(self, input)) if input.dtype == torch.bfloat16 else real(self, input)
 
-    monkeypatch.setattr(norm.GroupNorm, "forward", spoiled)
+    monkeypatch.setattr(norm.GroupNorm, "forward", corrupted)
 
 
 FAULTS = {"is off by|are off by": lambda x: x.roll(1, -1), "BFloat16": lambda x: x.detach().numpy()}
@@ -72,15 +72,15 @@ def test_the_faster_precision_is_taken(monkeypatch, seconds, expected):
     np.testing.assert_allclose(found[1], heard(segmenter(model), IMAGE)[1], atol=0.03)
 
 
-@pytest.mark.parametrize("said", FAULTS)
-def test_bf16_that_is_wrong_or_fails_is_not_used(monkeypatch, said):
+@pytest.mark.parametrize("message", FAULTS)
+def test_bf16_that_is_wrong_or_fails_is_not_used(monkeypatch, message):
     clock(monkeypatch, fp32=1, bf16=0.5)
-    spoil_bf16(monkeypatch, FAULTS[said])
+    corrupt_bf16(monkeypatch, FAULTS[message])
     events = Events()
     assert JOB.tuner(CAPABLE, "auto", events).engine.execution.precision == "fp32"
     predictor = segmenter(untrained(), device=CAPABLE, precision="auto", on_event=events.append)
     assert np.array_equal(heard(predictor, IMAGE)[1], heard(segmenter(untrained()), IMAGE)[1])
-    assert len(re.findall(f"bf16 is not used: .*({said})", events.notes)) == 2
+    assert len(re.findall(f"bf16 is not used: .*({message})", events.notes)) == 2
 
 
 def test_a_first_scan_gets_the_same_mask_as_later_even_if_it_starts_blank(monkeypatch):

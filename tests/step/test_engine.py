@@ -5,7 +5,7 @@ import torch
 
 from segtrain.model.building import seeded_network
 from segtrain.model.losses import LOG_VARIANCE_LIMIT, term_count
-from segtrain.step.optimizer import FLOOR, GROWTH_INTERVAL, LossScale
+from segtrain.step.optimizer import GROWTH_INTERVAL, MIN_LOSS_SCALE, LossScale
 from tests.training.builders import (
     engine_for,
     flat,
@@ -67,7 +67,7 @@ def test_micro_batches_give_the_whole_gradient_with_unknown_classes(loss, activa
     assert relative_error(gradient_of(engine), expected) < 1e-4
 
 
-def test_failure_4_plain_accumulation_changes_the_gradient_of_batch_dice():
+def test_plain_accumulation_changes_the_gradient_of_batch_dice():
     plan = tiny_plan(loss="dice")
     batch = random_batch(plan)
     whole, naive, ours = engine_for(plan), engine_for(plan), engine_for(plan, micro_batch=1)
@@ -79,7 +79,7 @@ def test_failure_4_plain_accumulation_changes_the_gradient_of_batch_dice():
     assert relative_error(gradient_of(ours), gradient_of(whole)) < 1e-4
 
 
-def test_failure_1_gradients_vanish_in_a_model_cast_to_fp16_and_not_here():
+def test_gradients_vanish_in_a_model_cast_to_fp16_and_not_here():
     plan = tiny_plan(
         loss="generalized_dice", channels=4, classes=6, slices=1, side=512, batch_size=1
     )
@@ -145,7 +145,7 @@ def test_the_loss_scale_has_a_floor():
     engine.loss_scale.value.fill_(4)
     next(engine.network.parameters()).register_hook(lambda gradient: gradient * torch.inf)
     results = [engine.step(random_batch(plan), 0.01) for _ in range(5)]
-    assert [result.loss_scale for result in results] == [4, 2, *[FLOOR] * 3]
+    assert [result.loss_scale for result in results] == [4, 2, *[MIN_LOSS_SCALE] * 3]
     assert [result.is_sound for result in results] == [True, True, False, False, False]
 
 
