@@ -10,12 +10,12 @@ from segtrain.errors import InputError
 
 TEXT_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
-# File systems allow 255; the rest is room for numbers and suffixes.
+# File systems allow 255; the rest is left for numbers and suffixes.
 MAX_NAME_BYTES = 180
 
 
 def safe_name(text: str) -> str:
-    """Any text as one visible file name that is valid on Linux, macOS and Windows."""
+    """Turn any text into a file name that is not hidden, and valid on Linux, macOS and Windows."""
     name = re.sub(r'[\x00-\x1f\x7f<>:"/\\|?*]|\.{2,}', "_", text)
     name = name.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
     name = name.replace("?", "_").strip(" .")
@@ -23,7 +23,7 @@ def safe_name(text: str) -> str:
 
 
 def name_key(name: str) -> str:
-    """Equal for names that are one file on some disk: macOS ignores case and Unicode's forms."""
+    """Return a key that is equal for names that macOS would take for the same file."""
     return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())
 
 

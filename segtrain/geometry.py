@@ -20,7 +20,7 @@ ISOTROPIC_RATIO = 1.1
 
 
 def rounded_mm(lengths_mm: ArrayLike, decimals: int) -> NDArray[np.float64]:
-    """Rounded to `decimals`, or to as many significant digits where that is finer."""
+    """Round to `decimals` places, or to that many significant digits if that keeps more."""
     lengths = np.asarray(lengths_mm, np.float64)
     scale = 10 ** np.maximum(0, -1 - np.floor(np.log10(lengths)))
     return np.asarray(np.round(lengths * scale, decimals) / scale)
@@ -32,7 +32,7 @@ class Grid:
 
     shape: Shape
     affine: NDArray[np.float64]
-    reader_spacing: tuple[float, ...] | None = None  # as an imported model's own reader takes it
+    reader_spacing: tuple[float, ...] | None = None  # as an imported nnU-Net's reader sees it
 
     def __post_init__(self) -> None:
         affine = np.array(self.affine, dtype=np.float64)
@@ -69,7 +69,7 @@ class Grid:
         return bool(np.abs(moved).max() <= SAME_GRID_VOXELS)
 
     def overlaps(self, other: "Grid") -> bool:
-        """False if a face of either grid separates the two."""
+        """Whether the grids overlap. They do not if a face of either one separates them."""
         for one, two in ((self, other), (other, self)):
             corners = one.to_index(two.corners_mm(0.5))
             below, above = corners.max(0) <= -0.5, corners.min(0) >= np.array(one.shape) - 0.5
@@ -92,7 +92,7 @@ class Grid:
 
     @property
     def axis_codes(self) -> str:
-        """Where the array's axes run to, such as `LPS`."""
+        """The directions in which the array's axes point, such as `LPS`."""
         axes = enumerate(self.anatomical_axes())
         return "".join(DIRECTIONS[ras][int(self.affine[ras, n] > 0)] for n, ras in axes)
 
@@ -122,7 +122,7 @@ class Orientation:
 
     @classmethod
     def to_codes(cls, grid: Grid, codes: str) -> Self:
-        """The orientation whose axes run to these directions, such as `SPL`."""
+        """The orientation whose axes point in these directions, such as `SPL`."""
         order = tuple(grid.anatomical_axes().index(AXES.index(axis)) for axis in axes_of(codes))
         return cls(order, tuple(n for n in range(3) if grid.axis_codes[order[n]] != codes[n]))
 
@@ -171,12 +171,12 @@ class Volume:
         return Volume(orientation.apply(self.array), orientation.apply_to_grid(self.grid))
 
     def reordered_like(self, grid: Grid) -> "Volume | None":
-        """A view on `grid`, if that holds the same voxels in some axis order."""
-        own = self.oriented(AXES)
+        """Return a view on `grid`, or None if it is not this grid with axes swapped or flipped."""
+        ras = self.oriented(AXES)
         orientation = Orientation.towards(grid, AXES)
-        if not own.grid.matches(orientation.apply_to_grid(grid)):
+        if not ras.grid.matches(orientation.apply_to_grid(grid)):
             return None
-        return Volume(orientation.undo(own.array), grid)
+        return Volume(orientation.undo(ras.array), grid)
 
     def resampled(
         self, grid: Grid, method: Literal["nearest", "linear"], outside: float = 0
@@ -184,18 +184,19 @@ class Volume:
         """The values at `grid`'s voxel centres in patient space."""
         from scipy import ndimage
 
-        if (reordered := self.reordered_like(grid)) is not None:
+        reordered = self.reordered_like(grid)
+        if reordered is not None:
             return reordered
-        # Between two equally near voxels, anatomy must decide and not the file's order.
-        own = self.oriented(AXES)
-        matrix = np.round(np.linalg.inv(own.grid.affine) @ grid.affine, 9)
+        # Reorienting first makes nearest-neighbour ties independent of the file's axis order.
+        ras = self.oriented(AXES)
+        matrix = np.round(np.linalg.inv(ras.grid.affine) @ grid.affine, 9)
         if method == "nearest":
             matrix[:3, 3] += 1e-4
         dtype = self.array.dtype if method == "nearest" else np.float32
         result = np.empty(self.array.shape[:-3] + grid.shape, dtype)
         for channel in np.ndindex(self.array.shape[:-3]):
             ndimage.affine_transform(
-                own.array[channel],
+                ras.array[channel],
                 matrix,
                 output=result[channel],
                 order=0 if method == "nearest" else 1,

@@ -1,4 +1,4 @@
-"""Which classes each voxel is in, whether they exclude, nest in or overlap one another."""
+"""Label maps that can hold exclusive, nested and overlapping classes, and the classes' colours."""
 
 import colorsys
 from collections.abc import Collection, Sequence
@@ -23,7 +23,7 @@ CHUNK_VOXELS = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class LabelMap:
-    """One small unsigned code a voxel, and a table of the classes that each code stands for.
+    """A small unsigned code for each voxel, and a table of the classes that each code stands for.
 
     Its size does not depend on the number of classes. Code 0 is the background, which is no
     class. Several codes may stand for the same classes.
@@ -33,12 +33,10 @@ class LabelMap:
     grid: Grid
     members: NDArray[np.bool_]  # (code, class)
     ignored: int | None = None  # the code of voxels that were not labelled; it is in no class
-    unknown: frozenset[int] = (
-        frozenset()
-    )  # the classes that were not drawn, of which it says nothing
+    unknown: frozenset[int] = frozenset()  # the classes that were not annotated in this case
 
     def without(self, classes: Collection[int]) -> "LabelMap":
-        """The same voxels, with none in these classes."""
+        """Return this label map with these classes emptied."""
         if not classes:
             return self
         members = self.members.copy()
@@ -67,12 +65,12 @@ def class_colour(index: int) -> Colour:
 
 
 def stacked_frames(frames: Sequence[LabelMap]) -> LabelMap:
-    """The labels of a time series, whose codes are (frame, i, j, k). Only writers take those."""
+    """Stack a time series into codes of shape (frame, i, j, k), which only writers accept."""
     tables = [frame.members for frame in frames]
     members, new_codes = np.unique(np.vstack(tables), axis=0, return_inverse=True)
     new_codes = new_codes.ravel().astype(np.min_scalar_type(len(members) - 1))
-    own_codes = np.split(new_codes, np.cumsum([len(table) for table in tables[:-1]]))
-    codes = [look_up(own, frame.codes) for own, frame in zip(own_codes, frames, strict=True)]
+    by_frame = np.split(new_codes, np.cumsum([len(table) for table in tables[:-1]]))
+    codes = [look_up(table, frame.codes) for table, frame in zip(by_frame, frames, strict=True)]
     return LabelMap(np.stack(codes), frames[0].grid, members)
 
 
@@ -121,12 +119,12 @@ def enclosing(boxes: list[Box]) -> Box:
 
 
 def memory_order(array: Array) -> list[int]:
-    """The axes from the longest stride to the shortest: the order that is quick to walk."""
+    """The axes from the longest stride to the shortest: the fastest order to iterate in."""
     return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
 
 
 class Painter:
-    """Gathers masks that may overlap into one code a voxel: a code for each combination met."""
+    """Merges masks that may overlap into one array, with a code for each combination of masks."""
 
     def __init__(self, codes: Array) -> None:
         self.codes = codes

@@ -1,4 +1,4 @@
-"""What was decided: frozen, with no `auto` left, and stored in plan.json and the model file.
+"""The plan: a run's settings with every `auto` resolved, stored in plan.json and the model file.
 
 In memory, every value by axis is in array order: (slice, row, column). Users give and read such
 values the other way round, in-plane axes first, so they are reversed on their way to and from JSON.
@@ -53,7 +53,7 @@ ByAxis = Annotated[
 
 
 def format_axes(values: Iterable[float | None]) -> str:
-    """Values in array order, as users read them: `128 x 128 x 64`."""
+    """Format values in array order for users, with the slice axis last: `128 x 128 x 64`."""
     texts = ["native" if value is None else f"{value:.4g}" for value in values]
     return " x ".join(reversed(texts))
 
@@ -89,29 +89,29 @@ class Factory(Frozen):
 
 
 class Scaling(Frozen):
-    """Clip to [low, high], subtract the mean, divide by the deviation, and perhaps compress."""
+    """Intensity normalisation: clip to [low, high], z-score, and optionally apply asinh."""
 
     low: float
     high: float
     mean: float
-    deviation: float
-    asinh: bool = False  # values near the mean keep their contrast, and far ones their order
+    deviation: float  # the standard deviation
+    asinh: bool = False  # compresses extreme values without clipping them
 
 
 class Channel(Frozen):
     name: str
     modality: Modality
-    scaling: Scaling | None  # None: each scan's own mean and deviation
+    scaling: Scaling | None  # None: a z-score of each scan
     nonzero_only: bool = False  # zeros are outside the body: left out of the mean, and kept zero
     unit_range: bool = False  # in place of a z-score, each scan's own range becomes 0 to 1
 
 
 class FileReading(Frozen):
-    """How scans are read. A model keeps the reading that it was trained with."""
+    """How scan files are interpreted. A model always reads them as it did in training."""
 
     true_values: bool = True  # padding is blanked, and value mappings are applied
     suv: bool = False  # PET is converted to body-weight SUV
-    true_positions: bool = True  # NRRD's and MetaImage's units and spaces are heeded
+    true_positions: bool = True  # NRRD's and MetaImage's units and spaces are applied
     true_decay: bool = True  # for SUV, a scan's start comes from vendors' tags or frame times too
 
 
@@ -123,29 +123,29 @@ class Interpolation(Frozen):
 
     order: int
     coarse_order: int = 0
-    coarse_ratio: float | None = 3  # how much coarser; None if no axis is ever set apart
+    coarse_ratio: float | None = 3  # how much coarser. None treats all axes alike.
 
 
 class NnunetPreprocessing(Frozen):
     """Where a model that nnU-Net trained departs from segtrain's preprocessing."""
 
     file_axes: ByAxis[int]  # which of a file's (i, j, k) each axis of the working grid is
-    orientation: str | None = None  # such as RAS: what scans are turned to first, if anything
-    reader: Literal["itk", "nibabel"] | None = None  # whose spacing counts; else the affine's
+    orientation: str | None = None  # such as RAS, if scans are reoriented first
+    reader: Literal["itk", "nibabel"] | None = None  # gives the spacing; None uses the affine
     image: Interpolation
-    scores: Interpolation  # linear, or along a coarse axis the nearest
+    scores: Interpolation  # linear, but nearest neighbour along a coarse axis
 
 
 class Preprocessing(Frozen):
     channels: tuple[Channel, ...]
-    slice_axis: Axis  # of scans with no coarsest axis
+    slice_axis: Axis  # for scans that have no single coarsest axis
     spacing_mm: ByAxis[float | None]  # None keeps each scan's own
     reading: FileReading = FileReading()
-    units: tuple[tuple[str, ...], ...] = ()  # by channel: those that training scans' headers gave
+    units: tuple[tuple[str, ...], ...] = ()  # by channel, from the training scans' headers
     nnunet: NnunetPreprocessing | None = None
     crop_zeros: bool = True  # borders that are zero in every channel are cropped
-    air_channel: int | None = None  # a CT, in which the air round the body is cropped
-    thin_slices: bool = True  # slices thinner than the pixels are slices too
+    air_channel: int | None = None  # the CT channel by which air is cropped, if any
+    thin_slices: bool = True  # use `slice_axis` when two axes tie for coarsest
 
     def axes(self, grid: Grid) -> tuple[Axis, ...]:
         """The anatomical axes of a scan's working grid, unless its file's order decides them."""
@@ -166,7 +166,7 @@ class Target(Frozen):
 
 
 class LabelSchema(Frozen):
-    """The classes, and how they lie to one another."""
+    """The classes, and whether they exclude, contain or overlap one another."""
 
     classes: tuple[Target, ...]
     arrangement: Arrangement = "exclusive"
@@ -185,7 +185,7 @@ class LabelSchema(Frozen):
 
     @property
     def painting_order(self) -> list[int]:
-        """Outer classes first. Where two claim a voxel, the later one has it."""
+        """The class numbers, outer ones first, so that an inner class paints over its parent."""
         return sorted(range(len(self.classes)), key=lambda n: len(self.classes[n].inside))
 
 
@@ -200,7 +200,7 @@ class Stage(Frozen):
 
 
 class External(Frozen):
-    """A network that a factory builds, and what a trial showed of it."""
+    """A network that a factory builds, and what a dry run found out about it."""
 
     factory: Factory
     divisors: ByAxis[int] = (1, 1, 1)
@@ -209,7 +209,7 @@ class External(Frozen):
     is_random: bool = False  # in training, as with dropout
     can_checkpoint: bool = True
     unused: tuple[str, ...] = ()  # the weights that the first output does not depend on
-    frozen: tuple[str, ...] = ()  # those that its own code keeps from training
+    frozen: tuple[str, ...] = ()  # the weights that the factory froze
 
 
 class Network(Frozen):
@@ -224,12 +224,12 @@ class Network(Frozen):
 
     @property
     def name(self) -> str:
-        """As `model.network` gives it."""
+        """The network's name, as in `model.network`."""
         return self.external.factory.name if self.external else "unet"
 
     @property
     def custom_factory(self) -> Factory | None:
-        """The user's code that builds it. With none, all the code is segtrain's and MONAI's."""
+        """The user's factory, or None for a built-in network."""
         if self.external and self.external.factory.reference not in get_args(MonaiNetwork):
             return self.external.factory
         return None
@@ -252,7 +252,7 @@ class Network(Frozen):
 
     @property
     def spatial_axes(self) -> slice:
-        """Those of a patch that the network convolves along."""
+        """The axes of a patch that the network convolves along."""
         return slice(1, 3) if self.slices else slice(0, 3)
 
     @property
@@ -264,7 +264,7 @@ class Network(Frozen):
 
     @property
     def dry_run_patch(self) -> tuple[int, ...]:
-        """A small patch that it takes."""
+        """A small patch size that the network accepts."""
         sides = [2 * divisor for divisor in self.divisors]
         if self.external and self.custom_factory:
             sides = list(self.external.least_patch)
@@ -278,11 +278,11 @@ class Network(Frozen):
 
 
 class LossCode(Frozen):
-    """A loss that the user's factory makes, and what a trial showed of it."""
+    """A loss that the user's factory makes, and what a dry run found out about it."""
 
     factory: Factory
     is_planar: bool  # in 2.5D, it is given no slice axis
-    splits: bool = True  # its mean over the parts of a batch is its value on the whole
+    splits: bool = True  # whether its mean over micro-batches equals the whole batch's loss
     is_random: bool = False
 
 
@@ -325,8 +325,8 @@ class Recipe(Frozen):
     augment: Augmentation
     mirror: tuple[Axis | ArrayAxis, ...]  # an imported model knows only its array's axes
     validation_batches: int
-    anywhere_one_in: int = 2  # samples; the others are aimed at a class
-    changes: dict[str, Change] = Field(default_factory=dict)  # those that differ from `augment`'s
+    anywhere_one_in: int = 2  # One sample in so many is random. The rest hold foreground.
+    changes: dict[str, Change] = Field(default_factory=dict)  # overrides of the preset
     self_training: SelfTraining | None = None
 
 
@@ -335,7 +335,7 @@ class TrainingRange(Frozen):
 
     spacing_mm: tuple[ByAxis[float], ByAxis[float]]
     extent_mm: tuple[ByAxis[float], ByAxis[float]]
-    intensity: tuple[tuple[float, float, float, float], ...]  # by channel: low's range, high's
+    intensity: tuple[tuple[float, float, float, float], ...]  # by channel: ranges of low and high
     orientations: tuple[str, ...] = ()  # how they were stored, if the model depends on that
 
 
@@ -346,7 +346,7 @@ class Decision(Frozen):
 
 
 class SplitManifest(Frozen):
-    """The split: each case's id, and the digest of its content."""
+    """The cases on each side of the split: a digest of the content, by case id."""
 
     train: dict[str, str]
     val: dict[str, str]
@@ -369,11 +369,11 @@ class Plan(Frozen):
     layout: tuple[str, ...] = ()  # by channel, the pattern of its files below the data's folder
     decisions: tuple[Decision, ...] = ()
     split: SplitManifest | None = None  # left out of model files
-    folds: int = 0  # of a cross-validation, so that one that has gone is missed
+    folds: int = 0  # of a cross-validation; recorded so that a deleted fold is noticed
 
     @property
     def has_custom_code(self) -> bool:
-        """Whether a step runs code of the user's."""
+        """Whether the network or the loss is custom."""
         return self.network.custom_factory is not None or self.loss.own is not None
 
     @property
@@ -383,5 +383,5 @@ class Plan(Frozen):
 
     @property
     def label_layers(self) -> int:
-        """Softmax takes one layer of class numbers, and sigmoid a layer a class."""
+        """The channels of a batch's labels: one for softmax, and one for each class for sigmoid."""
         return 1 if self.loss.activation == "softmax" else len(self.labelling.classes)

@@ -1,4 +1,4 @@
-"""The signals that would end the process: made into exceptions, or put off until work is saved."""
+"""Termination signals: raising them as exceptions, or deferring them until work is saved."""
 
 import signal
 import threading
@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 ALWAYS = (signal.SIGINT, signal.SIGTERM)
-# From a closed terminal, a scheduler's notice or a limit. Not every system has each.
+# Sent by a closed terminal, a cluster's scheduler or a resource limit. Windows lacks most.
 OTHER_NAMES = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGBREAK")
 
 
 class Signalled(BaseException):
-    """Unwinds the work, so that partial files are removed. No handler of failures catches it."""
+    """Unwinds the stack, so that partial files are removed. `except Exception` lets it pass."""
 
 
 def raise_signalled(number: int, _frame: object) -> NoReturn:
@@ -20,7 +20,7 @@ def raise_signalled(number: int, _frame: object) -> NoReturn:
 
 
 def ending_signals() -> list[signal.Signals]:
-    """One that is ignored, as under nohup, or that the calling program handles, ends nothing."""
+    """Return the signals to handle, without those that nohup ignores or the caller handles."""
     others = (number for number in signal.Signals if number.name in OTHER_NAMES)
     ours = (signal.SIG_DFL, raise_signalled)
     return [*ALWAYS, *(number for number in others if signal.getsignal(number) in ours)]
@@ -28,14 +28,14 @@ def ending_signals() -> list[signal.Signals]:
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yield the list of signals that have come. A second Ctrl-C does not wait."""
+    """Collect signals in the yielded list instead of stopping. A second Ctrl-C stops at once."""
     received: list[int] = []
 
     def remember(number: int, _frame: object) -> None:
         if number == signal.SIGINT and number in received:
-            raise (
-                Signalled(number) if before[signal.SIGINT] is raise_signalled else KeyboardInterrupt
-            )
+            if before[signal.SIGINT] is raise_signalled:
+                raise Signalled(number)
+            raise KeyboardInterrupt
         received.append(number)
 
     is_main = threading.current_thread() is threading.main_thread()

@@ -1,4 +1,4 @@
-"""Working ahead in threads, in order, and in bounded memory."""
+"""Prefetching in threads: results come in order, and only a few are held at once."""
 
 import os
 from collections import deque
@@ -17,7 +17,7 @@ READERS = min(4, os.cpu_count() or 1)
 def submit_ahead(
     function: Callable[[Item], Result], items: Iterable[Item], ahead: int = READERS
 ) -> Generator[Future[Result], None, None]:
-    """A future for each item, with up to `ahead` further ones begun while the caller uses it."""
+    """Yield a future for each item, while up to `ahead` later items are already being worked on."""
     pool = ThreadPoolExecutor(ahead)
     pending: deque[Future[Result]] = deque()
     try:
@@ -34,6 +34,6 @@ def submit_ahead(
 def map_ahead(
     function: Callable[[Item], Result], items: Iterable[Item], ahead: int = READERS
 ) -> Generator[Result, None, None]:
-    """The results of `submit_ahead`. The first failure ends the work."""
+    """Yield the results of `submit_ahead`. The first exception cancels the rest."""
     with closing(submit_ahead(function, items, ahead)) as futures:
         yield from map(Future.result, futures)

@@ -27,7 +27,7 @@ _LEAST_BARE_BYTES = 2**20
 
 
 def parse_bytes(text: str) -> int:
-    """Read `16GB`, `16 GiB` or `16g`. All mean 16 * 2**30, as cards are sold."""
+    """Read `16GB`, `16 GiB` or `16g`. All mean 16 * 2**30, as GPUs are sold."""
     match = _AMOUNT.fullmatch(text.strip().lower())
     if not match or (match[2] and match[2] not in _BYTES):
         raise InputError(f"{text!r} is not a size. Write it as in 16GB or 512MB.")
@@ -42,7 +42,8 @@ def parse_bytes(text: str) -> int:
 def parse_duration(text: str) -> float:
     """Read `90s`, `10 min` or `1h30m` as seconds."""
     rest = text.strip().lower()
-    if (bare := _AMOUNT.fullmatch(rest)) and not bare[2]:
+    bare = _AMOUNT.fullmatch(rest)
+    if bare and not bare[2]:
         raise InputError(f"{text} has no unit. Which unit: {text}s, {text}m or {text}h?")
     parts = _AMOUNT.findall(rest)
     if not parts or _AMOUNT.sub("", rest) or any(unit not in _SECONDS for _, unit in parts):

@@ -27,8 +27,8 @@ class Checkpoint:
     history: list[Row]
     losses: Sequence[float] = ()  # since the history's last row
     source_trained_on: frozenset[str] = frozenset()  # in fine-tuning, the source's image digests
-    trained_on: frozenset[str] = frozenset()  # this run's own
-    teacher: dict[str, Any] = field(default_factory=dict)  # of a run with unlabelled scans
+    trained_on: frozenset[str] = frozenset()  # the digests of this run's images
+    teacher: dict[str, Any] = field(default_factory=dict)  # self-training's state
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -50,8 +50,9 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "trained_on": sorted(checkpoint.trained_on),
         "teacher": checkpoint.teacher,
     }
-    # Through memory, because torch's own writer hides a full disk behind a RuntimeError.
-    torch.save(contents, buffer := io.BytesIO())
+    # Saved to memory first, because torch's file writer reports a full disk as a RuntimeError.
+    buffer = io.BytesIO()
+    torch.save(contents, buffer)
     with staged(path) as partial:
         partial.write_bytes(buffer.getbuffer())
 

@@ -1,4 +1,4 @@
-"""The folds of a cross-validation: their one plan, and their pooled result.
+"""The folds of a cross-validation: their shared plan, and their pooled result.
 
 Folds may be separate jobs that run at once, so planning and pooling hold the parent run's lock.
 """
@@ -34,16 +34,18 @@ def cross_validate(
 ) -> Result:
     if config.data.fold == "all":
         raise InputError("--cv holds each fold out in turn, and data.fold is `all`. Drop one.")
-    dataset, ranks, log = without_fixed_validation(dataset), trainer.ranks, trainer.log
-    for number in range(0 if config.is_one_fold else len(dataset.folds)):
-        given_fold(dataset, number)  # An empty one is refused before any scan is read.
-    most = len(dataset.folds) or config.data.folds  # The scans may show too few patients for it.
-    measured: dict[object, DatasetStats] = {}  # of the fold that the plan was made or checked with
+    ranks, log = trainer.ranks, trainer.log
+    dataset = without_fixed_validation(dataset)
+    if not config.is_one_fold:
+        for number in range(len(dataset.folds)):
+            given_fold(dataset, number)  # This refuses an empty fold before any scan is read.
+    most_folds = len(dataset.folds) or config.data.folds  # There may be too few patients for all.
+    measured: dict[object, DatasetStats] = {}  # by fold, so that training need not measure again
 
     def shared_plan() -> tuple[Plan, int]:
-        """That of the folds trained so far, or a new one; and the number of folds.
+        """Return the plan of the folds trained so far, or a new one, and the number of folds.
 
-        With one plan, the folds predict together.
+        All folds must have the same plan to predict as an ensemble.
         """
         with run.locked(log, wait=True):
             if restart and (not config.is_one_fold or run.checkpoint.exists()):
@@ -51,11 +53,12 @@ def cross_validate(
                     with fold.locked(log):  # Refuses if a fold is being trained.
                         pass
                 run.set_aside(log)
-            for number in range(max(most, len(run.folds()))):
-                fold, starts_over = run.fold(number), restart and number == config.data.fold
+            for number in range(max(most_folds, len(run.folds()))):
+                fold = run.fold(number)
+                starts_over = restart and number == config.data.fold
                 if (fold.checkpoint.exists() or fold.model.exists()) and not starts_over:
-                    own = fold_config(config, number, most)
-                    plan, measured[number] = _earlier_plan(run, own, number, dataset, log)
+                    of_fold = fold_config(config, number, most_folds)
+                    plan, measured[number] = _earlier_plan(run, of_fold, number, dataset, log)
                     refuse_bad_folds(config, measured[number])
                     write_config(run, config)
                     return plan, measured[number].fold_count
@@ -66,10 +69,13 @@ def cross_validate(
     restore = run.keeper(log) if ranks.leads else None
     for number in [config.data.fold] if config.is_one_fold else range(count):
         log(Note(f"Fold {number}, of 0 to {count - 1}."))
-        own = replace(trainer, log=WarningLog(log), shared_plan=plan)
-        fold, restarts = run.fold(number), restart and config.is_one_fold
-        result = own.train(
-            fold, fold_config(config, number, count), dataset, restarts, measured.pop(number, None)
+        fold_trainer = replace(trainer, log=WarningLog(log), shared_plan=plan)
+        result = fold_trainer.train(
+            run.fold(number),
+            fold_config(config, number, count),
+            dataset,
+            restart and config.is_one_fold,
+            measured.pop(number, None),
         )
         if restore:
             restore()
@@ -102,20 +108,20 @@ def _new_plan(
     folds = stats.fold_count
     if run.plan.exists():  # Another job has made it, and may have no checkpoint yet.
         before, plan = read_config(run), run.read_plan()
-        own = apply_overrides(config, [f"data.fold={before.data.fold}"])
-        is_same = before.train == own.train and not changed_keys(before, own)
+        now = apply_overrides(config, [f"data.fold={before.data.fold}"])
+        is_same = before.train == now.train and not changed_keys(before, now)
         if is_same and plan.split == stats.all_cases:
             return plan, stats
         if any(fold.is_locked() for fold in run.folds()):
-            refuse_other_config(run, own)
-            refuse_other_data(run, own, stats.all_cases)
+            refuse_other_config(run, now)
+            refuse_other_data(run, now, stats.all_cases)
             return plan, stats
     plan = make_plan(config, stats, trainer.device, log, source, trainer.ranks.count)
     plan = plan.replace(folds=folds)
     write_config(run, config)
-    Status(warnings=tuple(log.warnings)).write(run)  # for the reports, which any job may write
+    Status(warnings=tuple(log.warnings)).write(run)  # Any job may write the report.
     run.write_plan(plan.replace(split=stats.all_cases))
-    for fold in run.folds()[folds:]:  # Planned for, under another data.folds, but never begun.
+    for fold in run.folds()[folds:]:  # Remove empty folds left by a larger data.folds.
         with suppress(OSError):
             fold.folder.rmdir()
     for number in range(folds):

@@ -1,7 +1,7 @@
-"""The end of training: a run's own validation and its model file, and the pooling of folds.
+"""The end of training: validating a run, writing its model file, and pooling folds.
 
-The results are written before the model file. They name the weights that they were made from, so
-they count only once that file is there, and the file is final when it appears.
+The results are written before the model file, and record a digest of the weights that they scored.
+They count only while the model file holds those weights, so a kill leaves no stale score.
 """
 
 import shutil
@@ -30,7 +30,7 @@ from segtrain.threads import map_ahead
 
 
 class FoldScores(Frozen):
-    """A fold's scores.json, which says that the fold is finished and holds what pooling needs."""
+    """A fold's scores.json. It marks the fold as finished, and holds what pooling needs."""
 
     made_from: MadeFrom
     largest_only: tuple[int, ...]
@@ -42,7 +42,7 @@ def finish_run(
 ) -> Result:
     """Validate the trained weights and write the model file, unless both are up to date.
 
-    A new model's scores choose its component filter. Folds choose theirs together, when pooled.
+    A single run chooses its postprocessing from its scores. Folds choose it when they are pooled.
     """
     stored = _stored_model(run, model)
     model = stored or model
@@ -51,62 +51,70 @@ def finish_run(
     if stored and result and (not is_fold or _read_scores(run, evaluation)):
         return result
 
-    largest_only, chooses = model.plan.largest_component_only, not (stored or is_fold)
-    run.validation.mkdir(exist_ok=True)  # The run's lock clears it of what a kill leaves.
+    largest_only = model.plan.largest_component_only
+    chooses_filter = not (stored or is_fold)
+    run.validation.mkdir(exist_ok=True)  # Taking the run's lock removes stale staging folders.
     with staging_folder(run.validation) as stage:
         scored = evaluation.score(
             evaluation.predicted(make_segmenter),
             stage,
             largest_only,
-            try_filter=chooses or is_fold,
+            try_filter=chooses_filter or is_fold,
         )
         saved = evaluation.saved(stage)
-        if chooses:
+        if chooses_filter:
             largest_only = _choose_filter(run, evaluation, scored, [model])
-        if chooses and largest_only:
+        if chooses_filter and largest_only:
             scored = evaluation.score(saved, stage, largest_only, earlier=scored)
-        return _complete(run, model, evaluation, scored, stage, largest_only, is_fold)
+        return _write_results_and_model(
+            run, model, evaluation, scored, stage, largest_only, is_fold
+        )
 
 
 def pool_folds(
     run: Run, count: int, make_segmenter: MakeSegmenter, log: WarningLog
 ) -> Result | None:
-    """Join the folds' scores, and choose the filter on them all. None while a fold is missing."""
+    """Pool the folds' scores and choose their postprocessing. None while a fold is unfinished."""
     folds = [run.fold(number) for number in range(count)]
-    left = [fold for fold in folds if not (fold.model.exists() and fold.scores.exists())]
-    if left:
-        _wait_for(left, log)
+    unfinished = [fold for fold in folds if not (fold.model.exists() and fold.scores.exists())]
+    if unfinished:
+        _note_waiting(unfinished, log)
         return None
     models = [read_model_file(fold.model) for fold in folds]
     pool = held_out_evaluation([run], models, log)
     parts = {fold: _part_of(pool, model) for fold, model in zip(folds, models, strict=True)}
-    read = {fold: _read_scores(fold, part) for fold, part in parts.items()}
-    scores = {fold: own for fold, own in read.items() if own}
+    stored = {fold: _read_scores(fold, part) for fold, part in parts.items()}
+    scores = {fold: fold_scores for fold, fold_scores in stored.items() if fold_scores}
     if len(scores) < count:
-        _wait_for([fold for fold in folds if fold not in scores], log)
+        _note_waiting([fold for fold in folds if fold not in scores], log)
         return None
 
-    scored = [each for own in scores.values() for each in own.cases]
+    scored = [case for fold_scores in scores.values() for case in fold_scores.cases]
     largest_only = _choose_filter(run, pool, scored, models)
     for fold, model in zip(folds, models, strict=True):
-        own, part = scores[fold], parts[fold]
-        if {own.largest_only, model.plan.largest_component_only} != {largest_only}:
+        earlier, part = scores[fold], parts[fold]
+        if (
+            earlier.largest_only != largest_only
+            or model.plan.largest_component_only != largest_only
+        ):
             with fold.locked(log, wait=True), staging_folder(fold.validation) as stage:
-                _gather_masks(fold, part, own, largest_only, make_segmenter, stage)
-                filtered = part.score(part.saved(stage), stage, largest_only, earlier=own.cases)
-                _complete(fold, model, part, filtered, stage, largest_only, is_fold=True)
-            scores[fold] = own.replace(cases=filtered)
+                _gather_masks(fold, part, earlier, largest_only, make_segmenter, stage)
+                filtered = part.score(part.saved(stage), stage, largest_only, earlier=earlier.cases)
+                _write_results_and_model(
+                    fold, model, part, filtered, stage, largest_only, is_fold=True
+                )
+            scores[fold] = earlier.replace(cases=filtered)
     result = _current_result(run, pool)
     if result:
         return result
     with staging_folder(run.validation) as stage:
-        for fold, own in scores.items():
-            _gather_masks(fold, parts[fold], own, largest_only, make_segmenter, stage)
-        scored = [each for own in scores.values() for each in own.cases]
+        for fold in folds:
+            _gather_masks(fold, parts[fold], scores[fold], largest_only, make_segmenter, stage)
+        scored = [case for fold_scores in scores.values() for case in fold_scores.cases]
         return publish(pool, scored, pool.saved(stage), stage, Destination.own(run), largest_only)
 
 
-def _complete(
+def _write_results_and_model(
     run: Run,
     model: ModelFile,
     evaluation: Evaluation,
@@ -115,6 +123,7 @@ def _complete(
     largest_only: tuple[int, ...],
     is_fold: bool,
 ) -> Result:
+    """Write the results, then the model file, and last a fold's scores.json."""
     masks = evaluation.saved(stage)
     result = publish(evaluation, scored, masks, stage, Destination.own(run), largest_only)
     provenance = model.provenance
@@ -129,7 +138,7 @@ def _complete(
 
 
 def _stored_model(run: Run, trained: ModelFile) -> ModelFile | None:
-    """The run's model file, if it is whole and holds these weights."""
+    """Return the run's model file, if it is readable and holds the trained weights."""
     with suppress(InputError):
         stored = read_model_file(run.model)
         if stored.provenance.steps == trained.provenance.steps and stored.digest == trained.digest:
@@ -152,11 +161,12 @@ def _read_scores(fold: Run, evaluation: Evaluation) -> FoldScores | None:
     return None
 
 
-def _wait_for(folds: Sequence[Run], log: WarningLog) -> None:
+def _note_waiting(folds: Sequence[Run], log: WarningLog) -> None:
     log(Note(f"The pooled result waits for {', '.join(fold.folder.name for fold in folds)}."))
 
 
 def _part_of(pool: Evaluation, model: ModelFile) -> Evaluation:
+    """Return the part of the pooled evaluation that one fold's model predicts."""
     cases = [case for case in pool.cases if pool.models[case.id][0] is model]
     by_case = {case.id: [model] for case in cases}
     return replace(
@@ -172,14 +182,14 @@ def _gather_masks(
     make_segmenter: MakeSegmenter,
     stage: Path,
 ) -> None:
-    """Copy a fold's masks. One that was changed, lost or filtered otherwise is predicted again."""
+    """Copy a fold's masks to `stage`, and predict again those that are missing or outdated."""
     metrics = current_metrics(fold)
     names = [part.reader.labelling.names[number] for number in largest_only]
-    are_fit = metrics and metrics.get("largest_component_only") in ([], names)
+    are_reusable = metrics and metrics.get("largest_component_only") in ([], names)
     lost = []
     for case in part.cases:
         files = part.mask_names(case)
-        if are_fit and all(is_own(fold.validation / name, "validate") for name in files):
+        if are_reusable and all(is_own(fold.validation / name, "validate") for name in files):
             for name in files:
                 with staged(stage / name) as copy:
                     shutil.copyfile(fold.validation / name, copy)
@@ -192,29 +202,32 @@ def _gather_masks(
 def _choose_filter(
     run: Run, evaluation: Evaluation, scored: Sequence[ScoredCase], models: Sequence[ModelFile]
 ) -> tuple[int, ...]:
-    """The classes that keep only their largest component. docs/metrics.md states the rule."""
+    """Choose the classes that keep only their largest component. See docs/reference/metrics.md."""
     log, names = evaluation.log, evaluation.reader.labelling.names
     scored = with_patients(evaluation, scored)
-    unfiltered = [replace(each.score, classes=each.unfiltered) for each in scored]
-    gaining = classes_that_gain(unfiltered, [each.filtered_dice for each in scored])
+    unfiltered = [replace(case.score, classes=case.unfiltered) for case in scored]
+    gaining = classes_that_gain(unfiltered, [case.filtered_dice for case in scored])
     if not gaining or all(model.plan.largest_component_only == gaining for model in models):
         return gaining
     try:
-        whole = single_component_classes(gaining, _references(run, evaluation))
+        single = single_component_classes(gaining, _references(run, evaluation))
     except InputError as error:
         log(WarningEvent(f"Every component is kept, as a case cannot be read: {error}"))
         return ()
-    others = ", ".join(names[number] for number in gaining if number not in whole)
+    others = ", ".join(names[number] for number in gaining if number not in single)
     if others:
-        log(Note(f"These come in several pieces, so all are kept: {others}."))
-    if whole:
-        chosen = ", ".join(names[number] for number in whole)
+        log(Note(f"These classes have several components, so all are kept: {others}."))
+    if single:
+        chosen = ", ".join(names[number] for number in single)
         log(Note(f"Keeping only the largest component helps, and is now done, for: {chosen}."))
-    return whole
+    return single
 
 
 def _references(run: Run, evaluation: Evaluation) -> Iterator[LabelMap]:
-    """The training masks count too: held-out patients may have one lesion, and others several."""
+    """Yield the masks of the held-out and training cases.
+
+    Training cases count because they may have several lesions where the held-out ones have one.
+    """
     split = (run.folds() or [run])[0].read_plan().split
     assert split is not None
     found = find_labelled_cases(stored_config(run).data).cases
@@ -223,5 +236,5 @@ def _references(run: Run, evaluation: Evaluation) -> Iterator[LabelMap]:
         for done, (_, _, truth) in enumerate(map_ahead(evaluation.reader.load, cases, 1)):
             evaluation.log(Progress("Reading masks", done, len(cases)))
             yield truth
-    finally:  # The caller may have seen enough.
+    finally:  # The caller may stop early.
         evaluation.log(Progress("Reading masks", len(cases), len(cases)))

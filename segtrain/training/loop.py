@@ -1,7 +1,4 @@
-"""The training loop.
-
-Validation during training, on a fixed set of patches, so that it costs the same for any scan.
-"""
+"""The training loop, and the quick validation that it runs on a fixed set of patches."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -25,42 +22,43 @@ from segtrain.step.sampling import Sampler
 from segtrain.training.recovery import Recovery
 from segtrain.training.self_training import SelfTraining
 
-VALIDATIONS = 10
-BACKGROUND_WARNING_FROM = 0.5  # of the budget; before that, finding nothing is normal
+VALIDATIONS = 10  # in a run, evenly spaced
+BACKGROUND_WARNING_FROM = 0.5  # of the budget. Earlier, empty predictions are normal.
 
 
 @dataclass
 class Loop:
     recovery: Recovery
-    self_training: SelfTraining  # whose pool may be empty
-    held_out: Sampler  # which may have no cases
+    self_training: SelfTraining  # Its pool may be empty.
+    held_out: Sampler  # It may have no cases.
     history: History
     save: Callable[[State], None]
     save_every_seconds: float
     on_event: OnEvent
     _dice: float | None = field(default=None, init=False)
-    _has_said_background: bool = field(default=False, init=False)
+    _warned_of_background: bool = field(default=False, init=False)
 
     def run(self, state: State) -> None:
         """Train until the budget is spent. On a signal, save and raise `Interrupted`."""
         recipe = self.recovery.engine.plan.recipe
-        started, saved_at = time.perf_counter() - state.seconds, state.seconds
-        with deferred_signals() as own_signals:
+        started = time.perf_counter() - state.seconds
+        saved_at = state.seconds
+        with deferred_signals() as local_signals:
             while not state.is_finished:
                 with self._saving_if_the_cache_is_lost(state):
                     results = self.recovery.step(state.step, state.lr(recipe))
-                seconds, signals = self._agree(time.perf_counter() - started, own_signals)
+                seconds, signals = self._synchronise(time.perf_counter() - started, local_signals)
                 before, state = state, state.advanced(seconds)
-                validates = _tenth(state) > _tenth(before)
-                is_due = seconds - saved_at >= self.save_every_seconds
+                validates = int(state.progress * VALIDATIONS) > int(before.progress * VALIDATIONS)
+                save_is_due = seconds - saved_at >= self.save_every_seconds
                 teaches = self.self_training.is_due(before, state)
-                if validates or teaches or is_due or signals:
+                if validates or teaches or save_is_due or signals:
                     results |= self.recovery.finish()
                 with self._saving_if_the_cache_is_lost(state):
                     state = self._record(state, results, validates)
                     if teaches:
                         self.self_training.advance(before, state, self.recovery.batches)
-                if signals or state.is_finished or (is_due and results[before.step].applied):
+                if signals or state.is_finished or (save_is_due and results[before.step].applied):
                     self.save(state)
                     saved_at = seconds
                 if signals:
@@ -72,7 +70,7 @@ class Loop:
         try:
             yield
         except CacheError as error:
-            if self.recovery.engine.ranks.count > 1:  # The others are in the middle of a step.
+            if self.recovery.engine.ranks.count > 1:  # Other ranks are in mid-step.
                 raise
             state = state.replace(step=min(self.recovery.drop_unlaunched(), default=state.step))
             self.save(self._record(state, self.recovery.finish(), validates=False))
@@ -80,13 +78,13 @@ class Loop:
                 f"{error} Saved at step {state.step}. Restore the data, and run the same command."
             ) from error
 
-    def _agree(self, seconds: float, signals: list[int]) -> tuple[float, list[int]]:
-        """The leader's clock, and every rank's signals."""
+    def _synchronise(self, seconds: float, signals: list[int]) -> tuple[float, list[int]]:
+        """Return rank 0's clock and the signals of all ranks, so that all decide alike."""
         reports = self.recovery.engine.ranks.gather((seconds, list(signals)))
         return reports[0][0], [number for _, numbers in reports for number in numbers]
 
     def _record(self, state: State, results: dict[int, StepResult], validates: bool) -> State:
-        """Write the results down. The last of them is that of the weights to be validated."""
+        """Add the steps' results to the history, and validate after the last one if asked to."""
         for step, result in results.items():
             is_validated = validates and step + 1 == state.step
             self.history.note_loss(result.loss)
@@ -109,22 +107,24 @@ class Loop:
                 )
         if state.step % 100 == 0:
             self.history.watch_memory()
-        self.on_event(Progress("Training", state.spent, state.budget.amount, self._detail(state)))
+        self.on_event(
+            Progress("Training", state.spent, state.budget.amount, self._progress_text(state))
+        )
         return state
 
     def _validate(self, state: State) -> None:
-        # With nothing held out, training patches still show a model that finds nothing.
+        # With no held-out case, training patches still reveal a model that predicts nothing.
         sampler = self.held_out if self.held_out.cases else self.self_training.labelled
         sampler = sampler.without_augmentation()
         batches = self.recovery.engine.plan.recipe.validation_batches
-        self.recovery.engine.free_graph()  # Its memory serves no other work.
+        self.recovery.engine.free_graph()  # Validation cannot use the CUDA graph's memory.
         score = self.recovery.retrying(
             lambda: score_patches(self.recovery.engine, sampler, batches)
         )
         self._dice = score.dice if self.held_out.cases else None
         is_late = state.progress >= BACKGROUND_WARNING_FROM
-        if score.only_background and is_late and not self._has_said_background:
-            self._has_said_background = True
+        if score.only_background and is_late and not self._warned_of_background:
+            self._warned_of_background = True
             self.on_event(
                 WarningEvent(
                     f"At step {state.step}, the model predicts only background. Look at the masks "
@@ -133,20 +133,16 @@ class Loop:
                 )
             )
 
-    def _detail(self, state: State) -> str:
+    def _progress_text(self, state: State) -> str:
         speed = state.step * self.recovery.engine.plan.recipe.batch_size / state.seconds
         unit = "slices" if self.recovery.engine.plan.network.slices else "patches"
         parts = [f"step {state.step}"]
-        if (loss := self.history.recent_loss()) is not None:
+        loss = self.history.recent_loss()
+        if loss is not None:
             parts.append(f"loss {loss:.3f}")
         if self._dice is not None:
             parts.append(f"patch Dice {self._dice:.3f} (not the final score)")
         return ", ".join([*parts, f"{speed:.3g} {unit}/s"])
-
-
-def _tenth(state: State) -> int:
-    """The last step always begins a new one."""
-    return int(state.progress * VALIDATIONS)
 
 
 @dataclass(frozen=True)
@@ -158,14 +154,14 @@ class PatchScore:
 def score_patches(engine: Engine, sampler: Sampler, batches: int) -> PatchScore:
     counts = engine.ranks.sum(engine.ranks.together(lambda: _count(engine, sampler, batches)))
     classes = list(zip(*counts.tolist(), strict=True))
-    scores = [2 * both / (predicted + true) for both, predicted, true in classes if true]
+    scores = [2 * overlap / (predicted + true) for overlap, predicted, true in classes if true]
     nothing_found = bool(scores) and not any(predicted for _, predicted, _ in classes)
     return PatchScore(sum(scores) / len(scores) if scores else None, nothing_found)
 
 
 @torch.no_grad()
 def _count(engine: Engine, sampler: Sampler, batches: int) -> Tensor:
-    """Each class's voxels: found and true, predicted, and true."""
+    """Count each class's true positives, predicted voxels and true voxels, as (3, class)."""
     counts = torch.zeros(3, engine.loss.classes, dtype=torch.int64, device=engine.device.handle)
     micro_batch = engine.execution.micro_batch
     engine.network.eval()

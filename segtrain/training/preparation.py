@@ -28,7 +28,7 @@ from segtrain.units import format_duration
 
 @dataclass(frozen=True)
 class Start:
-    """What the leader works out, and every rank starts from."""
+    """The starting point of a run. Rank 0 prepares it and sends it to the other ranks."""
 
     run: Run
     config: Config
@@ -37,10 +37,10 @@ class Start:
     state: State
     fit: MemoryFit
     saved: Checkpoint | None
-    source: ModelFile | None  # to fine-tune
+    source: ModelFile | None  # the model to fine-tune
 
     def network(self, on_event: OnEvent) -> SegmentationNetwork:
-        """With the weights that training goes on from."""
+        """Build the network, with the checkpoint's, the source model's or new weights."""
         network = seeded_network(self.plan.network, self.plan.seed)
         if self.saved:
             try:
@@ -51,7 +51,7 @@ class Start:
                     "Restore this run's own, or start again with --restart."
                 ) from error
             return network
-        if not self.plan.network.custom_factory:  # A user's own may come trained.
+        if not self.plan.network.custom_factory:  # A custom network may be pretrained.
             network.start_as_background(self.dataset_stats.class_shares)
         if self.source:
             reuse_weights(network, self.plan, self.source, on_event)
@@ -59,14 +59,15 @@ class Start:
 
     @property
     def trained_on(self) -> frozenset[str]:
+        """The digests of the images that this run learns from."""
         stats = self.dataset_stats
         labelled = (stats.case_stats[case] for case in stats.split.train)
         unlabelled = (stats.pool.stats[scan] for scan in self.pool)
-        return frozenset(own.image_digest for own in (*labelled, *unlabelled))
+        return frozenset(scan.image_digest for scan in (*labelled, *unlabelled))
 
     @property
     def pool(self) -> list[str]:
-        """The unlabelled scans that are used. Their content orders them, so no site comes first."""
+        """The unlabelled scans to use, in the order of their digests, which mixes the sites."""
         digests, spec = self.dataset_stats.pool.digests, self.plan.recipe.self_training
         return sorted(digests, key=digests.__getitem__)[: spec.scans] if spec else []
 
@@ -78,15 +79,22 @@ class Start:
         return self.source.trained_on if self.source else frozenset()
 
     def fill_cache(self, on_event: OnEvent) -> dict[str, CachedCase]:
-        stats, folder, align = self.dataset_stats, cache_folder(self.config), self.config.data.align
+        stats = self.dataset_stats
         cases = stats.cases((*stats.split.train, *stats.split.val))
         cases += [stats.pool.scans[scan] for scan in self.pool]
         case_stats = {**stats.case_stats, **stats.pool.stats}
-        return fill_cache(folder, cases, case_stats, self.plan, align, on_event)
+        return fill_cache(
+            cache_folder(self.config),
+            cases,
+            case_stats,
+            self.plan,
+            self.config.data.align,
+            on_event,
+        )
 
 
 def config_to_train(run: Run, config: Config, cv: bool, restart: bool) -> Config:
-    """`config`, with the defaults of whatever part of the run is not started over."""
+    """Return `config` with the defaults that the run, or its folds that are kept, began with."""
     if not restart:
         return as_started(config, run.folds() if cv else [run])
     if cv and config.is_one_fold and config.data.fold != "all":
@@ -105,21 +113,21 @@ def prepare(
     shared_plan: Plan | None,
     stats: DatasetStats | None,
 ) -> Start:
-    """Refuse all that can be refused, and only then write to the run's folder.
+    """Plan a new run or load a saved one. Every check passes before its folder is changed.
 
-    `stats` are the data's, if planning the folds has just measured them.
+    `stats` saves measuring the data again when a cross-validation has just done so.
     """
     saved = None if restart else _saved_checkpoint(run, config)
     state = State(budget=Budget.of(config.train))
     state = saved.state.with_budget(state.budget) if saved else state
     source = None if saved else read_source(config, on_event)
-    started = run.read_plan() if saved else shared_plan
+    fixed_plan = run.read_plan() if saved else shared_plan
     stats = stats or measure_dataset(
-        config, dataset, on_event, started, source.plan if source else None
+        config, dataset, on_event, fixed_plan, source.plan if source else None
     )
     announce(stats.findings, on_event)
-    if saved and started:
-        plan = started
+    if saved and fixed_plan:
+        plan = fixed_plan
         refuse_other_data(run, config, stats.cohort)
     elif shared_plan:
         plan = shared_plan.replace(split=stats.cohort)
@@ -129,10 +137,10 @@ def prepare(
     if saved:
         refuse_unresumable(network, plan.network, saved.engine["network"], run)
     plan = with_configs_loss(plan.replace(network=network), config.loss, on_event)
-    earlier = None
+    saved_execution = None
     if saved and saved.setting == memory_setting(config.engine, device, ranks):
-        earlier = saved.execution
-    fit = fit_to_memory(plan, config.engine, device, ranks, earlier)
+        saved_execution = saved.execution
+    fit = fit_to_memory(plan, config.engine, device, ranks, saved_execution)
     start = Start(run, config, stats, plan, state, fit, saved, source)
     on_event(Note(_describe(plan, state, saved)))
     if not state.is_finished:
@@ -147,15 +155,15 @@ def prepare(
     if not state.is_finished:
         if factory:
             keep_code(factory, run.folder)
-        if plan.has_custom_code:  # Its file may have moved or changed.
+        if plan.has_custom_code:  # The code's file may have moved or changed.
             run.write_plan(plan)
-        run.scores.unlink(missing_ok=True)  # Pooling must wait for this budget's.
+        run.scores.unlink(missing_ok=True)  # The old scores must not be pooled.
     return start
 
 
 def _saved_checkpoint(run: Run, config: Config) -> Checkpoint | None:
     if run.checkpoint.exists():
-        run.read_plan()  # A newer format is refused before anything else is read.
+        run.read_plan()  # This refuses a newer format before anything else is read.
         refuse_other_config(run, config)
         return read_checkpoint(run.checkpoint)
     if run.model.exists():

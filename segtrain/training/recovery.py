@@ -1,7 +1,8 @@
-"""Takes steps through the engine, and answers each way in which one can go wrong.
+"""Runs training steps, and recovers from out-of-memory errors and from values that are not finite.
 
-An accelerator's result is read a step late, so that it always has work queued. The step after a
-bad one changes nothing, and is launched again. So a run learns the same however late it reads.
+On a GPU, each step's result is read one step late, so that the GPU always has work queued. When a
+step fails, the engine skips the update of the one queued behind it, which is then launched again.
+The weights are therefore the same as if each result had been read at once.
 """
 
 import math
@@ -26,14 +27,14 @@ from segtrain.step.execution import PLAIN, Execution
 
 T = TypeVar("T")
 MOST_BAD_STEPS_IN_A_ROW = 5
-VANISHED_FOR_STEPS = 10
+MOST_STEPS_WITHOUT_GRADIENT = 10
 
 
 @dataclass
 class _Pending:
     step: int
     lr: float
-    read: Callable[[], StepResult] | None = None  # once it is launched
+    read: Callable[[], StepResult] | None = None  # Waits for the result. None until launched.
 
 
 class Recovery:
@@ -47,11 +48,11 @@ class Recovery:
         self._on_event = on_event
         self._pending: deque[_Pending] = deque()
         self._bad_steps = 0
-        self._vanished_for: Counter[str] = Counter()
-        self._has_said_vanished = False
+        self._steps_without_gradient: Counter[str] = Counter()
+        self._warned_of_gradients = False
 
     def step(self, step: int, lr: float) -> dict[int, StepResult]:
-        """Launch a step. Gives the results that are now known, by step."""
+        """Launch a step, and return the results that have become known, by step number."""
         self._pending.append(_Pending(step, lr))
         return self._read_results(leaving=0 if self.engine.device.is_cpu else 1)
 
@@ -60,7 +61,7 @@ class Recovery:
         return self._read_results(leaving=0)
 
     def drop_unlaunched(self) -> list[int]:
-        """After a failure to launch: forget the steps that were asked for and not taken."""
+        """Forget the steps that could not be launched, and return their numbers."""
         steps = [pending.step for pending in self._pending if pending.read is None]
         self._pending = deque(pending for pending in self._pending if pending.read)
         return steps
@@ -70,11 +71,12 @@ class Recovery:
         return engine.ranks.together(lambda: self.batches.at(step, engine.execution.micro_batch))
 
     def _read_results(self, leaving: int) -> dict[int, StepResult]:
-        """A bad step is redone in a safer precision for as long as that can help."""
+        """Read results until `leaving` steps are pending. A failed step may be launched again."""
         results: dict[int, StepResult] = {}
         while True:
             for pending in self._pending:
-                pending.read = pending.read or self.retrying(partial(self._launch, pending))
+                if pending.read is None:
+                    pending.read = self.retrying(partial(self._launch, pending))
             if len(self._pending) <= leaving:
                 return results
             oldest = self._pending[0]
@@ -95,30 +97,31 @@ class Recovery:
         return self.engine.launch(self.batch(pending.step), pending.lr, pending.step)
 
     def retrying(self, work: Callable[[], T]) -> T:
-        """Do `work`, in less memory or by a simpler path if it must."""
+        """Call `work`. If it runs out of memory or a fast path fails, fall back and retry."""
         while True:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                if (kind := retry_kind(error)) is None:
+                kind = retry_kind(error)
+                if kind is None:
                     raise
                 self.engine.ranks.require_all_know(error)
                 cause = first_line(error)
-            # Not in a handler: the error's traceback keeps the activations alive.
+            # This is outside the `except` block, where the traceback keeps the activations alive.
             if kind == "path":
-                self._simplify(cause)
+                self._use_simpler_path(cause)
             else:
-                self._step_down(cause)
+                self._use_less_memory(cause)
 
-    def _simplify(self, cause: str) -> None:
+    def _use_simpler_path(self, cause: str) -> None:
         engine, failed = self.engine, self.engine.path
         if failed == PLAIN:
             raise SegtrainError(f"a plain step failed: {cause}")
         engine.use(engine.execution, failed.simpler())
         self._on_event(Note(f"A {failed.name} step failed: {cause} Going on: {engine.path}."))
 
-    def _step_down(self, cause: str) -> None:
-        """Give up what costs the least speed first."""
+    def _use_less_memory(self, cause: str) -> None:
+        """Take the next memory fallback. Those that cost the least speed come first."""
         engine, execution = self.engine, self.engine.execution
         if any(engine.ranks.gather(self.batches.leave_device())):
             engine.free_graph()
@@ -139,17 +142,20 @@ class Recovery:
             engine.execution.warn_if_split(engine.plan, engine.ranks.count, self._on_event)
 
     def _recover(self, step: int, result: StepResult) -> bool:
-        """Say what went wrong. True if the step is worth redoing."""
+        """Report a step that is not finite. Returns whether to redo it, in a safer precision."""
         engine, device = self.engine, self.engine.device
         layer, cases = self._diagnose(step)
-        what = f"the output of {layer}" if layer else "the loss"
-        what = "the gradient" if math.isfinite(result.loss) else what
+        if math.isfinite(result.loss):
+            what = "the gradient"
+        else:
+            what = f"the output of {layer}" if layer else "the loss"
         precision = engine.execution.precision
         found = (
             f"At step {step + 1} in {precision}, "
             f"{what} is not finite (cases: {join_truncated(cases)})."
         )
-        if safer := safer_precision(precision, device.kind, device.has_bf16):
+        safer = safer_precision(precision, device.kind, device.has_bf16)
+        if safer:
             engine.use(engine.execution.replace(precision=safer), engine.path)
             self._on_event(WarningEvent(f"{found} The weights are clean. Going on in {safer}."))
             return True
@@ -163,7 +169,7 @@ class Recovery:
         return False
 
     def _diagnose(self, step: int) -> tuple[str | None, list[str]]:
-        """The first layer whose output is not finite, and the step's cases."""
+        """Return the first layer whose output is not finite, and the cases in the batch."""
         ranks = self.engine.ranks
 
         def replay() -> tuple[str | None, tuple[str, ...]]:
@@ -172,10 +178,12 @@ class Recovery:
 
         self.engine.free_graph()
         layers, cases = zip(*ranks.gather(self.retrying(replay)), strict=True)
-        return next(filter(None, layers), None), sorted({case for own in cases for case in own})
+        return next(filter(None, layers), None), sorted(
+            {case for of_rank in cases for case in of_rank}
+        )
 
     def _first_bad_layer(self, batch: Batch, step: int) -> str | None:
-        """Replay the forward pass, which the same batch and weights make the same."""
+        """Replay the forward pass with hooks. The batch and weights are those of the step."""
         engine = self.engine
         names = {module: name for name, module in engine.network.named_modules()}
         bad: list[str] = []
@@ -198,16 +206,23 @@ class Recovery:
         return bad[0] if bad else None
 
     def _watch_gradients(self, result: StepResult) -> None:
-        if not result.applied or self._has_said_vanished:
+        if not result.applied or self._warned_of_gradients:
             return
-        self._vanished_for = Counter({n: self._vanished_for[n] + 1 for n in result.vanished})
-        if layers := [n for n, steps in self._vanished_for.items() if steps >= VANISHED_FOR_STEPS]:
-            self._has_said_vanished = True
+        self._steps_without_gradient = Counter(
+            {n: self._steps_without_gradient[n] + 1 for n in result.vanished}
+        )
+        layers = [
+            n
+            for n, steps in self._steps_without_gradient.items()
+            if steps >= MOST_STEPS_WITHOUT_GRADIENT
+        ]
+        if layers:
+            self._warned_of_gradients = True
             self._on_event(
                 WarningEvent(
-                    f"These layers have had no gradient for {VANISHED_FOR_STEPS} steps, and are "
-                    f"not learning: {join_truncated(layers, 5)}. "
-                    "Check the images and masks with `segtrain "
-                    "check`, then try a lower train.lr or engine.precision=fp32."
+                    f"These layers have had no gradient for {MOST_STEPS_WITHOUT_GRADIENT} steps, "
+                    f"and are not learning: {join_truncated(layers, 5)}. "
+                    "Check the images and masks with `segtrain check`, then try a lower train.lr "
+                    "or engine.precision=fp32."
                 )
             )

@@ -1,4 +1,4 @@
-"""One run, from its start to a model file and its validation."""
+"""Sets a run up, trains it, and ends with its model file and its validation."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -54,14 +54,24 @@ class Trainer:
         restart: bool,
         stats: DatasetStats | None = None,
     ) -> Result:
-        """Do whatever the run still lacks: its plan, its steps, its model and its validation."""
-        ranks, where = self.ranks, (self.device, self.ranks.count, self.log)
+        """Plan, train and validate the run, skipping whichever of those is already done."""
+        ranks = self.ranks
         with ExitStack() as stack:
             ranks.from_rank_zero(lambda: stack.enter_context(run.locked(self.log)))
             start = ranks.from_rank_zero(
-                lambda: prepare(run, config, dataset, *where, restart, self.shared_plan, stats)
+                lambda: prepare(
+                    run,
+                    config,
+                    dataset,
+                    self.device,
+                    ranks.count,
+                    self.log,
+                    restart,
+                    self.shared_plan,
+                    stats,
+                )
             )
-            start = replace(start, config=config)  # Another machine has paths of its own.
+            start = replace(start, config=config)  # Paths may differ between machines.
             network = start.network(self.log)
             if not start.state.is_finished:
                 self._take_steps(start, network)
@@ -70,7 +80,7 @@ class Trainer:
     def _take_steps(self, start: Start, network: SegmentationNetwork) -> None:
         device, settings = self.device, start.config.engine
         restore = start.run.keeper(self.log) if self.ranks.leads else lambda: None
-        cached = start.fill_cache(self.log)  # Another machine fills its own.
+        cached = start.fill_cache(self.log)  # Each machine has its own cache.
         training, held_out = self._samplers(start, cached)
         self.ranks.from_rank_zero(lambda: self._check_validation(start, network, held_out))
         device.tune(start.fit.execution.precision, not start.plan.network.slices, self.log)
@@ -80,12 +90,14 @@ class Trainer:
         board = None
         if settings.tensorboard and self.ranks.leads:
             board = open_tensorboard(start.run.folder / "tensorboard", start.state.step)
-        rows, losses = (start.saved.history, start.saved.losses) if start.saved else ([], ())
-        history = History(list(rows), self.log, board, losses)
-
-        teacher = Teacher(**start.saved.teacher) if start.saved else Teacher()
-        pool, folder = {scan: cached[scan] for scan in start.pool}, start.run.pseudo_labels
-        self_training = SelfTraining(engine, training, pool, folder, teacher, self.log)
+        history, teacher = History([], self.log, board, ()), Teacher()
+        if start.saved:
+            history = History(list(start.saved.history), self.log, board, start.saved.losses)
+            teacher = Teacher(**start.saved.teacher)
+        pool = {scan: cached[scan] for scan in start.pool}
+        self_training = SelfTraining(
+            engine, training, pool, start.run.pseudo_labels, teacher, self.log
+        )
 
         def save(state: State) -> None:
             self.ranks.from_rank_zero(
@@ -99,14 +111,18 @@ class Trainer:
                 batches.use(self_training.resumed_sampler())
             if not device.is_cpu:
                 batches.move_to_device(device.available_bytes - peak_bytes, self.log)
-            saving = (save, settings.save_every)
-            Loop(recovery, self_training, held_out, history, *saving, self.log).run(start.state)
+            loop = Loop(
+                recovery, self_training, held_out, history, save, settings.save_every, self.log
+            )
+            loop.run(start.state)
         self_training.remove_files()
 
     def _samplers(self, start: Start, cached: Mapping[str, CachedCase]) -> tuple[Sampler, Sampler]:
+        """Return the samplers of the training cases and of the held-out cases."""
         plan, split = start.plan, start.dataset_stats.split
         for number, name in enumerate(plan.labelling.names):
-            if lost := [case.id for case in cached.values() if number in case.header.lost]:
+            lost = [case.id for case in cached.values() if number in case.header.lost]
+            if lost:
                 found = f"{name} is too small for the working grid, or lies in the empty border"
                 remedy = "If it is small, set a finer data.spacing."
                 self.log(WarningEvent(f"{join_truncated(lost)}: {found}. {remedy}"))
@@ -116,14 +132,14 @@ class Trainer:
     def _check_validation(
         self, start: Start, network: SegmentationNetwork, held_out: Sampler
     ) -> None:
-        """A validation that cannot fit must fail now, and not after a day of training."""
+        """Fail now, and not after a day of training, if the final validation would not fit."""
         if held_out.cases:
             segmenter = self._segmenter(start.config, start.run, [Model(held_out.plan, network)])
             segmenter.check_memory(held_out.shapes.max(0).tolist())
             self.log(Note("There is enough memory to validate the largest held-out scan."))
 
     def _choose_path(self, start: Start, recovery: Recovery) -> int:
-        """Tune, and confirm the memory's estimate with real tensors. Gives the estimate."""
+        """Choose the fastest way to step, and dry-run it. Returns its estimated peak bytes."""
         engine, state, fit = recovery.engine, start.state, start.fit
 
         def dry_run() -> int:
@@ -140,13 +156,15 @@ class Trainer:
             tuner = Tuner(engine, recovery.batch(state.step), self.log)
             tuner.try_bf16(by_speed=state.budget.seconds is not None)
 
-        footprint, peak_bytes = fit.footprint, recovery.retrying(dry_run)
+        peak_bytes = recovery.retrying(dry_run)
         may_try = self.device.may_try_bf16(start.config.engine.precision) and not fit.is_resumed
         if all(self.ranks.gather(may_try)):
             recovery.retrying(try_bf16)
-        if choice := recovery.retrying(tune):
+        choice = recovery.retrying(tune)
+        if choice:
             self.log(Note(str(choice)))
             peak_bytes = recovery.retrying(dry_run)
+        footprint = fit.footprint
         if (engine.execution, engine.path) != (fit.execution, PLAIN):
             footprint = estimate_footprint(start.plan, engine.execution, self.device, engine.path)
         memory = f"an estimated {format_bytes(footprint.peak)}"
@@ -190,7 +208,7 @@ class Trainer:
             start.trained_on,
             vars(teacher),
         )
-        # Last, because nothing is written again once a checkpoint says that the run has ended.
+        # This comes last: once a checkpoint says that the run has ended, no save follows.
         write_checkpoint(run.checkpoint, checkpoint)
 
     def _finish(self, start: Start, network: SegmentationNetwork) -> Result:
@@ -202,7 +220,7 @@ class Trainer:
         return finish_run(run, model, make_segmenter, self.log, self.shared_plan is not None)
 
     def segmenter_of_files(self, config: Config, run: Run, files: Sequence[ModelFile]) -> Segmenter:
-        """Their code is trusted, since it is what the config names."""
+        """Load this run's model files. Any custom code is trusted, since the config names it."""
         return self._segmenter(config, run, [file.load(trust_code=True) for file in files])
 
     def _segmenter(self, config: Config, run: Run, models: Sequence[Model]) -> Segmenter:
