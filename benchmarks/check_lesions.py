@@ -15,7 +15,7 @@ from scipy import ndimage
 
 from segtrain.geometry import Grid
 from segtrain.labels import LabelMap
-from segtrain.metrics.lesions import LEAST_IOU
+from segtrain.metrics.lesions import MIN_IOU
 from segtrain.metrics.scores import score_classes
 
 MEMBERS = np.array([[False], [True]])
@@ -29,7 +29,7 @@ def evaluator():
         panoptica.InputType.SEMANTIC,
         # cc3d's components are 26-connected.
         panoptica.ConnectedComponentsInstanceApproximator(panoptica.CCABackend.cc3d),
-        panoptica.NaiveThresholdMatching(panoptica.Metric.IOU, LEAST_IOU),
+        panoptica.NaiveThresholdMatching(panoptica.Metric.IOU, MIN_IOU),
         instance_metrics=[panoptica.Metric.IOU],
         global_metrics=[],
     )

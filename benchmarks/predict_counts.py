@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.predict_inputs import TARGET_MM, make_plan, write_scan
 from segtrain.device import GIB
-from segtrain.device.rules import tensor_room
+from segtrain.device.rules import available_tensor_bytes
 from segtrain.io import read_scan
 from segtrain.model.building import seeded_network
 from segtrain.model.model_file import Model
@@ -39,7 +39,7 @@ def main() -> None:
         path = Path(folder, "ct.nii.gz")
         write_scan(path, (512, 512, 300), CLASSES)
         image = read_scan(path).volume
-    device = fusing(tensor_room("cuda", 16 * GIB))
+    device = fusing(available_tensor_bytes("cuda", 16 * GIB))
     for name, spacing_mm, activation in itertools.product(
         PATCHES, (TARGET_MM, None), ("softmax", "sigmoid")
     ):

@@ -8,10 +8,10 @@ from pathlib import Path
 from segtrain.data.case_stats import image_digest
 from segtrain.data.discovery.cases import Case
 from segtrain.errors import join_truncated
-from segtrain.evaluation.audit.evidence import Examined, examine, gather
+from segtrain.evaluation.audit.evidence import HeldOutPrediction, examine, gather
 from segtrain.evaluation.audit.page import draw_suspects, suspects_by_case, write_page
 from segtrain.evaluation.audit.ranking import Verdict, rank
-from segtrain.evaluation.held_out import held_out_evaluation, refuse_nothing_held_out
+from segtrain.evaluation.held_out import held_out_evaluation, require_held_out_cases
 from segtrain.events import Note, OnEvent, Progress, WarningEvent, WarningLog, log_event
 from segtrain.inference.predictor import open_device, read_model_files
 from segtrain.inference.segmenter import Segmenter
@@ -54,7 +54,7 @@ def audit(
     log = WarningLog(on_event)
     run = Run(find_run(run_folder, log))
     models = read_model_files(run.folder, log)
-    refuse_nothing_held_out(run, f"A model cannot judge masks that it has learned. {REMEDY}.")
+    require_held_out_cases(run, f"A model cannot judge masks that it has learned. {REMEDY}.")
     evaluation = held_out_evaluation([run], models, log)
     cases = evaluation.cases
     names = evaluation.reader.labelling.names
@@ -71,7 +71,7 @@ def audit(
     def load(file: ModelFile) -> Segmenter:
         return Segmenter([file.load(trust_code, log)], *hardware, log, scratch=run.folder)
 
-    def examine_with_progress(task: str, selected: Sequence[Case]) -> Iterator[Examined]:
+    def examine_with_progress(task: str, selected: Sequence[Case]) -> Iterator[HeldOutPrediction]:
         for done, examined in enumerate(examine(evaluation, selected, load), start=1):
             yield examined
             log(Progress(task, done, len(selected)))
@@ -80,7 +80,7 @@ def audit(
     trained_on = []
     for examined in examine_with_progress("Auditing", cases):
         case_id = examined.case.id
-        evidence[case_id] = gather(examined.truth, examined.predicted, examined.sureness)
+        evidence[case_id] = gather(examined.truth, examined.predicted, examined.confidence)
         # A held-out scan may have trained a fine-tuned model's source, or have a second name.
         if image_digest(examined.image) in evaluation.models[case_id][0].trained_on:
             trained_on.append(case_id)

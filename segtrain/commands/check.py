@@ -23,7 +23,7 @@ from segtrain.data.dataset_stats import (
     mask_reading,
     new_file_reading,
     read_cases,
-    with_measured_pool,
+    with_unlabelled_pool,
 )
 from segtrain.data.discovery.finder import find_cases
 from segtrain.data.masks import folded, unannotated_classes
@@ -93,7 +93,7 @@ def check(config: Config, on_event: OnEvent, trust_code: bool = False) -> CheckR
             sheets.add(name, views.with_classes(_members(sources, classes)))
         paths = [folder / sheet.name for sheet in sheets.close()]
         files.deliver(stage, folder, on_event)
-    checked = with_measured_pool(config, checked, file_reading, on_event)
+    checked = with_unlabelled_pool(config, checked, file_reading, on_event)
     dry_runs = [*_check_network(config, checked, trust_code), *_check_loss(config, checked)]
     findings = [
         *checked.findings,
@@ -117,13 +117,13 @@ def _check_network(config: Config, stats: DatasetStats, trust_code: bool) -> lis
         return []
     # These import torch, which takes seconds.
     from segtrain.custom.training import import_custom_code, with_trusted_network
-    from segtrain.planning.planner import try_network
+    from segtrain.planning.planner import dry_run_network
 
     try:
         import_custom_code(with_trusted_network(config, trust_code))
         has_errors = any(finding.severity == "error" for finding in stats.findings)
         if not config.train.init_from and not has_errors:
-            try_network(config, stats)
+            dry_run_network(config, stats)
     except InputError as error:
         return [Finding("error", str(error))]
     return []

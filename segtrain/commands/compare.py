@@ -9,10 +9,10 @@ from typing import Any
 from segtrain.errors import InputError
 from segtrain.evaluation.comparison.differences import compare_runs
 from segtrain.evaluation.comparison.page import figure_paths, write_page, write_summary
-from segtrain.evaluation.comparison.results import METRICS, Results, Score, read_results
+from segtrain.evaluation.comparison.results import Results, Score, read_results
 from segtrain.events import OnEvent, WarningLog, log_event
-from segtrain.metrics.summary import SUMMARY_TABLE
-from segtrain.nnunet.summary import SUMMARY, named_as_others, read_nnunet
+from segtrain.metrics.summary import METRICS_FILE, SUMMARY_TABLE
+from segtrain.nnunet.summary import SUMMARY, match_class_names, read_nnunet
 from segtrain.outputs import (
     ResultFolder,
     Tag,
@@ -49,7 +49,7 @@ def compare(
     loaded = [_read(path.expanduser(), metric, log) for path in paths]
     folders = [results.folder.resolve() for results in loaded]
     runs = {
-        name: named_as_others(results, loaded, log)
+        name: match_class_names(results, loaded, log)
         for name, results in zip(_names(folders), loaded, strict=True)
     }
     text = json.dumps(compare_runs(runs, metric, log), indent=2, allow_nan=False) + "\n"
@@ -72,7 +72,7 @@ def compare(
 def _read(path: Path, score: Score, on_event: OnEvent) -> Results:
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a run or a validation folder.")
-    folder = path.parent if path.name in (METRICS, SUMMARY) else path
+    folder = path.parent if path.name in (METRICS_FILE, SUMMARY) else path
     if not folder.is_dir():
         raise InputError(
             f"{path} is a file, with no scores. Give a run or a validation folder: "

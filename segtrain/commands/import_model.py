@@ -8,11 +8,11 @@ from segtrain.errors import InputError
 from segtrain.events import Note, OnEvent, Progress
 from segtrain.files import safe_name
 from segtrain.model.model_file import write_model
+from segtrain.nnunet.detection import USUAL_TRAINER
 from segtrain.nnunet.importing import NnunetModel
 from segtrain.outputs import move_all, staging_folder
 from segtrain.plan import format_axes
 from segtrain.runs.folder import DEFAULT_OUTPUT, Run
-from segtrain.runs.foreign import USUAL_TRAINER
 from segtrain.runs.provenance import Provenance
 
 

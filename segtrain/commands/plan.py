@@ -31,7 +31,7 @@ class PlanReport:
             return None
         return (
             "This machine has no such GPU, so the sizes assume "
-            f"{ASSUMED_GPU_SPEED.flops_a_second / 1e12:g} TFLOP/s. `train` measures the real "
+            f"{ASSUMED_GPU_SPEED.flops_per_second / 1e12:g} TFLOP/s. `train` measures the real "
             "speed, and on a faster GPU it chooses a larger network and patch."
         )
 

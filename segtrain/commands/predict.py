@@ -108,7 +108,7 @@ def predict(
     destinations = Destinations(folder, endings, scans, model_digest, EXTRAS)
     skipped = {}  # by the name of the existing mask
     if skip_existing:
-        existing = {scan: destinations.done_as(scan) for scan in scans}
+        existing = {scan: destinations.existing_name(scan) for scan in scans}
         skipped = {name: scan for scan, name in existing.items() if name}
         on_event(Note(f"Skipping {len(skipped)} of {len(scans)} scans, whose masks exist."))
         scans = [scan for scan in scans if not existing[scan]]

@@ -230,7 +230,7 @@ def print_audit(audit: "Audit") -> None:
 
 
 def print_comparison(comparison: "Comparison") -> None:
-    from segtrain.evaluation.comparison.results import Score, p_text, training_text
+    from segtrain.evaluation.comparison.results import Score, format_p_value, format_training
 
     content = comparison.content
     score = Score(content["score"])
@@ -238,7 +238,7 @@ def print_comparison(comparison: "Comparison") -> None:
         (
             run["name"],
             score.text(run["mean"]),
-            training_text(run),
+            format_training(run),
             " ".join(f"{key}={value}" for key, value in run["settings"].items()) or "-",
         )
         for run in content["runs"]
@@ -251,8 +251,8 @@ def print_comparison(comparison: "Comparison") -> None:
                 name,
                 score.change_text(difference["mean"]),
                 score.interval_text(difference),
-                p_text(difference["p"]),
-                p_text(difference["p_corrected"]),
+                format_p_value(difference["p"]),
+                format_p_value(difference["p_corrected"]),
                 difference["verdict"],
             )
             for name, difference in [("mean", pair), *pair["classes"].items()]

@@ -8,13 +8,13 @@ from pathlib import Path
 from segtrain.config import Config, load_config
 from segtrain.data.discovery.cases import Case
 from segtrain.errors import InputError
-from segtrain.evaluation.held_out import held_out_evaluation, refuse_nothing_held_out
+from segtrain.evaluation.held_out import held_out_evaluation, require_held_out_cases
 from segtrain.evaluation.other_data import other_data_evaluation
 from segtrain.evaluation.results import Destination, Result, evaluate, result_files
 from segtrain.evaluation.scoring import MASKS, ScoreOptions
 from segtrain.events import OnEvent, WarningLog, log_event
 from segtrain.files import safe_name
-from segtrain.inference.ensemble import refuse_unlike_plans
+from segtrain.inference.ensemble import require_compatible_plans
 from segtrain.inference.postprocessing import classes_to_filter
 from segtrain.inference.predictor import Runs, find_runs, open_device, read_model_files
 from segtrain.inference.segmenter import InferenceOptions, Segmenter
@@ -95,7 +95,7 @@ def validate(
     runs = [Run(path) for path in paths]
     models = read_model_files(paths, log) if paths else []
     predicting = [] if masks else models
-    refuse_unlike_plans([model.plan for model in predicting])
+    require_compatible_plans([model.plan for model in predicting])
     for model in predicting:
         model.refuse_untrusted(trust_code)
     lacks_folds = len(models) < sum(len(member.planned_parts()) for member in runs)
@@ -108,7 +108,7 @@ def validate(
         evaluation, loaded = other_data_evaluation(config, models, not masks, log)
     else:
         for member in runs:
-            refuse_nothing_held_out(member, "Give the data to score with --data.")
+            require_held_out_cases(member, "Give the data to score with --data.")
         evaluation = held_out_evaluation(runs, models, log)
         loaded = None
         config = stored_config(runs[0])

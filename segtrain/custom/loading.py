@@ -42,18 +42,18 @@ _LIBRARIES = (*_SEGTRAIN_AND_TORCH, _SITE_PACKAGES, Path(sysconfig.get_path("std
 def require_trust(factory: Factory | None, model_file: Path, trust_code: bool) -> None:
     """Refuse a model file that has a custom network, unless the user trusts its code."""
     if factory and not trust_code:
-        raise untrusted(to_be_imported(factory, model_file), model_file)
+        raise _untrusted_error(to_be_imported(factory, model_file), model_file)
 
 
 def factory_from_config(stored: Factory, reference: str, origin: Path) -> Factory:
     """Return the stored factory with the config's `reference`, which must have the same name."""
     factory = stored.replace(reference=reference)
     if factory.name != stored.name:
-        raise untrusted(stored, origin)
+        raise _untrusted_error(stored, origin)
     return with_checksum(factory)
 
 
-def untrusted(factory: Factory, origin: Path) -> InputError:
+def _untrusted_error(factory: Factory, origin: Path) -> InputError:
     return InputError(
         f"{origin} holds a network that is built by importing {factory.reference}, which runs "
         "its code. Nothing has been imported. If you trust whoever made the file, add "
@@ -112,7 +112,7 @@ def _file_checksum(factory: Factory) -> str:
     return f"{checksum([b' '.join(factory.file.read_bytes().splitlines())]):08x}"
 
 
-def keep_code(factory: Factory, folder: Path) -> None:
+def copy_code_to_run(factory: Factory, folder: Path) -> None:
     """Copy the network's source files into its run, so that the run survives edits and moves."""
     imports = folder / IMPORTS_FOLDER
     files = {imports / relative: file for relative, file in _local_modules(factory).items()}
@@ -131,7 +131,7 @@ def to_be_imported(factory: Factory, model_file: Path) -> Factory:
         return factory
 
 
-def trusted_code(factory: Factory, model_file: Path, on_event: OnEvent) -> Factory:
+def prepare_import(factory: Factory, model_file: Path, on_event: OnEvent) -> Factory:
     """Locate a trusted factory's file, and put the modules that it imports on `sys.path`.
 
     The run's copies of those modules come before the originals.

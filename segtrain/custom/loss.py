@@ -132,7 +132,7 @@ def custom_objective(
     return spec.replace(own=code)
 
 
-def with_configs_loss(plan: Plan, config: LossConfig, on_event: OnEvent) -> Plan:
+def with_config_loss(plan: Plan, config: LossConfig, on_event: OnEvent) -> Plan:
     """Return a stored plan with the config's loss factory, so that a stored one is never run."""
     code = plan.loss.own
     if code is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from segtrain.config import Config
 from segtrain.custom.dry_run import with_dry_run_results
-from segtrain.custom.loading import factory_from_config, load_factory, require_trust, trusted_code
+from segtrain.custom.loading import factory_from_config, load_factory, prepare_import, require_trust
 from segtrain.custom.references import is_reference
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningEvent, ignore_event
@@ -34,7 +34,7 @@ def with_trusted_network(config: Config, trust_code: bool, started: Sequence[Run
     if source is None or factory is None:
         return config
     require_trust(factory, source.path, trust_code)
-    reference = trusted_code(factory, source.path, ignore_event).reference
+    reference = prepare_import(factory, source.path, ignore_event).reference
     model = config.model.model_copy(update={"network": reference})
     return config.model_copy(update={"model": model})
 
@@ -45,7 +45,7 @@ def import_custom_code(config: Config) -> None:
         load_factory(Factory(reference=reference))
 
 
-def with_configs_code(spec: Network, config: Config, origin: Path, on_event: OnEvent) -> Network:
+def with_config_network(spec: Network, config: Config, origin: Path, on_event: OnEvent) -> Network:
     """Return the network stored in `origin`, to be built from the file that the config names.
 
     If that file has changed, the dry run is repeated, since it may have gained dropout, say.
@@ -64,7 +64,7 @@ def with_configs_code(spec: Network, config: Config, origin: Path, on_event: OnE
 def for_fine_tuning(spec: Network, config: Config, on_event: OnEvent) -> Network:
     """Return the external network of `train.init_from` with the config's code and options."""
     assert config.train.init_from is not None
-    spec = with_configs_code(spec, config, config.train.init_from, on_event)
+    spec = with_config_network(spec, config, config.train.init_from, on_event)
     assert spec.external is not None
     factory = spec.external.factory
     return _with_new_factory(spec, factory.replace(options=factory.options | config.model.options))

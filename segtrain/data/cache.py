@@ -45,7 +45,7 @@ T = TypeVar("T")
 Stamp = tuple[int, int, int]  # a file's size, mtime and ctime, which change whenever it does
 
 CACHE_VERSION = 2
-POSITIONS_A_CLASS = 1000  # voxels sampled from each class, for foreground oversampling
+POSITIONS_PER_CLASS = 1000  # voxels sampled from each class, for foreground oversampling
 POSITION_BYTES = 12  # three int32
 # Once the cache exceeds this size, cases that have been unused for this long are removed.
 PRUNED_ABOVE_BYTES = 20 * 2**30
@@ -73,7 +73,7 @@ class CacheError(SegtrainError):
 
 @dataclass
 class CachedCase:
-    """A preprocessed case on disk. Wrap each read in `repairing`, in case the file has changed."""
+    """A preprocessed case on disk. Its file may change, so use `read_with_repair`."""
 
     id: str
     path: Path
@@ -134,7 +134,7 @@ class CachedCase:
 
     def position(self, class_number: int, sample: int) -> Array:
         """Return the position of the `sample`th voxel that was sampled from a class."""
-        row = self.header.present.index(class_number) * POSITIONS_A_CLASS + sample
+        row = self.header.present.index(class_number) * POSITIONS_PER_CLASS + sample
         with self._unchanged() as file:
             file.seek(self._codes_span[1] + row * POSITION_BYTES)
             return np.frombuffer(file.read(POSITION_BYTES), np.int32)
@@ -223,7 +223,7 @@ def fill_cache(
     return {case.id: ready[case.id] for case in cases}
 
 
-def repairing(read: Callable[[], T]) -> T:
+def read_with_repair(read: Callable[[], T]) -> T:
     """Call `read`. If a cached file has changed meanwhile, rebuild that case and call it again."""
     while True:
         try:
@@ -368,7 +368,7 @@ def _sample_positions(codes: Array, members: Array) -> dict[int, Array]:
         if boxes:
             box = enclosing(boxes)
             mask = look_up(is_member, codes[box])
-            flat_indices = random.choice(np.flatnonzero(mask), POSITIONS_A_CLASS)
+            flat_indices = random.choice(np.flatnonzero(mask), POSITIONS_PER_CLASS)
             in_box = np.stack(np.unravel_index(flat_indices, mask.shape), 1)
             positions[number] = (in_box + [span.start for span in box]).astype(np.int32)
     return positions

@@ -307,13 +307,13 @@ def check_units(
                     yield Finding("warning", message, remedy, case)
 
 
-def refuse_other_than_hounsfield(image: Array, plan: Plan) -> None:
+def require_hounsfield_units(image: Array, plan: Plan) -> None:
     """Raise if a model needs Hounsfield units, and this (channel, i, j, k) image is not in them."""
     for number, channel in enumerate(plan.preprocessing.channels):
         if channel.modality != "ct":
             continue
         values = intensities(image[number])
-        if misfits_ct_window(values, plan, number):
+        if mismatches_ct_window(values, plan, number):
             raise InputError(
                 f"the scan's {channel.name} runs from {values.low:.4g} to {values.high:.4g}, so "
                 "it is not in Hounsfield units, as the model's training scans were. Check that it "
@@ -322,7 +322,7 @@ def refuse_other_than_hounsfield(image: Array, plan: Plan) -> None:
             )
 
 
-def misfits_ct_window(values: Intensities, plan: Plan, number: int) -> bool:
+def mismatches_ct_window(values: Intensities, plan: Plan, number: int) -> bool:
     """Whether the model's channel `number` has a CT window, but `values` are in other units."""
     channel, ranges = plan.preprocessing.channels[number], plan.training_range.intensity
     if channel.modality != "ct" or not channel.scaling:

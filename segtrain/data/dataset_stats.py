@@ -124,7 +124,7 @@ def measure_dataset(
     measured = read_cases(dataset.cases, read, unreadable, on_event)
     case_stats = {case.id: stats for case, stats in measured}
     checked = check_dataset(config, dataset, case_stats, unreadable)
-    return with_measured_pool(config, checked, file_reading, on_event)
+    return with_unlabelled_pool(config, checked, file_reading, on_event)
 
 
 def check_dataset(
@@ -251,7 +251,7 @@ def _report_patients(dataset: Dataset, split: Split) -> list[Finding]:
     return describe_patients(dataset.cases)
 
 
-def with_measured_pool(
+def with_unlabelled_pool(
     config: Config, stats: DatasetStats, file_reading: FileReading, on_event: OnEvent
 ) -> DatasetStats:
     """Measure and check the unlabelled scans, and add those that this split may train on."""

@@ -30,7 +30,7 @@ def read_time_series(
     paths: Sequence[Path], file_reading: FileReading
 ) -> tuple[Scan, tuple[Modality | None, ...]]:
     """Like `read_image`, with a 4D file per channel. The array is (frame, channel, i, j, k)."""
-    scans = [_read_channel(path, file_reading, in_time=True) for path in paths]
+    scans = [_read_channel(path, file_reading, as_time_series=True) for path in paths]
     counts = [len(scan.volume.array) for scan in scans]
     if len(set(counts)) > 1:
         found = ", ".join(f"{path} has {n}" for path, n in zip(paths, counts, strict=True))
@@ -49,13 +49,13 @@ def read_time_series(
 
 
 def read_for_models(
-    paths: Sequence[Path], specs: Sequence[Preprocessing], in_time: bool = False
+    paths: Sequence[Path], specs: Sequence[Preprocessing], as_time_series: bool = False
 ) -> tuple[Scan, tuple[Modality | None, ...]]:
     """Read an image or a time series for prediction, as the models' training scans were read.
 
     `specs` has each model's preprocessing. All of them must lead to the same values.
     """
-    read = read_time_series if in_time else read_image
+    read = read_time_series if as_time_series else read_image
     first, *others = dict.fromkeys(reading_for(paths, spec) for spec in specs)
     scan, modalities = read(paths, first)
     for other in others:
@@ -72,12 +72,12 @@ def read_for_models(
         _refuse_other_units(paths, scan.units, spec)
         if spec.nnunet and spec.nnunet.reader:
             scan = with_reader_spacing(scan, spec.nnunet.reader)
-    warnings = (warning for spec in specs for warning in unlike_units(scan.units, spec.units))
+    warnings = (warning for spec in specs for warning in units_warnings(scan.units, spec.units))
     return replace(scan, warnings=(*scan.warnings, *dict.fromkeys(warnings))), modalities
 
 
-def _read_channel(path: Path, file_reading: FileReading, in_time: bool = False) -> Scan:
-    scan = read_scan(path, file_reading, in_time)
+def _read_channel(path: Path, file_reading: FileReading, as_time_series: bool = False) -> Scan:
+    scan = read_scan(path, file_reading, as_time_series)
     volume, warnings = finite(scan.volume)
     scan = replace(scan, volume=volume, warnings=scan.warnings + warnings)
     return scan if file_reading.true_positions else at_itk_positions(scan)
@@ -174,7 +174,7 @@ def base_units(units: str) -> str:
     return re.sub(" (at|without) .*", "", units)
 
 
-def unlike_units(units: Sequence[str], trained: Sequence[Sequence[str]]) -> tuple[str, ...]:
+def units_warnings(units: Sequence[str], trained: Sequence[Sequence[str]]) -> tuple[str, ...]:
     """Return a warning for each channel whose units none of the training scans had."""
     return tuple(
         f"The image's units are {actual}, and the model was trained on {' and '.join(known)}."

@@ -74,7 +74,7 @@ def stated_modalities(data: DataConfig, dataset: Dataset) -> Stated:
     return stated
 
 
-def usual_cases(case_stats: Sequence[CaseStats], stated: Stated) -> Sequence[CaseStats]:
+def without_outliers(case_stats: Sequence[CaseStats], stated: Stated) -> Sequence[CaseStats]:
     """Drop the outlier scans, provided that most cases remain and one of those has a class."""
     outliers = {outlier.case for outlier in _outlier_scans(case_stats, stated)}
     usual = [stats for number, stats in enumerate(case_stats) if number not in outliers]

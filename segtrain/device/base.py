@@ -15,7 +15,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from segtrain.device.rules import DTYPES, GIB, Precision, choose_precision, tensor_room
+from segtrain.device.rules import DTYPES, GIB, Precision, available_tensor_bytes, choose_precision
 from segtrain.events import Note, OnEvent
 from segtrain.geometry import Array
 
@@ -44,7 +44,7 @@ class Device:
     @property
     def available_bytes(self) -> int:
         """The memory that is available for tensors."""
-        return tensor_room(self.kind, self.memory_bytes)
+        return available_tensor_bytes(self.kind, self.memory_bytes)
 
     @property
     def host(self) -> torch.device:

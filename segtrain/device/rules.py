@@ -73,7 +73,7 @@ def missing_triton_reason(is_installed: bool, capability: tuple[int, int]) -> st
     return None
 
 
-def tensor_room(kind: str, memory_bytes: int) -> int:
+def available_tensor_bytes(kind: str, memory_bytes: int) -> int:
     """Return how many bytes of tensors fit in this much device memory."""
     if kind != "cuda":
         return memory_bytes

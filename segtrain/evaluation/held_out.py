@@ -68,7 +68,7 @@ def held_out_cases(
     return [cases[case] for case in ids if case in cases]
 
 
-def refuse_nothing_held_out(run: Run, remedy: str) -> None:
+def require_held_out_cases(run: Run, remedy: str) -> None:
     """Raise `InputError` unless the run has held-out cases."""
     if run.folder.is_file():
         raise InputError(f"{run.folder} is a model file, which names no cases. {remedy}")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from segtrain.errors import InputError
 from segtrain.evaluation.scoring import Evaluation
 from segtrain.metrics.summary import RESAMPLES, Summary
+from segtrain.model.losses import LOSSES
 from segtrain.model.model_file import ModelFile
 from segtrain.plan import Channel, SplitManifest, format_axes
 from segtrain.report.html import format_count
@@ -14,13 +15,6 @@ from segtrain.runs.resuming import read_config
 from segtrain.step.augmentation import changes_of
 from segtrain.units import format_duration
 
-LOSSES = {
-    "dice_ce": "a Dice and cross-entropy loss",
-    "dice_focal": "a Dice and focal loss",
-    "dice": "a Dice loss",
-    "generalized_dice": "a generalised Dice loss",
-    "tversky": "a Tversky loss",
-}
 OPTIMIZERS = {"muon": "Muon", "adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
 
 
@@ -65,7 +59,11 @@ def _model_sentences(model: ModelFile) -> Iterator[str]:
         yield f"Intensities{whose} were {_normalisation(channel)}."
     recipe = plan.recipe
     yield f"Each batch contained {recipe.batch_size} patches of {format_axes(plan.patch)} voxels."
-    loss = f"the loss {plan.loss.own.factory.name}" if plan.loss.own else LOSSES[plan.loss.type]
+    if plan.loss.type == "own":
+        assert plan.loss.own
+        loss = f"the loss {plan.loss.own.factory.name}"
+    else:
+        loss = LOSSES[plan.loss.type].description
     yield f"Training used {loss} and the {OPTIMIZERS[recipe.optimizer]} optimiser."
     yield f"The peak learning rate was {recipe.lr:g}."
     if recipe.augment != "none":

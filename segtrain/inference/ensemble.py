@@ -89,7 +89,7 @@ class WorkingGrid:
 
 
 def group_models(models: Sequence[Model]) -> list[EnsembleGroup]:
-    refuse_unlike_plans([model.plan for model in models])
+    require_compatible_plans([model.plan for model in models])
     groups: dict[object, list[Model]] = {}
     for model in models:
         plan = model.plan
@@ -98,7 +98,7 @@ def group_models(models: Sequence[Model]) -> list[EnsembleGroup]:
     return [EnsembleGroup(members[0].plan, tuple(members)) for members in groups.values()]
 
 
-def refuse_unlike_plans(plans: Sequence[Plan]) -> None:
+def require_compatible_plans(plans: Sequence[Plan]) -> None:
     """Raise an `InputError` unless the scores of models with these plans can be averaged."""
     for first, second in itertools.pairwise(map(_settings_that_must_agree, plans)):
         differences = [

@@ -12,7 +12,7 @@ from segtrain.errors import InputError
 from segtrain.events import Event, WarningEvent
 from segtrain.inference.folder_files import UNCERTAINTY
 from segtrain.io import SUFFIXES, MaskFormat, VolumeFormat, class_paths, mask_format, read_scan
-from segtrain.io.origins import lies_on, place_and_content
+from segtrain.io.origins import is_mask_on_scan, place_and_content
 from segtrain.outputs import (
     Kind,
     Origin,
@@ -133,7 +133,7 @@ class Destinations:
         self._reserved.add(files)
         return name
 
-    def done_as(self, scan: PredictionInput) -> str | None:
+    def existing_name(self, scan: PredictionInput) -> str | None:
         """Return the name under which all the scan's files exist, even if the mask was edited."""
         with suppress(InputError):  # Prediction reports this read error later.
             for name in self._candidate_names(scan.name):
@@ -176,4 +176,4 @@ def _is_mask_of(path: Path, scan: PredictionInput) -> bool:
         return tag.kind in ("mask", "class") and content in tag.origin
     # A matching grid is not enough, since all scans that are registered to an atlas share one.
     refers_to_scan = path.suffix == ".dcm" or recorded_input(path) == content
-    return refers_to_scan and lies_on(path, read_scan(scan.images[0]))
+    return refers_to_scan and is_mask_on_scan(path, read_scan(scan.images[0]))

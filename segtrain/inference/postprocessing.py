@@ -141,7 +141,7 @@ def single_component_classes(
             if not mask:
                 continue
             runs = VoxelRuns.of(mask, reference.grid)
-            sizes = np.bincount(runs.pieces(), runs.lengths)
+            sizes = np.bincount(runs.components(), runs.lengths)
             component_counts[number].append(len(sizes))
             lost_dice = 1 - 2 * sizes.max() / (sizes.max() + sizes.sum())
             lesions = np.sum(sizes * reference.grid.voxel_ml >= MIN_LESION_ML)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from segtrain.data.case_stats import LOWEST_HU, intensities
-from segtrain.data.checks import refuse_other_than_hounsfield
+from segtrain.data.checks import require_hounsfield_units
 from segtrain.data.images import fits_suv
 from segtrain.data.preprocessing import Frame
 from segtrain.geometry import AXES, Volume
@@ -39,7 +39,7 @@ def check_new_scan(
     image: Volume, modalities: Sequence[Modality | None], plan: Plan, frame: Frame | None = None
 ) -> list[str]:
     """Refuse a CT that is not in Hounsfield units, and otherwise list the scan's `differences`."""
-    refuse_other_than_hounsfield(image.array, plan)
+    require_hounsfield_units(image.array, plan)
     return list(differences(image, modalities, plan, frame))
 
 

@@ -35,11 +35,11 @@ CPU_BATCH_VOXELS, GPU_BATCH_VOXELS = 2**17, 2**23
 # On a CPU, torch does not use oneDNN for a single sample with small feature maps, and is three
 # times slower. Windows up to this size therefore run in batches of at least two.
 CPU_PAIRED_VOXELS = 2**20
-MOST_WINDOWS = 64  # in a batch
+MAX_WINDOWS = 64  # in a batch
 MAX_TENSOR_ELEMENTS = 2**31 - 1  # Some kernels use 32-bit indices.
 # Limits on the slices that a GPU resamples and decodes at once. They keep those tensors well
 # below MAX_TENSOR_ELEMENTS.
-MOST_THICKNESS, MAX_THICKNESS_BYTES = 32, 6 * 2**30
+MAX_THICKNESS, MAX_THICKNESS_BYTES = 32, 6 * 2**30
 # At its peak, a forward pass holds about this many full-resolution feature maps.
 LIVE_MAPS = 8
 # Decoding holds about this many copies of its scores, on the working grid and on the scan's grid.
@@ -363,7 +363,7 @@ def placements(
         # Thicker slabs get up to half of the spare memory, and larger batches get the rest.
         spare_bytes = available_bytes - score_bytes - bytes_per_window
         thickness = min(spare_bytes // 2, MAX_THICKNESS_BYTES) // slice_bytes
-        thickness = max(1, min(thickness, MOST_THICKNESS))
+        thickness = max(1, min(thickness, MAX_THICKNESS))
     if locations[0] == ("host" if device.is_cpu else "device"):
         available_bytes -= slab_bytes + thickness * slice_bytes
 
@@ -385,7 +385,7 @@ def _max_batch(plans: Sequence[Plan], device: Device) -> int:
     if voxels <= CPU_PAIRED_VOXELS:
         batch = max(batch, 2)
     channels = max(max(plan.network.out_channels, 2 * plan.network.width) for plan in plans)
-    return min(batch, MAX_TENSOR_ELEMENTS // (voxels * channels), MOST_WINDOWS)
+    return min(batch, MAX_TENSOR_ELEMENTS // (voxels * channels), MAX_WINDOWS)
 
 
 def window_bytes(plan: Plan, precision: Precision) -> int:

@@ -65,9 +65,9 @@ class NiftiSource(ScanSource):
     def is_flat(self) -> bool:
         return bool(self.header["dim"][0] == 2)
 
-    def pixdim(self, heeds_units: bool) -> Array:
+    def pixdim(self, apply_units: bool) -> Array:
         """Return pixdim, which other programs use as the spacing even if the affine differs."""
-        return _pixdim(self.header) * (_mm_per_unit(self.header) if heeds_units else 1)
+        return _pixdim(self.header) * (_mm_per_unit(self.header) if apply_units else 1)
 
     @property
     def value_step(self) -> float:

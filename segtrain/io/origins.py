@@ -73,7 +73,7 @@ def _is_draft_file(path: Path) -> bool:
     return is_own(path, tag.kind)
 
 
-def lies_on(path: Path, scan: Scan) -> bool:
+def is_mask_on_scan(path: Path, scan: Scan) -> bool:
     """Whether a file from any program is a mask on this scan's grid, or refers to its slices."""
     with suppress(InputError):
         if path.suffix == ".dcm":

@@ -11,11 +11,13 @@ from segtrain.io.scan import Scan, reading
 from segtrain.plan import TRUE_READING, FileReading
 
 
-def read_scan(path: Path, file_reading: FileReading = TRUE_READING, in_time: bool = False) -> Scan:
+def read_scan(
+    path: Path, file_reading: FileReading = TRUE_READING, as_time_series: bool = False
+) -> Scan:
     """Read a volume file, or a DICOM series with an optional `#SELECTOR`.
 
-    With `in_time`, a DICOM series may have several time points. They are returned on the channel
-    axis, like the fourth dimension of a volume file.
+    With `as_time_series`, a DICOM series may have several time points. They are returned on the
+    channel axis, like the fourth dimension of a volume file.
     """
     base, selector = split_selector(path)
     with reading(path):
@@ -24,7 +26,7 @@ def read_scan(path: Path, file_reading: FileReading = TRUE_READING, in_time: boo
             return format.read(base)
         from segtrain.io.dicom.series import read_series
 
-        return read_series(base, selector, file_reading, in_time)
+        return read_series(base, selector, file_reading, as_time_series)
 
 
 def volume_format(path: Path) -> VolumeFormat | None:

@@ -12,7 +12,7 @@ import numpy as np
 from segtrain.geometry import Grid
 from segtrain.metrics.masks import BoxedMask, Floats, Integers, VoxelRuns
 
-LEAST_IOU = 0.1
+MIN_IOU = 0.1
 # A lesion's size is the diameter of a sphere of the same volume. These are the bins' lower edges.
 SIZES_FROM_MM = (0, 5, 10, 20)
 NONE_BY_SIZE = (0,) * len(SIZES_FROM_MM)
@@ -74,7 +74,7 @@ class Lesions:
 
 
 def match_lesions(predicted: BoxedMask | None, truth: BoxedMask | None, grid: Grid) -> Lesions:
-    """Match predicted and reference lesions one to one, highest IoU first, down to `LEAST_IOU`."""
+    """Match predicted and reference lesions one to one, highest IoU first, down to `MIN_IOU`."""
     from scipy.sparse import coo_array
 
     predicted_runs, true_runs = VoxelRuns.of(predicted, grid), VoxelRuns.of(truth, grid)
@@ -102,7 +102,7 @@ def match_lesions(predicted: BoxedMask | None, truth: BoxedMask | None, grid: Gr
 
 def _match_greedily(predicted: Integers, true: Integers, iou: Floats) -> list[int]:
     """Return the reference lesions that get a match. The arrays list every overlapping pair."""
-    best_first = np.argsort(-iou, kind="stable")[: np.count_nonzero(iou >= LEAST_IOU)]
+    best_first = np.argsort(-iou, kind="stable")[: np.count_nonzero(iou >= MIN_IOU)]
     pairs = zip(predicted[best_first].tolist(), true[best_first].tolist(), strict=True)
     taken, found = set(), set()
     for predicted_lesion, true_lesion in pairs:

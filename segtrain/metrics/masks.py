@@ -139,8 +139,6 @@ class VoxelRuns:
             component_of_run = merged[component_of_run]
         return component_of_run.astype(np.intp)
 
-    pieces = components
-
     def overlaps(self, other: "VoxelRuns") -> tuple[Integers, Integers, Integers]:
         """For each overlapping pair of runs: its index here, its index in `other`, its voxels."""
         ours, theirs = self._intersecting(other.starts, other.stops)

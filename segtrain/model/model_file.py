@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 from pydantic import JsonValue
 
-from segtrain.custom.loading import to_be_imported, trusted_code, untrusted
+from segtrain.custom.loading import prepare_import, require_trust
 from segtrain.device.randomness import seeded
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, ignore_event
@@ -77,8 +77,7 @@ class ModelFile:
         return _weights_checksum(self.weights)
 
     def refuse_untrusted(self, trust_code: bool) -> None:
-        if (factory := self.plan.network.custom_factory) and not trust_code:
-            raise untrusted(to_be_imported(factory, self.path), self.path)
+        require_trust(self.plan.network.custom_factory, self.path, trust_code)
 
     def load(self, trust_code: bool = False, on_event: OnEvent = ignore_event) -> Model:
         """Build the network and load its weights. A custom network requires `trust_code`."""
@@ -86,7 +85,7 @@ class ModelFile:
         spec = self.plan.network
         factory = spec.custom_factory
         if factory:
-            spec = spec.with_factory(trusted_code(factory, self.path, on_event))
+            spec = spec.with_factory(prepare_import(factory, self.path, on_event))
         if spec.external:  # It may hold tensors that are not among its weights.
             network = seeded_network(spec, self.plan.seed)
         else:

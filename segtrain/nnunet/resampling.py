@@ -44,7 +44,7 @@ def with_reader_spacing(scan: Scan, reader: str) -> Scan:
     ITK applies those of a NIfTI.
     """
     if isinstance(scan.source, NiftiSource):
-        spacing = scan.source.pixdim(heeds_units=reader == "itk")
+        spacing = scan.source.pixdim(apply_units=reader == "itk")
     elif isinstance(scan.source, ItkSource):
         spacing = scan.source.itk_grid.spacing_mm
     else:

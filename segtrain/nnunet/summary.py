@@ -10,7 +10,6 @@ from typing import TypeVar
 from segtrain.data.discovery.layouts import read_declaration, read_json
 from segtrain.errors import InputError
 from segtrain.evaluation.comparison.results import (
-    METRICS,
     Results,
     Score,
     ScoredCase,
@@ -20,6 +19,7 @@ from segtrain.evaluation.comparison.results import (
 )
 from segtrain.events import OnEvent, WarningEvent
 from segtrain.io import scan_stem
+from segtrain.metrics.summary import METRICS_FILE
 from segtrain.runs.folder import Run
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ KEYS = {"dice": "Dice", "iou": "IoU"}
 def read_nnunet(folder: Path, score: Score, on_event: OnEvent) -> Results | None:
     """Read the scores of nnU-Net's validation folder, fold or model. None for any other folder."""
     run = Run(folder)
-    if (folder / METRICS).exists() or run.plan.exists():
+    if (folder / METRICS_FILE).exists() or run.plan.exists():
         return None
     direct = [path for path in (folder / SUMMARY, run.validation / SUMMARY) if path.exists()]
     paths = direct[:1] or [fold.validation / SUMMARY for fold in run.folds()]
@@ -46,7 +46,7 @@ def read_nnunet(folder: Path, score: Score, on_event: OnEvent) -> Results | None
     return pooled(folder, scored)
 
 
-def named_as_others(results: Results, others: Sequence[Results], on_event: OnEvent) -> Results:
+def match_class_names(results: Results, others: Sequence[Results], on_event: OnEvent) -> Results:
     """Rename nnU-Net's classes to those of the segtrain runs that have the same mask values.
 
     A class whose name already occurs in one of those runs keeps it.

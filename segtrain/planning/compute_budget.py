@@ -34,14 +34,14 @@ CPU_STEP_FLOPS, GPU_STEP_FLOPS = 2e10, 6e12
 class Speed:
     """A linear model of step time: a fixed overhead for launches and the update, plus the FLOPs."""
 
-    flops_a_second: float
+    flops_per_second: float
     fixed_seconds: float
 
     def step_seconds(self, flops: float) -> float:
-        return self.fixed_seconds + flops / self.flops_a_second
+        return self.fixed_seconds + flops / self.flops_per_second
 
 
-ASSUMED_GPU_SPEED = Speed(flops_a_second=2e13, fixed_seconds=0.002)
+ASSUMED_GPU_SPEED = Speed(flops_per_second=2e13, fixed_seconds=0.002)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class ComputeBudget:
         return replace(
             self,
             step_flops=self.step_flops / factor,
-            speed=replace(self.speed, flops_a_second=self.speed.flops_a_second / factor),
+            speed=replace(self.speed, flops_per_second=self.speed.flops_per_second / factor),
             reason=f"{self.reason}, with this network at {1 / factor:.0%} of that speed",
         )
 
@@ -80,12 +80,12 @@ def plan_compute_budget(
     speed, how = ASSUMED_GPU_SPEED, "assumed, as this GPU is not here"
     if device.present:
         speed, how = measure_speed(device, precision, slices, budget.seconds, ranks), "measured"
-    reason = f"{budget} of training at {speed.flops_a_second / 1e9:,.0f} GFLOP/s ({how})"
-    speed = replace(speed, flops_a_second=speed.flops_a_second * ranks)
-    total = speed.flops_a_second * budget.seconds
+    reason = f"{budget} of training at {speed.flops_per_second / 1e9:,.0f} GFLOP/s ({how})"
+    speed = replace(speed, flops_per_second=speed.flops_per_second * ranks)
+    total = speed.flops_per_second * budget.seconds
     steps = REFERENCE_STEPS * (total / REFERENCE_FLOPS) ** STEPS_EXPONENT
     # Below this cost the fixed overhead dominates, so a smaller step would hardly be faster.
-    overhead_flops = speed.flops_a_second * speed.fixed_seconds
+    overhead_flops = speed.flops_per_second * speed.fixed_seconds
     flops = min(max(total / steps, overhead_flops, SMALLEST_STEP_FLOPS), LARGEST_STEP_FLOPS)
     return ComputeBudget(flops, budget, speed, reason)
 
@@ -144,7 +144,7 @@ def slowdown(
         return 1.0  # Training will fall back to an execution that needs less memory.
     work_seconds = max(seconds - speed.fixed_seconds, seconds / 2)
     patch_flops = training_flops(plan.network, plan.patch)
-    return work_seconds * speed.flops_a_second / len(images) / patch_flops
+    return work_seconds * speed.flops_per_second / len(images) / patch_flops
 
 
 def _tuner(

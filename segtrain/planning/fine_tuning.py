@@ -11,7 +11,7 @@ import torch
 
 from segtrain.config import Config
 from segtrain.data.case_stats import AIR_BELOW_HU, Intensities
-from segtrain.data.checks import misfits_ct_window
+from segtrain.data.checks import mismatches_ct_window
 from segtrain.data.dataset_stats import DatasetStats
 from segtrain.data.discovery.channel_names import shared_channels
 from segtrain.data.images import fits_suv, read_image
@@ -179,7 +179,7 @@ def _misfits_window(scan: Intensities, source: Plan, number: int) -> bool:
     reach = max(abs(window.low), abs(window.high))
     if source.preprocessing.channels[number].modality == "ct":
         if not _is_non_ct_named_ct(source, number):
-            return misfits_ct_window(scan, source, number)
+            return mismatches_ct_window(scan, source, number)
         if scan.has_air:
             return window.low > -AIR_BELOW_HU  # The source's CTs lacked the rescale intercept.
     return not reach / OTHER_UNITS_RATIO < scan.peak < reach * OTHER_UNITS_RATIO

@@ -12,7 +12,7 @@ import numpy as np
 from segtrain.data.cache import working_geometry
 from segtrain.data.case_stats import CaseStats, RegionStats
 from segtrain.data.classes import regions_of
-from segtrain.data.outliers import Stated, usual_cases
+from segtrain.data.outliers import Stated, without_outliers
 from segtrain.geometry import AXES, Array, Axis, rounded_mm
 from segtrain.plan import LabelSchema, Preprocessing, TrainingRange
 
@@ -35,7 +35,7 @@ class Fingerprint:
     @cached_property
     def usual(self) -> Sequence[CaseStats]:
         """The cases without the outliers, which must not influence the plan."""
-        return usual_cases(self.case_stats, self.stated)
+        return without_outliers(self.case_stats, self.stated)
 
     @cached_property
     def layout(self) -> Preprocessing:

@@ -11,7 +11,7 @@ from segtrain.data.cache import cached_bytes
 from segtrain.data.checks import units_by_channel
 from segtrain.data.dataset_stats import DatasetStats, new_file_reading
 from segtrain.data.discovery.prediction_inputs import layout_of
-from segtrain.data.images import unlike_units
+from segtrain.data.images import units_warnings
 from segtrain.data.outliers import stated_modalities
 from segtrain.device import Device
 from segtrain.events import Event, Note, OnEvent, WarningEvent, ignore_event
@@ -109,7 +109,7 @@ def make_plan(
     return plan
 
 
-def try_network(config: Config, dataset_stats: DatasetStats) -> None:
+def dry_run_network(config: Config, dataset_stats: DatasetStats) -> None:
     """Dry-run the network on this data's channels and classes. It needs no device or budget."""
     labelling = dataset_stats.labelling
     case_stats = list(dataset_stats.case_stats.values())
@@ -186,7 +186,7 @@ class _Planner:
         size = replace(size, network=with_dry_run_results(size.network, on_event))
         units = units_by_channel(self.dataset_stats.case_stats)
         first_units = [names[0] if names else "" for names in units]
-        for warning in unlike_units(first_units, preprocessing.units):
+        for warning in units_warnings(first_units, preprocessing.units):
             on_event(WarningEvent(warning))
         preprocessing = preprocessing.replace(
             reading=new_file_reading(config, self.source), units=units

@@ -1,7 +1,4 @@
-"""The loss, the optimiser and the augmentation.
-
-How much of the unlabelled pool a run uses, and how its samples are mixed with labelled ones.
-"""
+"""Plans how the network is trained: loss, optimiser, sampling, augmentation and self-training."""
 
 import math
 from typing import cast, get_args
@@ -43,8 +40,8 @@ OPTIMIZERS = {
     "adam": (0.002, 0.0, 1.0),
     "sgd": (0.1, 3e-5, 12.0),
 }
-# A model starts to learn its scans by heart after this many looks at each, times the square root
-# of their number. Before that, strong augmentation only slows it down.
+# A model starts to overfit after this many passes over its scans, times the square root of their
+# number. Before that, strong augmentation only slows it down.
 OVERFITTING_PASSES = 7
 # nnU-Net's whole schedule shows each scan of a small data set about this often.
 AMPLE_PASSES = 10_000
@@ -66,10 +63,11 @@ def plan_activation(
 ) -> Activation:
     if labelling.arrangement == "exclusive":
         usual: tuple[Activation, str] = ("softmax", "each voxel gets one class")
-        usual = ("sigmoid", "there is one class") if len(labelling.classes) == 1 else usual
+        if len(labelling.classes) == 1:
+            usual = ("sigmoid", "there is one class")
         if source and source.labelling.names == labelling.names:
             usual = (source.loss.activation, "kept from train.init_from, whose outputs are reused")
-        for name in get_args(Activation):  # MONAI's losses say by an option which they apply.
+        for name in get_args(Activation):  # MONAI's losses take the activation as an option.
             if config.loss.options.get(name) is True:
                 usual = name, "loss.options has it"
         return reasons.choose("loss.activation", config.loss.activation, *usual)
@@ -127,9 +125,10 @@ def plan_class_weights(
     weights = dict.fromkeys(labelling.names, 1.0)
     by_lower = {name.casefold(): name for name in labelling.names}
     for given, weight in config.class_weights.items():
-        if (name := given if given in weights else by_lower.get(given.casefold())) is None:
+        name = given if given in weights else by_lower.get(given.casefold())
+        if name is None:
             raise InputError(
-                f"loss.class_weights names {given!r}, which is no class. The classes are "
+                f"loss.class_weights names {given!r}, which is not a class. The classes are "
                 f"{join_truncated(labelling.names)}; the background always weighs 1."
             )
         weights[name] = weight
@@ -205,7 +204,7 @@ def plan_recipe(
 def _changes(
     asked: AugmentConfig, preset: Augmentation, is_strong: bool, reasons: Reasons
 ) -> dict[str, Change]:
-    """Those that differ from the preset's. In a run that would be `strong`, `robust` is so too."""
+    """Return the overrides of the preset. In a run that would overfit, `robust` adds `strong`."""
     table = dict(STRONG | OTHER_SCANNER if preset == "robust" and is_strong else PRESETS[preset])
     for name, change in asked.changes.items():
         probability, low, high = {**STRONG, **OTHER_SCANNER, **table}[name]
@@ -215,28 +214,28 @@ def _changes(
         value = f"{low:g} to {high:g}, in {probability:.0%} of samples" if probability else "off"
         reasons.record(f"train.augment.{name}", value, BY_HAND)
     return {
-        name: Change(probability=own[0], low=own[1], high=own[2])
-        for name, own in table.items()
-        if own != PRESETS[preset].get(name)
+        name: Change(probability=probability, low=low, high=high)
+        for name, (probability, low, high) in table.items()
+        if (probability, low, high) != PRESETS[preset].get(name)
     }
 
 
 def _anywhere_one_in(size: Size, fingerprint: Fingerprint, reasons: Reasons) -> int:
-    """Where chance seldom shows a class, the background takes its turn as one more class."""
+    """Choose the foreground oversampling: one sample in this many lies at a random place."""
     share = _share_of(np.median(fingerprint.extents_mm, axis=0), size)
-    one_in, reason = 2, f"a patch shows {share:.0%} of a scan, so chance often finds the classes"
+    one_in, reason = 2, f"a patch shows {share:.0%} of a scan, so random patches often hold a class"
     if share < PARTIAL_COVERAGE:
         one_in = min(len(fingerprint.labelling.classes) + 1, MOST_ONE_IN)
-        reason = f"a patch shows only {share:.1%} of a scan, so most are placed on a class"
+        reason = f"a patch shows only {share:.1%} of a scan, so most are centred on a class"
     reasons.record("sampling", f"{one_in - 1} in {one_in} samples hold a class", reason)
     return one_in
 
 
 def _share_seen(size: Size, fingerprint: Fingerprint, anywhere_one_in: int) -> float:
-    """How much of a scan's classes a sample shows, on average."""
+    """Estimate the share of a scan's foreground that one sample shows."""
     by_chance = _share_of(np.median(fingerprint.extents_mm, axis=0), size)
-    when_aimed = _share_of(fingerprint.foreground_width_mm, size)
-    return when_aimed + (by_chance - when_aimed) / anywhere_one_in
+    when_centred = _share_of(fingerprint.foreground_width_mm, size)
+    return when_centred + (by_chance - when_centred) / anywhere_one_in
 
 
 def _share_of(extent_mm: Array | float, size: Size) -> float:
@@ -256,7 +255,8 @@ def _mirror(
         wanted, reason = config.train.mirror, BY_HAND
     swaps = []
     for axis in wanted:
-        if harm := fingerprint.sided_axes.get(axis):
+        harm = fingerprint.sided_axes.get(axis)
+        if harm:
             swaps.append(f"{harm} along {axis}")
             if config.train.mirror != "auto":
                 on_event(WarningEvent(f"train.mirror has {axis}, which is left out: {swaps[-1]}."))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from segtrain.metrics.lesions import LEAST_IOU, Lesions
+from segtrain.metrics.lesions import MIN_IOU, Lesions
 from segtrain.metrics.scores import LESION_F1, PRIMARY_SCORES, SCORES, CaseScore, ClassScore
 from segtrain.metrics.summary import FEW_PATIENTS, Summary
 from segtrain.outputs import write_text
@@ -68,7 +68,7 @@ def _score_values(summary: Summary) -> dict[str, object]:
         "multifocal": multifocal,
         "organs": [stats for stats in summary.classes.values() if not stats.is_multifocal],
         "lesions": sum((stats.lesions for stats in multifocal.values()), Lesions()),
-        "min_iou": LEAST_IOU,
+        "min_iou": MIN_IOU,
         "few_patients": FEW_PATIENTS,
         "dice_varies": _dice_varies(summary),
         "has_unannotated": any(

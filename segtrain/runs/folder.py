@@ -95,7 +95,7 @@ class Run:
                 return metrics
         return None
 
-    def keeper(self, on_event: OnEvent) -> Callable[[], None]:
+    def file_restorer(self, on_event: OnEvent) -> Callable[[], None]:
         """Return a function that restores the current config and plan files if they disappear.
 
         Without them, a run whose folder is renamed or deleted during training could not be resumed.

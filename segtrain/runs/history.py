@@ -40,7 +40,7 @@ class History:
         self._first_new_row = len(rows)  # Earlier rows have another process's memory baseline.
         self._warned_topics: set[str] = set()
 
-    def note_loss(self, loss: float) -> None:
+    def record_loss(self, loss: float) -> None:
         if math.isfinite(loss):
             self.losses.append(loss)
 

@@ -47,7 +47,7 @@ def stored_config(run: Run) -> Config:
     return apply_overrides(config, overrides)
 
 
-def as_started(config: Config, parts: Sequence[Run]) -> Config:
+def with_stored_defaults(config: Config, parts: Sequence[Run]) -> Config:
     """Fill in `config` with the defaults that a run, or one of its folds, was started with."""
     for part in parts:
         if part.config.exists() and (part.checkpoint.exists() or part.model.exists()):

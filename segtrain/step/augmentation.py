@@ -1,9 +1,8 @@
-"""Draws a batch's augmentation on the host. `transforms` applies it on the device.
+"""Data augmentation: the presets, drawing a batch's parameters, and applying them.
 
-Applies a batch's augmentation on the device, with one upload and a few dozen operations.
-
-Each change runs once, on all the samples that drew it. The host works out its small tables, such
-as weights and positions along each axis, and the tables of all changes travel together.
+Parameters are drawn on the host. Each transform then runs once on the device, on all the samples
+that drew it. The small tables that the transforms need are computed on the host and uploaded
+together, so a batch costs one upload and a few dozen device operations.
 """
 
 import itertools
@@ -23,11 +22,11 @@ from segtrain.device import Device
 from segtrain.geometry import Array
 from segtrain.plan import Augmentation, Plan, Recipe
 
-# Above this ratio of slice step to pixel size, nothing may mix neighbouring slices.
+# Above this ratio of slice spacing to pixel size, transforms stay within the slice plane.
 IN_PLANE_ABOVE_RATIO = 2.0
 INVERTED_GAMMA_SHARE = 0.25
 
-# Each change's probability, and the range of its parameter.
+# Each transform's probability, and the range of its parameter.
 LIGHT = {
     "rotation": (0.3, -12, 12),
     "scale": (0.3, 0.9, 1.1),
@@ -74,10 +73,10 @@ Transform = tuple[Callable[..., Tensor], list[Array]]
 
 
 def changes_of(recipe: Recipe) -> dict[str, tuple[float, float, float]]:
-    """The preset's changes with the recipe's own, in the order in which they are applied."""
-    own = {name: (c.probability, c.low, c.high) for name, c in recipe.changes.items()}
-    changes = {**PRESETS[recipe.augment], **own}
-    if "rotation" in changes or "scale" in changes:  # They are one warp.
+    """Return the preset's transforms with the recipe's overrides, in the order of application."""
+    overrides = {name: (c.probability, c.low, c.high) for name, c in recipe.changes.items()}
+    changes = {**PRESETS[recipe.augment], **overrides}
+    if "rotation" in changes or "scale" in changes:  # The two are applied as one warp.
         changes = {"rotation": (0, 0, 0), "scale": (0, 1, 1), **changes}
     return {name: changes[name] for name in LIMITS if name in changes}
 
@@ -86,11 +85,11 @@ def changes_of(recipe: Recipe) -> dict[str, tuple[float, float, float]]:
 class AugmentParams:
     """A batch's augmentation. Each array has a row for each sample."""
 
-    drawn: dict[str, Array]  # by change: whether the sample gets it
-    # By change: a parameter for each channel. For `warp`, which is rotation and scale together,
+    drawn: dict[str, Array]  # by transform: whether the sample gets it
+    # By transform: a parameter for each channel. For `warp`, which is rotation and scale together,
     # the 3x3 matrix from voxel offsets in the patch to those in the scan.
     values: dict[str, Array]
-    seeds: Array  # of the noise, and of the changes that have random tables
+    seeds: Array  # for the noise, and for transforms that need random tables
     inverts_gamma: Array
     in_plane: bool
 
@@ -104,7 +103,7 @@ class AugmentParams:
         )
 
     def crop_shape(self, patch: Sequence[int]) -> tuple[int, ...]:
-        """The smallest crop round the patch's centre in which every warped patch lies."""
+        """Return the smallest crop, centred on the patch, that contains every warped patch."""
         if "warp" not in self.values:
             return tuple(patch)
         span = np.array(patch) - 1
@@ -123,8 +122,9 @@ def keeps_to_planes(plan: Plan, spacings_mm: Array) -> bool:
 def draw_augmentation(
     random: np.random.Generator, plan: Plan, spacings_mm: Array, in_plane: bool
 ) -> AugmentParams:
-    """For samples whose cases have these spacings, (sample, axis)."""
-    size, drawn, values = len(spacings_mm), {}, {}
+    """Draw the parameters for a batch. `spacings_mm` is each sample's spacing, (sample, axis)."""
+    size = len(spacings_mm)
+    drawn, values = {}, {}
     is_mr = np.array([channel.modality == "mr" for channel in plan.preprocessing.channels])
     for name, (chance, low, high) in changes_of(plan.recipe).items():
         count = {"rotation": 3, "scale": 1}.get(name, plan.network.in_channels)
@@ -147,7 +147,7 @@ def draw_augmentation(
 
 
 def _rotations(angles: Array) -> Array:
-    """Matrices that turn about each axis in turn. SciPy's would double the sampler's time."""
+    """Return rotation matrices for Euler angles. SciPy's would double the sampler's time."""
     matrices = np.tile(np.eye(3), (3, len(angles), 1, 1))
     for matrix, angle, (i, j) in zip(matrices, angles.T, [(1, 2), (2, 0), (0, 1)], strict=True):
         matrix[:, i, i] = matrix[:, j, j] = np.cos(angle)
@@ -161,38 +161,44 @@ class Augmenter:
     def __init__(self, plan: Plan, device: Device) -> None:
         self._device = device
         self._patch, self._output = plan.patch, plan.network.output_shape(plan.patch)
-        self._values = plan.network.in_channels * math.prod(plan.patch)
+        self._patch_values = plan.network.in_channels * math.prod(plan.patch)
         if "noise" in changes_of(plan.recipe):
-            # Read from a drawn offset, so that no device's generator has to be reproducible.
-            noise = np.random.default_rng(plan.seed).standard_normal(2 * self._values, np.float32)
+            # Noise is read from this table at a random offset, so it is the same on any device.
+            noise = np.random.default_rng(plan.seed).standard_normal(
+                2 * self._patch_values, np.float32
+            )
             self._noise = device.upload(torch.from_numpy(noise))
 
     def __call__(
         self, image_crops: Tensor, code_crops: Tensor, params: AugmentParams
     ) -> tuple[Tensor, Tensor]:
-        """The fp32 images, and the int32 label codes."""
+        """Return the augmented fp32 images and their int32 label codes."""
         transforms, tables = {}, {}
         for name, drawn in params.drawn.items():
-            if len(rows := np.flatnonzero(drawn)):
-                transforms[name], own = self._transform(name, params[rows], image_crops.shape[2:])
-                tables[name] = [rows, *(_single_precision(table) for table in own)]
+            rows = np.flatnonzero(drawn)
+            if len(rows):
+                transforms[name], arguments = self._transform(
+                    name, params[rows], image_crops.shape[2:]
+                )
+                tables[name] = [rows, *(_single_precision(table) for table in arguments)]
         uploaded = iter(self._device.upload_together([*itertools.chain(*tables.values())]))
-        there = {name: [next(uploaded) for _ in own] for name, own in tables.items()}
+        on_device = {name: [next(uploaded) for _ in group] for name, group in tables.items()}
 
         images = _centre(image_crops, self._patch).to(torch.float32, copy=True)
         codes = _centre(code_crops, self._output).to(torch.int32, copy=True)
-        if "warp" in there:
-            index, *offsets = there.pop("warp")
+        if "warp" in on_device:
+            index, *offsets = on_device.pop("warp")
             grid = transforms["warp"](*offsets)
             _warp_into(images, image_crops, index, grid, "bilinear")
             _warp_into(codes, code_crops, index, grid, "nearest")
-        for name, (index, *arguments) in there.items():
+        for name, (index, *tensors) in on_device.items():
             if name == "class_contrast":
-                arguments.append(codes[index])
-            images.index_copy_(0, index, transforms[name](images[index], *arguments))
+                tensors.append(codes[index])
+            images.index_copy_(0, index, transforms[name](images[index], *tensors))
         return images, codes
 
     def _transform(self, name: str, params: AugmentParams, crop: Sequence[int]) -> Transform:
+        """Return the transform's function, and the tables that it takes after the images."""
         values = params.values[name]
         by_channel = values[..., None, None, None]
         axes = VOXEL_AXES[1:] if params.in_plane else VOXEL_AXES
@@ -210,7 +216,7 @@ class Augmenter:
             case "bias":
                 return _bias, [by_channel * _draws(name, params, *[BIAS_POINTS] * 3)]
             case "noise":
-                return self._add_noise, [by_channel, params.seeds % self._values]
+                return self._add_noise, [by_channel, params.seeds % self._patch_values]
             case "blur":
                 return partial(_blur, axes), [_gaussians(by_channel)]
             case "brightness":
@@ -226,7 +232,7 @@ class Augmenter:
         raise ValueError(f"no transform is called {name}")
 
     def _add_noise(self, images: Tensor, deviations: Tensor, offsets: Tensor) -> Tensor:
-        noise = self._noise.unfold(0, self._values, 1)[offsets]
+        noise = self._noise.unfold(0, self._patch_values, 1)[offsets]
         return images.addcmul_(deviations, noise.view(images.shape))
 
 
@@ -252,7 +258,7 @@ def _offsets(warps: Array, sizes: Sequence[int], crop: Sequence[int]) -> list[Ar
 
 
 def _grid(first: Tensor, *others: Tensor) -> Tensor:
-    """Sampling positions, as a sum: `affine_grid` would multiply in TF32."""
+    """Add up the sampling positions. `affine_grid` would multiply in TF32, and lose precision."""
     return sum(others, first)
 
 
@@ -279,7 +285,7 @@ def _blur(axes: Sequence[int], images: Tensor, weights: Tensor) -> Tensor:
 
 
 def _coarse_neighbours(shares: Array, size: int) -> list[Array]:
-    """With only a share of an axis's voxels kept: each voxel's two neighbours, and its place."""
+    """Subsample an axis, and return each voxel's two kept neighbours and interpolation weight."""
     counts = np.maximum(1, np.round(size * shares)).astype(int)[:, None]
     places = np.clip([centres(size, count) for count in counts[:, 0]], 0, counts - 1)
     sides = (np.floor(places), np.ceil(places))
@@ -296,13 +302,13 @@ def _lower_resolution(axes: Sequence[int], images: Tensor, *neighbours: Tensor) 
 
 
 def _gamma(images: Tensor, powers: Tensor, signs: Tensor) -> Tensor:
-    """Bend the intensities, from the top if the sign is -1. Their mean and deviation stay."""
+    """Apply gamma, to the inverted image if the sign is -1. Keep the mean and the variance."""
     deviation, mean = torch.std_mean(images, VOXEL_AXES, keepdim=True)
-    bent = images.mul_(signs)
-    bent -= bent.amin(VOXEL_AXES, keepdim=True)
-    bent.div_(bent.amax(VOXEL_AXES, keepdim=True) + 1e-7).pow_(powers)
-    bent_deviation, bent_mean = torch.std_mean(bent, VOXEL_AXES, keepdim=True)
-    return mean.addcmul(bent.sub_(bent_mean), signs * deviation / (bent_deviation + 1e-7))
+    curved = images.mul_(signs)
+    curved -= curved.amin(VOXEL_AXES, keepdim=True)
+    curved.div_(curved.amax(VOXEL_AXES, keepdim=True) + 1e-7).pow_(powers)
+    curved_deviation, curved_mean = torch.std_mean(curved, VOXEL_AXES, keepdim=True)
+    return mean.addcmul(curved.sub_(curved_mean), signs * deviation / (curved_deviation + 1e-7))
 
 
 def _draws(name: str, params: AugmentParams, *shape: int) -> Array:
@@ -312,58 +318,58 @@ def _draws(name: str, params: AugmentParams, *shape: int) -> Array:
     return np.array([random.standard_normal((channels, *shape)) for random in randoms])
 
 
-def _spread_like(changed: Tensor, images: Tensor) -> Tensor:
-    """`changed`, with the mean and the standard deviation of `images`."""
+def _match_moments(changed: Tensor, images: Tensor) -> Tensor:
+    """Rescale `changed` to the mean and the standard deviation of `images`."""
     deviation, mean = torch.std_mean(images, VOXEL_AXES, keepdim=True)
-    own_deviation, own_mean = torch.std_mean(changed, VOXEL_AXES, keepdim=True)
-    return mean.addcmul(changed - own_mean, deviation / (own_deviation + 1e-7))
+    new_deviation, new_mean = torch.std_mean(changed, VOXEL_AXES, keepdim=True)
+    return mean.addcmul(changed - new_mean, deviation / (new_deviation + 1e-7))
 
 
 def _class_contrast(images: Tensor, table: Tensor, codes: Tensor) -> Tensor:
     """Scale and shift the intensities of each class, and of the background, on their own."""
     index = (codes % CONTRAST_CODES).long().flatten(2).expand(-1, images.shape[1], -1)
     shape = (*images.shape[:2], *codes.shape[2:])  # In 2.5D, all slices follow the middle one.
-    gains, shifts = (own.gather(2, index).view(shape) for own in table.unbind(2))
+    gains, shifts = (part.gather(2, index).view(shape) for part in table.unbind(2))
     return shifts.addcmul(images, gains.mul(0.5).exp())
 
 
 def _waves(draws: Array, strengths: Array) -> list[Array]:
-    """Their heights, frequencies and phases. A wave's steepest slope is about the strength."""
+    """Return the amplitudes, frequencies and phases of `_remap`. The strength sets the slope."""
     heights, frequencies, phases = np.moveaxis(draws, 2, 0)
     frequencies = np.exp(0.4 * frequencies)
     heights = strengths[..., None] * heights / frequencies / math.sqrt(WAVES)
-    return [own[..., None, None, None] for own in (heights, frequencies, 10 * phases)]
+    return [table[..., None, None, None] for table in (heights, frequencies, 10 * phases)]
 
 
 def _remap(images: Tensor, heights: Tensor, frequencies: Tensor, phases: Tensor) -> Tensor:
-    """Send the intensities through a smooth curve: a straight line with waves on it."""
+    """Map the intensities through a smooth random curve: the identity plus sine waves."""
     waves = phases.addcmul(frequencies, images[:, :, None]).sin_()
     return images + (heights * waves).sum(2)
 
 
 def _filters(params: AugmentParams) -> list[Array]:
-    """Each layer's weights and biases. Half of the layers look at one pixel only."""
+    """Draw the weights and biases of `_texture`'s layers. Half of the kernels are 1x1."""
     most = max(TEXTURE_WIDTHS)
     draws = _draws("texture", params, len(TEXTURE_WIDTHS) - 1, most, most * 9 + 2)
     by_layer = np.moveaxis(draws.reshape(-1, *draws.shape[2:]), 1, 0)
     tables = []
-    for own, (before, after) in zip(by_layer, itertools.pairwise(TEXTURE_WIDTHS), strict=True):
-        weights = own[:, :after, : before * 9].reshape(-1, after, before, 9).copy()
-        weights[own[:, 0, -1] > 0] *= np.arange(9) == 4
-        tables += [weights.reshape(-1, before, 3, 3), own[:, :after, -2].ravel()]
+    for layer, (before, after) in zip(by_layer, itertools.pairwise(TEXTURE_WIDTHS), strict=True):
+        weights = layer[:, :after, : before * 9].reshape(-1, after, before, 9).copy()
+        weights[layer[:, 0, -1] > 0] *= np.arange(9) == 4
+        tables += [weights.reshape(-1, before, 3, 3), layer[:, :after, -2].ravel()]
     return tables
 
 
 def _texture(images: Tensor, shares: Tensor, *filters: Tensor) -> Tensor:
-    """Blend with the output of a small random network, which keeps shapes but not their look."""
+    """Blend with the output of a small random network, which keeps shapes and changes textures."""
     groups = images.shape[0] * images.shape[1]
     planes = images.flatten(0, 1).transpose(0, 1)  # Each slice goes through on its own.
     for layer, (weights, biases) in enumerate(zip(filters[::2], filters[1::2], strict=True)):
         planes = functional.leaky_relu(planes, TEXTURE_LEAK) if layer else planes
         padded = functional.pad(planes, (1, 1, 1, 1), "replicate")
         planes = functional.conv2d(padded, weights, biases, groups=groups)
-    textured = _spread_like(planes.transpose(0, 1).reshape(images.shape), images)
-    return images.lerp(_spread_like(images.lerp(textured, shares), images), shares.sign())
+    textured = _match_moments(planes.transpose(0, 1).reshape(images.shape), images)
+    return images.lerp(_match_moments(images.lerp(textured, shares), images), shares.sign())
 
 
 def _bias(images: Tensor, log_points: Tensor) -> Tensor:

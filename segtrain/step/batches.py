@@ -1,9 +1,8 @@
-"""Cuts the crops that the sampler chose, from the cache on disk or from a copy on the device.
+"""Builds each step's batch on the device: reads the sampler's crops and augments them.
 
-Both give the same bits: fp16 images and label codes, as (sample, channel, slice, row, column),
-mirrored as drawn, with zeros beyond the scan. In 2.5D, the codes are the middle slice's.
-
-Each step's batch on the device: chosen, cut and augmented.
+Crops come from the cache on disk, or from a copy of it on the device. Both give the same bits: fp16
+images and label codes of shape (sample, channel, slice, row, column), mirrored as sampled, and
+padded with zeros beyond the scan. In 2.5D, only the middle slice has label codes.
 """
 
 import itertools
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segtrain.data.cache import CachedCase, CacheHeader, repairing
+from segtrain.data.cache import CachedCase, CacheHeader, read_with_repair
 from segtrain.device import Device, is_out_of_memory
 from segtrain.events import Note, OnEvent, Progress, WarningEvent, ignore_event
 from segtrain.geometry import Array
@@ -34,7 +33,7 @@ UPLOAD_VOXELS = 2**24
 
 
 class LabelCodes:
-    """One numbering for all cases of the sets of classes that a voxel is in. 0 is none."""
+    """Renumbers each case's label codes, so that a code means the same in all. 0 is background."""
 
     def __init__(self, sampler: Sampler) -> None:
         numbers = {(0,) * sampler.plan.label_layers: 0}
@@ -43,7 +42,7 @@ class LabelCodes:
             for case in sampler.cases
         ]
         self.dtype = np.dtype(np.uint8 if len(numbers) <= 256 else np.int32)
-        self.by_case = [np.array(own, self.dtype) for own in by_case]  # from a case's own codes
+        self.by_case = [np.array(table, self.dtype) for table in by_case]  # lookup tables
         self.labels = np.array(list(numbers), np.int16).T  # (layer, code), as the loss takes them
 
 
@@ -64,10 +63,10 @@ def _labelled_slices(samples: Samples, plan: Plan) -> slice:
     return slice(depth // 2, depth // 2 + 1) if plan.network.slices else slice(0, depth)
 
 
-def _pasted(cut: Callable[[Samples], Crops], samples: Samples, plan: Plan) -> Crops:
-    images, codes = cut(samples)
+def _pasted(read: Callable[[Samples], Crops], samples: Samples, plan: Plan) -> Crops:
+    images, codes = read(samples)
     if samples.paste:
-        others = zip(*cut(samples.paste.crops), strict=True)
+        others = zip(*read(samples.paste.crops), strict=True)
         places = zip(samples.paste.rows.tolist(), samples.paste.boxes.tolist(), strict=True)
         for (row, (starts, stops)), (other_image, other_codes) in zip(places, others, strict=True):
             slices, rows, columns = map(slice, starts, stops)
@@ -78,7 +77,7 @@ def _pasted(cut: Callable[[Samples], Crops], samples: Samples, plan: Plan) -> Cr
 
 
 def read_crops(sampler: Sampler, codes: LabelCodes, samples: Samples) -> Crops:
-    """The crops on the host, from the cache's memory maps."""
+    """Read the crops on the host, from the cache's memory maps."""
     return _pasted(partial(_read, sampler, codes), samples, sampler.plan)
 
 
@@ -91,18 +90,18 @@ def _read(sampler: Sampler, codes: LabelCodes, samples: Samples) -> Crops:
     for row, case in enumerate(samples.cases):
         flipped = tuple(axis + 1 for axis in range(3) if samples.flips[row, axis])
         corner = samples.corners[row]
-        with sampler.cases[case].opened() as (image, own_codes):
-            source, target = _overlap(corner, shape, own_codes.shape)
+        with sampler.cases[case].opened() as (image, case_codes):
+            source, target = _overlap(corner, shape, case_codes.shape)
             np.flip(images[row], flipped)[:, *target] = image[:, *source]
-            source, target = _overlap(corner + to_labels, label_shape, own_codes.shape)
-            np.flip(labels[row], flipped)[0, *target] = codes.by_case[case].take(own_codes[source])
+            source, target = _overlap(corner + to_labels, label_shape, case_codes.shape)
+            np.flip(labels[row], flipped)[0, *target] = codes.by_case[case].take(case_codes[source])
     return torch.from_numpy(images), torch.from_numpy(labels)
 
 
 def _overlap(
     corner: Array, crop: Sequence[int], scan: Sequence[int]
 ) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
-    """Where a crop meets its scan: in the scan, and in the crop."""
+    """Return the intersection of a crop and its scan, as slices of the scan and of the crop."""
     source, target = [], []
     for first, size, limit in zip(corner.tolist(), crop, scan, strict=True):
         low, high = max(first, 0), min(first + size, limit)
@@ -117,7 +116,7 @@ def resident_bytes(sampler: Sampler, codes: LabelCodes) -> int:
 
 
 class ResidentCache:
-    """Every case on the device, end to end in one line of voxels for each channel."""
+    """A copy of all cases on the device, flattened and concatenated into one row per channel."""
 
     def __init__(
         self, sampler: Sampler, codes: LabelCodes, device: Device, on_event: OnEvent
@@ -129,21 +128,21 @@ class ResidentCache:
         self._images = torch.zeros(channels, length, dtype=torch.float16, device=device.handle)
         self._codes = torch.zeros(1, length, dtype=code_type, device=device.handle)
         for number, case in enumerate(sampler.cases):
-            repairing(partial(self._load, case, self._starts[number], codes.by_case[number]))
+            read_with_repair(partial(self._load, case, self._starts[number], codes.by_case[number]))
             on_event(Progress("Loading", number + 1, len(sampler.cases)))
 
     def _load(self, case: CachedCase, start: int, common_codes: Array) -> None:
-        with case.opened() as (image, own_codes):
+        with case.opened() as (image, case_codes):
             for line, channel in zip(self._images, image, strict=True):
                 self._fill(line[start:], channel)
-            self._fill(self._codes[0, start:], look_up(common_codes, own_codes))
+            self._fill(self._codes[0, start:], look_up(common_codes, case_codes))
 
     def _fill(self, line: Tensor, voxels: Array) -> None:
         for start in range(0, voxels.size, UPLOAD_VOXELS):
             part = torch.tensor(voxels.ravel()[start : start + UPLOAD_VOXELS])
             line[start : start + len(part)] = self._device.upload(part)
 
-    def cut(self, samples: Samples) -> Crops:
+    def crops(self, samples: Samples) -> Crops:
         return _pasted(self._fetch, samples, self._plan)
 
     def _fetch(self, samples: Samples) -> Crops:
@@ -173,7 +172,7 @@ class ResidentCache:
 
 
 def _along(axis: int, samples: Samples) -> Array:
-    """Where each crop's voxels lie in its scan along one axis, in the crop's order."""
+    """Return each crop's voxel indices in its scan along one axis, reversed if it is mirrored."""
     steps = np.arange(samples.crop_shape[axis])
     return np.asarray(
         samples.corners[:, axis, None] + np.where(samples.flips[:, axis, None], steps[::-1], steps)
@@ -189,7 +188,7 @@ class Batch:
     images: Tensor  # (sample, channel, slice, row, column), fp32
     labels: Tensor  # (sample, 1 or class, slice, row, column), int16, as the loss takes them
     cases: tuple[str, ...]
-    known: Tensor | None = None  # (sample, class): whether it was drawn. None if all always are
+    known: Tensor | None = None  # (sample, class): whether annotated. None if all are
 
     def __getitem__(self, rows: slice) -> "Batch":
         known = None if self.known is None else self.known[rows]
@@ -211,7 +210,10 @@ class Batch:
 
 
 class Batches:
-    """Reads crops ahead in threads, until `move_to_device` makes that needless. Close it."""
+    """The source of batches. It prefetches in threads unless the cache is on the device.
+
+    Call `close` to stop the threads.
+    """
 
     def __init__(self, sampler: Sampler, device: Device) -> None:
         self._device, self._available_bytes = device, 0
@@ -222,7 +224,7 @@ class Batches:
         self.use(sampler)
 
     def use(self, sampler: Sampler) -> None:
-        """Go on with other cases. They go to the device if the earlier ones were there."""
+        """Switch to another sampler. Its cases move to the device if the last ones were there."""
         was_resident = self._resident is not None
         self.close()
         self.sampler, self._codes = sampler, LabelCodes(sampler)
@@ -234,10 +236,10 @@ class Batches:
     def at(self, step: int, micro_batch: int) -> Batch:
         """The step's batch. It is augmented `micro_batch` samples at a time, to bound memory."""
         if self._resident:
-            samples = repairing(lambda: self.sampler.at(step))
-            crops = self._resident.cut(samples)
+            samples = read_with_repair(lambda: self.sampler.at(step))
+            crops = self._resident.crops(samples)
         else:
-            samples, crops = repairing(lambda: self._read_ahead(step))
+            samples, crops = read_with_repair(lambda: self._read_ahead(step))
         parts = []
         for start in range(0, len(samples.cases), micro_batch):
             rows = slice(start, start + micro_batch)
@@ -247,15 +249,15 @@ class Batches:
         labels = self._labels[:, codes[:, 0]].transpose(0, 1)
         known = None
         if self.sampler.plan.labelling.missing == "unknown":
-            is_drawn = self.sampler.known[samples.cases]
+            is_annotated = self.sampler.known[samples.cases]
             if samples.paste:
-                is_drawn[samples.paste.rows] &= self.sampler.known[samples.paste.crops.cases]
-            known = self._device.upload(torch.from_numpy(is_drawn))
+                is_annotated[samples.paste.rows] &= self.sampler.known[samples.paste.crops.cases]
+            known = self._device.upload(torch.from_numpy(is_annotated))
         cases = tuple(self.sampler.cases[n].id for n in samples.cases)
-        return Batch(_plainly_strided(images), _plainly_strided(labels), cases, known)
+        return Batch(_with_standard_strides(images), _with_standard_strides(labels), cases, known)
 
     def move_to_device(self, available_bytes: int, on_event: OnEvent) -> None:
-        """Keep the cache on the device, if it fits in that room and gives the host's crops."""
+        """Keep the cache on the device, if it fits and its crops equal the host's."""
         self._available_bytes = available_bytes
         size_bytes = resident_bytes(self.sampler, self._codes)
         cache = f"The cache of {format_bytes(size_bytes)}"
@@ -263,10 +265,10 @@ class Batches:
         if size_bytes > available_bytes:
             on_event(Note(stays))
             return
-        samples, expected = repairing(lambda: self._read(0))
+        samples, expected = read_with_repair(lambda: self._read(0))
         try:
             resident = ResidentCache(self.sampler, self._codes, self._device, on_event)
-            found = [crop.cpu() for crop in resident.cut(samples)]
+            found = [crop.cpu() for crop in resident.crops(samples)]
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -278,7 +280,9 @@ class Batches:
             on_event(Note(f"{cache} is kept on the device."))
         else:
             on_event(
-                WarningEvent("The device cuts other patches than the host, so the host cuts them.")
+                WarningEvent(
+                    "Patches sampled on the device differ from the host's, so the host's are used."
+                )
             )
 
     def leave_device(self) -> bool:
@@ -310,8 +314,8 @@ class Batches:
         return read
 
 
-def _plainly_strided(tensor: Tensor) -> Tensor:
-    """The same strides wherever a batch was cut, or torch.compile would compile again.
+def _with_standard_strides(tensor: Tensor) -> Tensor:
+    """Give a batch standard strides. Any change of strides makes torch.compile compile again.
 
     `contiguous` alone leaves the stride of an axis of one as it is.
     """

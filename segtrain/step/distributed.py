@@ -48,11 +48,11 @@ class Ranks:
     count = 1
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         """Whether this is rank 0, which keeps the time and writes the files."""
         return self.rank == 0
 
-    def require_all_know(self, error: BaseException) -> None:
+    def require_retryable(self, error: BaseException) -> None:
         """Raise unless every rank has seen this error, since a retry by one would hang them all."""
         if self.count > 1 and not isinstance(error, RetryableError):
             raise SegtrainError(
@@ -110,7 +110,7 @@ class _ProcessGroup(Ranks):
 
     def from_rank_zero(self, work: Callable[[], T]) -> T:
         outcome: Any = None
-        if self.leads:
+        if self.is_rank_zero:
             try:
                 outcome = work()
             except SegtrainError as error:

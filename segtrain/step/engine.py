@@ -42,7 +42,7 @@ class StepResult:
         return math.isfinite(self.loss) and math.isfinite(self.gradient_norm)
 
     @property
-    def is_sound(self) -> bool:
+    def is_healthy(self) -> bool:
         """Whether the step was applied, or skipped only because the loss scale was too high."""
         return self.applied or (math.isfinite(self.loss) and self.loss_scale > MIN_LOSS_SCALE)
 
@@ -109,7 +109,7 @@ class Engine:
         """Queue a step, and return a function that waits for its result.
 
         A step that fails with non-finite values changes nothing. Neither do the steps after it,
-        until `carry_on` is called.
+        until `resume_updates` is called.
         """
         self._lr.fill_(lr)
         self._step = step
@@ -127,13 +127,13 @@ class Engine:
 
         return read
 
-    def carry_on(self) -> None:
+    def resume_updates(self) -> None:
         """Let steps update the weights again, after a failed step has halted them."""
         self._is_halted.fill_(False)
 
     def step(self, batch: Batch, lr: float) -> StepResult:
         """Run one step and wait for its result."""
-        self.carry_on()
+        self.resume_updates()
         return self.launch(batch, lr)()
 
     @contextmanager
@@ -177,7 +177,7 @@ class Engine:
         norm = torch.linalg.vector_norm(norms)
         numbers = torch.cat([torch.stack([loss, norm, scale]), norms])
 
-        # The device is halted in a dry run, and from a failed step until `carry_on`.
+        # The device is halted in a dry run, and from a failed step until `resume_updates`.
         is_live = loss.isfinite() & ~self._is_halted
         is_applied = is_live & norm.isfinite()
         has_overflowed = is_live & ~is_applied & (scale > MIN_LOSS_SCALE)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from segtrain.data.cache import POSITIONS_A_CLASS, CachedCase
+from segtrain.data.cache import POSITIONS_PER_CLASS, CachedCase
 from segtrain.geometry import Array
 from segtrain.plan import Plan
 from segtrain.step.augmentation import AugmentParams, draw_augmentation, keeps_to_planes
@@ -104,7 +104,7 @@ class Sampler:
         ):
             number, having = by_class[int(for_class * len(by_class))]
             cases[aimed[row]] = case = having[int(for_case * len(having))]
-            voxels[row] = self.cases[case].position(number, int(for_voxel * POSITIONS_A_CLASS))
+            voxels[row] = self.cases[case].position(number, int(for_voxel * POSITIONS_PER_CLASS))
 
         room = self.shapes[cases] - self._output
         lowest, highest = np.minimum(room, 0), np.maximum(room, 0)

@@ -103,7 +103,7 @@ class Tuner:
             return self._choose(cached.trials)
         choice = self.tune(wanted)
         # A failure is not cached, so that every run reports it until it is fixed.
-        if len(choice.trials) > len(wanted) and engine.ranks.leads:
+        if len(choice.trials) > len(wanted) and engine.ranks.is_rank_zero:
             with suppress(SegtrainError):  # A cache may be read-only.
                 write_text(file, choice.model_dump_json())
         return choice
@@ -179,7 +179,7 @@ class Tuner:
             if not reason and by_speed and self.time_step() >= fp32_seconds:
                 reason = "it is no faster for this network."
         except Exception as error:  # A custom network may fail in any way, but it has run in fp32.
-            engine.ranks.require_all_know(error)
+            engine.ranks.require_retryable(error)
             reason = first_line(error)
         if reason:
             engine.use(fp32, engine.path)
@@ -210,7 +210,7 @@ class Tuner:
             if not excess:
                 return Timing(path=path, seconds=self.time_step())
         except (RuntimeError, MemoryError) as error:
-            engine.ranks.require_all_know(error)
+            engine.ranks.require_retryable(error)
             cause = first_line(error)
         else:
             problem = f"A {path.name} step gives a different result from a plain one"
@@ -248,7 +248,7 @@ class Tuner:
                 ]
             finally:
                 engine.load_state_dict(before)
-                engine.carry_on()
+                engine.resume_updates()
 
         actual = change_by(lambda: engine.step(self.batch, TEST_LR))
         expected = change_by(lambda: engine.update(torch.zeros((), device=engine.device.handle)))

@@ -66,7 +66,7 @@ def cross_validate(
             return plan, measured[config.data.fold].fold_count
 
     plan, count = ranks.from_rank_zero(shared_plan)
-    restore = run.keeper(log) if ranks.leads else None
+    restore = run.file_restorer(log) if ranks.is_rank_zero else None
     for number in [config.data.fold] if config.is_one_fold else range(count):
         log(Note(f"Fold {number}, of 0 to {count - 1}."))
         fold_trainer = replace(trainer, log=WarningLog(log), shared_plan=plan)

@@ -87,7 +87,7 @@ class Loop:
         """Add the steps' results to the history, and validate after the last one if asked to."""
         for step, result in results.items():
             is_validated = validates and step + 1 == state.step
-            self.history.note_loss(result.loss)
+            self.history.record_loss(result.loss)
             if not result.applied:
                 state = state.replace(skipped_steps=state.skipped_steps + 1)
             if is_validated:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from segtrain.config import Config
-from segtrain.custom.loading import keep_code
-from segtrain.custom.loss import with_configs_loss
-from segtrain.custom.training import refuse_unresumable, with_configs_code
+from segtrain.custom.loading import copy_code_to_run
+from segtrain.custom.loss import with_config_loss
+from segtrain.custom.training import refuse_unresumable, with_config_network
 from segtrain.data.cache import CachedCase, fill_cache
 from segtrain.data.dataset_stats import DatasetStats, cache_folder, measure_dataset
 from segtrain.data.discovery.cases import Dataset
@@ -21,7 +21,12 @@ from segtrain.planning.memory import MemoryFit, fit_to_memory, memory_setting
 from segtrain.planning.planner import make_plan
 from segtrain.runs.budget import Budget, State
 from segtrain.runs.folder import Run
-from segtrain.runs.resuming import as_started, refuse_other_config, refuse_other_data, write_config
+from segtrain.runs.resuming import (
+    refuse_other_config,
+    refuse_other_data,
+    with_stored_defaults,
+    write_config,
+)
 from segtrain.training.checkpoint import Checkpoint, read_checkpoint
 from segtrain.units import format_duration
 
@@ -96,9 +101,11 @@ class Start:
 def config_to_train(run: Run, config: Config, cv: bool, restart: bool) -> Config:
     """Return `config` with the defaults that the run, or its folds that are kept, began with."""
     if not restart:
-        return as_started(config, run.folds() if cv else [run])
+        return with_stored_defaults(config, run.folds() if cv else [run])
     if cv and config.is_one_fold and config.data.fold != "all":
-        return as_started(config, [f for f in run.folds() if f != run.fold(config.data.fold)])
+        return with_stored_defaults(
+            config, [f for f in run.folds() if f != run.fold(config.data.fold)]
+        )
     return config
 
 
@@ -133,10 +140,10 @@ def prepare(
         plan = shared_plan.replace(split=stats.cohort)
     else:
         plan = make_plan(config, stats, device, on_event, source, ranks)
-    network = with_configs_code(plan.network, config, run.plan, on_event)
+    network = with_config_network(plan.network, config, run.plan, on_event)
     if saved:
         refuse_unresumable(network, plan.network, saved.engine["network"], run)
-    plan = with_configs_loss(plan.replace(network=network), config.loss, on_event)
+    plan = with_config_loss(plan.replace(network=network), config.loss, on_event)
     saved_execution = None
     if saved and saved.setting == memory_setting(config.engine, device, ranks):
         saved_execution = saved.execution
@@ -154,7 +161,7 @@ def prepare(
         run.write_plan(plan)
     if not state.is_finished:
         if factory:
-            keep_code(factory, run.folder)
+            copy_code_to_run(factory, run.folder)
         if plan.has_custom_code:  # The code's file may have moved or changed.
             run.write_plan(plan)
         run.scores.unlink(missing_ok=True)  # The old scores must not be pooled.

@@ -82,11 +82,11 @@ class Recovery:
             oldest = self._pending[0]
             assert oldest.read is not None
             result = oldest.read()
-            if result.is_sound:
+            if result.is_healthy:
                 self._bad_steps = 0
                 self._watch_gradients(result)
             else:
-                self.engine.carry_on()
+                self.engine.resume_updates()
                 for pending in self._pending:
                     pending.read = None
                 if self._recover(oldest.step, result):
@@ -105,7 +105,7 @@ class Recovery:
                 kind = retry_kind(error)
                 if kind is None:
                     raise
-                self.engine.ranks.require_all_know(error)
+                self.engine.ranks.require_retryable(error)
                 cause = first_line(error)
             # This is outside the `except` block, where the traceback keeps the activations alive.
             if kind == "path":
@@ -118,7 +118,9 @@ class Recovery:
         if failed == PLAIN:
             raise SegtrainError(f"a plain step failed: {cause}")
         engine.use(engine.execution, failed.simpler())
-        self._on_event(Note(f"A {failed.name} step failed: {cause} Going on: {engine.path}."))
+        self._on_event(
+            Note(f"A {failed.name} step failed: {cause} Continuing with: {engine.path}.")
+        )
 
     def _use_less_memory(self, cause: str) -> None:
         """Take the next memory fallback. Those that cost the least speed come first."""
@@ -137,7 +139,9 @@ class Recovery:
             raise SegtrainError(
                 f"out of memory. The last checkpoint is intact. {advice}\nTorch says: {cause}"
             )
-        self._on_event(WarningEvent(f"Out of memory. Redoing the step, and going on: {change}."))
+        self._on_event(
+            WarningEvent(f"Out of memory. Redoing the step, and continuing with: {change}.")
+        )
         if engine.execution != execution:
             engine.execution.warn_if_split(engine.plan, engine.ranks.count, self._on_event)
 
@@ -157,7 +161,7 @@ class Recovery:
         safer = safer_precision(precision, device.kind, device.has_bf16)
         if safer:
             engine.use(engine.execution.replace(precision=safer), engine.path)
-            self._on_event(WarningEvent(f"{found} The weights are clean. Going on in {safer}."))
+            self._on_event(WarningEvent(f"{found} The weights are clean. Continuing in {safer}."))
             return True
         self._bad_steps += 1
         if self._bad_steps >= MOST_BAD_STEPS_IN_A_ROW:

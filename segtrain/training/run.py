@@ -79,7 +79,7 @@ class Trainer:
 
     def _take_steps(self, start: Start, network: SegmentationNetwork) -> None:
         device, settings = self.device, start.config.engine
-        restore = start.run.keeper(self.log) if self.ranks.leads else lambda: None
+        restore = start.run.file_restorer(self.log) if self.ranks.is_rank_zero else lambda: None
         cached = start.fill_cache(self.log)  # Each machine has its own cache.
         training, held_out = self._samplers(start, cached)
         self.ranks.from_rank_zero(lambda: self._check_validation(start, network, held_out))
@@ -88,7 +88,7 @@ class Trainer:
         if start.saved:
             engine.load_state_dict(start.saved.engine)
         board = None
-        if settings.tensorboard and self.ranks.leads:
+        if settings.tensorboard and self.ranks.is_rank_zero:
             board = open_tensorboard(start.run.folder / "tensorboard", start.state.step)
         history, teacher = History([], self.log, board, ()), Teacher()
         if start.saved:

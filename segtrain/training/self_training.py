@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from segtrain.data.cache import CachedCase, CacheHeader, repairing, write_case
+from segtrain.data.cache import CachedCase, CacheHeader, read_with_repair, write_case
 from segtrain.data.preprocessing import UNSCALED
 from segtrain.events import Note, OnEvent, Progress, ignore_event
 from segtrain.geometry import Array, Grid, Volume
@@ -185,7 +185,7 @@ class SelfTraining:
                 volume = Volume(image, _working_grid(image.shape[1:]))
                 return segmenter.segment(volume, Callbacks(on_probabilities))
 
-        predicted = repairing(predict)
+        predicted = read_with_repair(predict)
         labels = keep_largest(predicted, self._single_structures)
         # What the largest component has ruled out is background, however unsure the teacher was.
         labels = _with_ignored(labels, is_unsure & (labels.codes == predicted.codes))
@@ -210,7 +210,9 @@ class SelfTraining:
         """The classes that are one connected component, or nearly so, in each labelled case."""
         classes = set(range(len(self.engine.plan.labelling.classes)))
         for case in self.labelled.cases[:MOST_CASES_EXAMINED]:
-            labels = repairing(partial(_labels_of, case, len(self.engine.plan.labelling.classes)))
+            labels = read_with_repair(
+                partial(_labels_of, case, len(self.engine.plan.labelling.classes))
+            )
             kept = keep_largest(labels, classes).class_voxels
             classes = {
                 n for n in classes if kept[n] >= ONE_STRUCTURE_SHARE * labels.class_voxels[n]

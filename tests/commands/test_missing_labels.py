@@ -69,7 +69,7 @@ def test_other_data_and_other_tools_masks_are_scored_where_they_are_annotated(
         config, heard = configured(root, *settings), Heard()
         output = tmp_path / str(len(list(tmp_path.iterdir())))
         cases = validate(run, config, output, on_event=heard, **options).metrics["cases"]
-        assert (len(cases) == 1) == bool(heard.warnings("none of the classes drawn: c7"))
+        assert (len(cases) == 1) == bool(heard.warnings("none of the classes annotated: c7"))
         return cases[0]["classes"].get("rare", {}).get("outcome")
 
     assert rare_in_c5(result.run, *LAYOUT) is None
@@ -80,7 +80,7 @@ def test_other_data_and_other_tools_masks_are_scored_where_they_are_annotated(
     (masks / "c5.nii.gz").unlink()
     with pytest.raises(InputError, match="has no mask for c5"):
         rare_in_c5(None, *named, predictions=masks)
-    with pytest.raises(InputError, match="none of the classes drawn: c7"):
+    with pytest.raises(InputError, match="none of the classes annotated: c7"):
         rare_in_c5(result.run, *LAYOUT, "data.exclude=c5")
 
 
@@ -133,12 +133,12 @@ def test_a_class_that_no_training_case_has_annotated_is_refused_before_any_fold(
     settings = (*UNKNOWN, "data.folds=2", "data.classes=organ,rare")
     stats = measured(root, *settings)
     [error] = said(stats, "error")
-    assert "No training case has the class rare drawn" in error
-    assert "drawn only in c0" in error
-    assert "none of the classes drawn: c3" in said(stats, "warning")[0]
+    assert "No training case has the class rare annotated" in error
+    assert "annotated only in c0" in error
+    assert "none of the classes annotated: c3" in said(stats, "warning")[0]
     assert sorted(stats.split.train + stats.split.val) == ["c0", "c1", "c2"]
     config = configured(root, *settings, "data.fold=1").model_dump(mode="json", exclude_unset=True)
-    with pytest.raises(InputError, match="No training case of fold 0 has the class rare drawn"):
+    with pytest.raises(InputError, match="No training case of fold 0 has the class rare annotated"):
         sites.train(config, cv=True, on_event=Heard())
 
 

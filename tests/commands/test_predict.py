@@ -359,7 +359,7 @@ def test_an_unfamiliar_scan_gets_a_mask_and_a_warning(predict, hu, spacing_mm, m
 
 def test_a_scan_of_another_modality_gets_a_warning(predict, tmp_path):
     save_series(tmp_path / "series", HU, Modality="MR")
-    assert "its modality is mr, and theirs ct" in predict("series")
+    assert "its modality is mr (training: ct)" in predict("series")
 
 
 def test_the_python_function_raises_what_the_command_prints(predict):

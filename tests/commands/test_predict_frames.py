@@ -115,7 +115,7 @@ def test_a_dicom_cine_gets_a_4d_mask_with_its_timing(predict):
     ids=["temporal position", "over midnight"],
 )
 def test_other_time_attributes_order_a_series_too(tmp_path, timing):
-    scan = read_scan(save_cine(tmp_path, timing), in_time=True)
+    scan = read_scan(save_cine(tmp_path, timing), as_time_series=True)
     assert np.array_equal(np.moveaxis(scan.volume.array, 0, 3), SERIES)
     assert scan.source.time_axis is None
 
@@ -128,7 +128,7 @@ def test_an_enhanced_cine_is_ordered_by_its_frames_own_times(tmp_path):
         group.CardiacSynchronizationSequence = [delay]
     pixels = np.stack([SERIES.T[frame, k] for k, frame in order])
     builders.save(builders.image(pixels, builders.ORIGIN_LPS, **groups), tmp_path / "cine.dcm")
-    scan = read_scan(tmp_path / "cine.dcm", in_time=True)
+    scan = read_scan(tmp_path / "cine.dcm", as_time_series=True)
     assert np.array_equal(np.moveaxis(scan.volume.array, 0, 3), SERIES)
     assert scan.source.time_axis.step == 31.5
 
@@ -143,4 +143,4 @@ def test_an_incomplete_time_series_is_refused(tmp_path):
         (tmp_path / "gap", "lack a"),
     ):
         with pytest.raises(InputError, match=cause):
-            read_scan(folder, in_time=True)
+            read_scan(folder, as_time_series=True)

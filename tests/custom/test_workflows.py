@@ -113,7 +113,7 @@ def test_a_run_outlives_edits_to_its_network_s_file(job, trained, scan, tmp_path
         assert (mask(trained.folder, events := Events()) == expected).all()
         assert "the file as it was in training" in events.notes
         alone, beside = (Path(shutil.copy(path, tmp_path)) for path in (trained.model, code))
-        with pytest.raises(SegtrainError, match="now builds another network"):
+        with pytest.raises(SegtrainError, match="now builds a different network"):
             mask(alone, Events())
         beside.unlink()
         with pytest.raises(SegtrainError, match=r"Put net\.py beside the model file"):
@@ -194,7 +194,7 @@ def test_a_run_holds_what_its_network_imports_and_resumes_without_its_source(
 
     rewrite(run.folder / f"code/{name}_parts/gains.py", "1", "-1.5")
     as_a_new_process()
-    with pytest.raises(SegtrainError, match="now computes other scores"):
+    with pytest.raises(SegtrainError, match="now computes different scores"):
         Predictor(run.folder, trust_code=True)
 
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from segtrain.data.case_stats import intensities
-from segtrain.data.checks import refuse_other_than_hounsfield
+from segtrain.data.checks import require_hounsfield_units
 from segtrain.data.images import read_for_models
 from segtrain.errors import InputError
 from segtrain.plan import TRUE_READING, Channel, Preprocessing, Scaling
@@ -43,12 +43,12 @@ def ct_plan(tmp_path_factory):
 )
 def test_a_ct_model_refuses_what_is_not_in_hounsfield_units(ct_plan, image):
     with pytest.raises(InputError, match="not in Hounsfield units"):
-        refuse_other_than_hounsfield(image[None], ct_plan)
+        require_hounsfield_units(image[None], ct_plan)
 
 
 def test_a_ct_model_accepts_any_padding_or_clipping(ct_plan):
     for image in (CT, padded(CT, -2048), padded(CT, -3024), CT.clip(-160, 240)):
-        refuse_other_than_hounsfield(image[None], ct_plan)
+        require_hounsfield_units(image[None], ct_plan)
 
 
 def test_with_no_air_in_training_a_crop_needs_none_but_its_water_must_be_at_zero(ct_plan):
@@ -58,9 +58,9 @@ def test_with_no_air_in_training_a_crop_needs_none_but_its_water_must_be_at_zero
         channel = channel.replace(scaling=channel.scaling.replace(low=-100))
         spec = ct_plan.preprocessing.replace(channels=(channel,))
         plan = ct_plan.replace(training_range=known, preprocessing=spec)
-        refuse_other_than_hounsfield(NOISE[None] + 100, plan)
+        require_hounsfield_units(NOISE[None] + 100, plan)
         with pytest.raises(InputError, match="not in Hounsfield units"):
-            refuse_other_than_hounsfield(NOISE[None] + 1124, plan)
+            require_hounsfield_units(NOISE[None] + 1124, plan)
 
 
 @pytest.mark.parametrize("gain", [0.4, 0.6, 1, 2])

@@ -62,9 +62,9 @@ def test_triton_must_be_installed_and_the_gpu_new_enough():
 
 
 def test_a_gpu_reserves_memory_for_its_context_and_workspaces():
-    assert rules.tensor_room("cuda", 16 * GIB) / GIB == pytest.approx(12.85, abs=0.01)
-    assert rules.tensor_room("cuda", GIB // 2) == 0
-    assert rules.tensor_room("cpu", GIB) == GIB
+    assert rules.available_tensor_bytes("cuda", 16 * GIB) / GIB == pytest.approx(12.85, abs=0.01)
+    assert rules.available_tensor_bytes("cuda", GIB // 2) == 0
+    assert rules.available_tensor_bytes("cpu", GIB) == GIB
 
 
 def test_each_rank_takes_its_own_gpu():

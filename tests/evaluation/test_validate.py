@@ -219,7 +219,7 @@ def test_other_windows_and_mirroring_leave_the_runs_own_results_alone(project):
 
 
 def test_options_of_a_model_are_refused_where_none_runs(project):
-    with pytest.raises(InputError, match="with --predictions none runs"):
+    with pytest.raises(InputError, match="with --predictions no model runs"):
         validate(predictions="runs/site/validation/masks", tta=True, on_event=ignore_event)
 
 
@@ -228,7 +228,7 @@ def test_a_model_file_of_a_smaller_budget_gets_a_warning_and_is_then_replaced(pr
     with mock.patch("segtrain.training.run.finish_run"):  # as if killed in the last validation
         sites.trained(project / "site", *settings)
     validate(on_event=(heard := Heard()))
-    assert heard.warnings("is from step 70, and its run has gone on")
+    assert heard.warnings("is from step 70, and its run has trained further")
     with pytest.raises(InputError, match="has no scores: it is unfinished"):
         compare([project / "runs/site"] * 2)
     result = sites.trained(project / "site", *settings)

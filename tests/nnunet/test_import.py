@@ -267,8 +267,8 @@ def test_a_scan_that_is_stored_unlike_the_training_scans_is_warned_of(tmp_path):
     predictor.predict(scan()[0] - 100, usual)
     assert not heard
     predictor.predict(scan()[0], affine((1, 1, 4)))
-    assert "its spacing is 1 x 4 x 1 mm, and theirs 1 x 1 x 4" in heard[0].message
-    assert "its axes run to RAS, and theirs to LAS" in heard[0].message
+    assert "its spacing is 1 x 4 x 1 mm (training: 1 x 1 x 4)" in heard[0].message
+    assert "its orientation is RAS (training: LAS;" in heard[0].message
     assert "not in Hounsfield units" in heard[0].message
 
 
@@ -310,7 +310,7 @@ def test_it_validates_and_is_fine_tuned_from_its_own_logits(tmp_path):
     assert segtrain.validate(run, config, device="cpu", on_event=heard).metrics["mean_dice"] > 0.99
 
     tuned = segtrain.train(config, on_event=heard).run
-    assert heard.notes("turns every scan to PSL, as c0 is stored")
+    assert heard.notes("reorients every scan to PSL, as c0 is stored")
     # Stored another way, the scan now gets the same mask, and no warning.
     heard.clear()
     predictor = segtrain.Predictor(tuned, device="cpu", on_event=heard)

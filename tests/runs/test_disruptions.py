@@ -223,8 +223,8 @@ def test_a_model_file_appears_once_it_is_final_and_damaged_results_are_made_agai
 def test_folds_of_different_budgets_are_not_pooled_silently(job, tmp_path):
     folds = ("data.folds=2", "train.steps=1")
     train(config_of(job, tmp_path, *folds), cv=True, on_event=(events := Events()))
-    assert "unlike budgets" not in events.warnings
+    assert "different budgets" not in events.warnings
     longer = config_of(job, tmp_path, *folds, "data.fold=0", "train.steps=2")
     train(longer, cv=True, on_event=events)
     validate(tmp_path / "tiny", on_event=events)
-    assert events.warnings.count("unlike budgets: fold_0 2 steps, fold_1 1 steps") == 2
+    assert events.warnings.count("different budgets: fold_0 2 steps, fold_1 1 steps") == 2

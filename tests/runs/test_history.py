@@ -36,7 +36,7 @@ def test_a_row_holds_the_mean_of_the_finite_losses_since_the_last(tmp_path):
     history = History([], Events())
     for step, losses in enumerate([(1.0, float("nan"), 2.0), (float("inf"),), (4.0,)]):
         for loss in losses:
-            history.note_loss(loss)
+            history.record_loss(loss)
         history.add_row({"step": step, "memory_bytes": 12_345_678_901})
     history.write(tmp_path / "history.csv")
     rows = read_history(tmp_path / "history.csv")

@@ -148,9 +148,9 @@ def test_50_captured_steps_equal_50_plain_ones_to_the_bit(data, tmp_path, fused,
     assert card.replays - replays >= 50
     assert resumed.path.captured
     assert repr(found) == repr(expected)  # NaN is not equal to itself.
-    assert [step for step in range(50) if not found[step].is_sound] == [44]
-    assert (found[0].applied, found[0].is_sound) == (False, True)
-    out_of_memory = "Out of memory. Redoing the step, and going on: patches from the host."
+    assert [step for step in range(50) if not found[step].is_healthy] == [44]
+    assert (found[0].applied, found[0].is_healthy) == (False, True)
+    out_of_memory = "Out of memory. Redoing the step, and continuing with: patches from the host."
     assert (
         events.warnings.replace(f"{out_of_memory}\n", "")
         == plain_events.warnings
@@ -171,7 +171,7 @@ def test_running_out_in_a_capture_gives_up_the_graph_and_then_a_fallback():
     roomy.step(batch, 1.0)
     DEVICE.cap(card.used_bytes + int(0.7 * (card.used_bytes - before)))
     assert recovering_step(tight, batch, 1.0, lower, events).applied
-    said = [warning.partition("going on: ")[2] for warning in events.warnings.splitlines()]
+    said = [warning.partition("continuing with: ")[2] for warning in events.warnings.splitlines()]
     assert said == ["no graph.", "fp32, 2 at a time."]
     assert relative_error(weights_of(tight) - start, weights_of(roomy) - start) < 1e-4
 

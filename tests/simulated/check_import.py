@@ -16,8 +16,8 @@ from tests.simulated_device import card
 
 @pytest.mark.parametrize("spacing", [(0.9, 0.9, 1.7), (1.2, 4, 2)])
 def test_its_masks_are_nnunets_in_memory_that_does_not_grow(tmp_path, monkeypatch, spacing):
-    monkeypatch.setattr(windows, "MOST_WINDOWS", 4)
-    monkeypatch.setattr(windows, "MOST_THICKNESS", 4)
+    monkeypatch.setattr(windows, "MAX_WINDOWS", 4)
+    monkeypatch.setattr(windows, "MAX_THICKNESS", 4)
     tiny, peaks = Tiny(patch=(16, 16, 16), residual=True), []
     predictor = segmenter(*load_models(imported(tiny, tmp_path), ignore_event), device=DEVICE)
     for length in (50, 90):

@@ -115,7 +115,7 @@ def test_300_slices_take_at_most_2500_operations_and_40_waits(
 ):
     """The benchmark's CT at a sixteenth of its width, with as many windows and similar slabs."""
     monkeypatch.setattr(windows, "GPU_BATCH_VOXELS", windows.GPU_BATCH_VOXELS // 16**2)
-    monkeypatch.setattr(windows, "MOST_THICKNESS", 16)
+    monkeypatch.setattr(windows, "MAX_THICKNESS", 16)
     options = {"activation": activation, "arrangement": arrangement, "slices": slices}
     model = untrained(patch=patch, spacing_mm=(spacing_mm,) * 3, **options)
     image, seen = volume(blobs((32, 32, 300)), (0.8, 0.8, 1)), batch_shapes(model)
@@ -243,8 +243,8 @@ def test_progress_does_not_count_the_windows_that_fill_a_batch(monkeypatch):
 @pytest.mark.parametrize("slices", [None, 3])
 @pytest.mark.parametrize("spacing_mm", [None, 0.6, 2])
 def test_memory_is_flat_and_within_the_estimate(monkeypatch, slices, spacing_mm):
-    monkeypatch.setattr(windows, "MOST_WINDOWS", 4)
-    monkeypatch.setattr(windows, "MOST_THICKNESS", 4)
+    monkeypatch.setattr(windows, "MAX_WINDOWS", 4)
+    monkeypatch.setattr(windows, "MAX_THICKNESS", 4)
     model = thresholding(patch=(8, 24, 24), slices=slices, spacing_mm=(spacing_mm,) * 3)
     predictor, peaks, seen = segmenter(model, device=DEVICE), [], batch_shapes(model)
     for length in (72, 136):
@@ -293,7 +293,7 @@ def test_an_overflow_in_the_last_slice_is_found():
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 def test_a_correct_fused_norm_is_verified_once_and_then_used(monkeypatch, precision):
-    monkeypatch.setattr(windows, "MOST_WINDOWS", 8)
+    monkeypatch.setattr(windows, "MAX_WINDOWS", 8)
     model, events, calls = untrained(), [], replace_fused_norm(monkeypatch)
     seen = batch_shapes(model)
     options = {"device": DEVICE, "precision": precision, "overlap": 0.5}
@@ -308,7 +308,7 @@ def test_a_correct_fused_norm_is_verified_once_and_then_used(monkeypatch, precis
 @pytest.mark.parametrize("fault", WRONG_NORMS)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_wrong_fused_norm_is_reported_and_never_used(monkeypatch, fault, precision):
-    monkeypatch.setattr(windows, "MOST_WINDOWS", 8)
+    monkeypatch.setattr(windows, "MAX_WINDOWS", 8)
     models, events = [untrained(0), untrained(1)], []
     options = {"device": DEVICE, "precision": precision}
     with pytest.MonkeyPatch.context() as patched:
@@ -323,7 +323,7 @@ def test_a_wrong_fused_norm_is_reported_and_never_used(monkeypatch, fault, preci
 
 
 def test_blank_windows_do_not_verify_a_fused_norm(monkeypatch):
-    monkeypatch.setattr(windows, "MOST_WINDOWS", 1)
+    monkeypatch.setattr(windows, "MAX_WINDOWS", 1)
     model, events, hu = untrained(), [], blobs((8, 8, 24))
     hu[..., :8] = 1
     calls = replace_fused_norm(monkeypatch, lambda output: output + 0.3 * (len(calls) > 3))

@@ -103,7 +103,7 @@ def test_the_peak_of_validation_does_not_grow_with_the_scan(trained, tmp_path):
     capped = validate(
         run.folder, tmp_path / "128", tmp_path / "v", precision="fp16", on_event=events
     )
-    assert "Out of memory. Going on" in events.notes
+    assert "Out of memory. Continuing" in events.notes
     (scored,) = (capped.folder / "masks").iterdir()
     roomy = nibabel.load(next(masks.glob("long*"))).get_fdata()
     assert (nibabel.load(scored).get_fdata() == roomy).mean() > 0.999

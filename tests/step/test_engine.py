@@ -131,7 +131,7 @@ def test_an_overflowing_scale_skips_the_step_and_halves():
     engine.loss_scale.value.fill_(2.0**40)
     before = flat(engine.network.state_dict().values())
     result = engine.step(random_batch(plan), 0.01)
-    assert (result.applied, result.is_sound, float(engine.loss_scale.value)) == (
+    assert (result.applied, result.is_healthy, float(engine.loss_scale.value)) == (
         False,
         True,
         2.0**39,
@@ -146,7 +146,7 @@ def test_the_loss_scale_has_a_floor():
     next(engine.network.parameters()).register_hook(lambda gradient: gradient * torch.inf)
     results = [engine.step(random_batch(plan), 0.01) for _ in range(5)]
     assert [result.loss_scale for result in results] == [4, 2, *[MIN_LOSS_SCALE] * 3]
-    assert [result.is_sound for result in results] == [True, True, False, False, False]
+    assert [result.is_healthy for result in results] == [True, True, False, False, False]
 
 
 def test_the_loss_scale_follows_torchs_and_shares_its_state():
@@ -173,7 +173,7 @@ def test_a_bad_step_those_launched_after_it_and_a_dry_run_change_no_bit(optimize
         each.step(good, 0.01)
     with engine.dry_run():
         assert engine.launch(good, 0.01)().applied
-    assert not engine.launch(bad, 0.01)().is_sound
+    assert not engine.launch(bad, 0.01)().is_healthy
     engine.launch(good, 0.01)
     torch.testing.assert_close(engine.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
     for each in (engine, unbroken):

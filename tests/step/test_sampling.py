@@ -81,7 +81,7 @@ def test_a_cache_that_does_not_fit_or_is_cut_wrongly_stays_on_the_host(data, mon
     assert "does not fit beside the step" in events.notes
     monkeypatch.setattr(torch.Tensor, "gather", lambda tensor, *_: tensor.flip(-1))
     batches.move_to_device(2**30, events)
-    assert "cuts other patches than the host" in events.warnings
+    assert "differ from the host" in events.warnings
     assert not batches.leave_device()
 
 

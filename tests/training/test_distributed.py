@@ -135,7 +135,9 @@ def test_when_one_rank_runs_out_of_memory_all_redo_the_step(stepped):
     for results in stepped[2]:
         for trouble in (once_in_the_forward_pass, once_in_the_backward_pass):
             update, warned = results[trouble.__name__]
-            assert warned == "Out of memory. Redoing the step, and going on: fp32, 2 at a time."
+            assert (
+                warned == "Out of memory. Redoing the step, and continuing with: fp32, 2 at a time."
+            )
             assert relative_error(update, expected) < 1e-4
 
 

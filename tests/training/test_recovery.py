@@ -43,7 +43,7 @@ def test_failure_3_a_forward_overflow_is_named_and_leaves_no_trace():
     exact.step(batch, 0.01)
     assert "At step 7 in fp16, the output of encoder.1.0.conv is not finite" in events.warnings
     assert "case_0" in events.warnings
-    assert "Going on in fp32" in events.warnings
+    assert "Continuing in fp32" in events.warnings
     assert torch.equal(*(flat(e.network.state_dict().values()) for e in (ours, exact)))
 
 
@@ -101,7 +101,7 @@ def test_a_retry_starts_with_no_activations_and_no_partial_gradients():
         engine, batch, 1.0, allowed_executions(plan, EngineConfig(), "fp32", False)[1:], events
     )
     roomy.step(batch, 1.0)
-    assert "going on: fp32, 2 at a time." in events.warnings
+    assert "continuing with: fp32, 2 at a time." in events.warnings
     assert relative_error(weights_of(engine) - start, weights_of(roomy) - start) < 1e-4
 
 
@@ -121,5 +121,5 @@ def test_training_goes_on_if_the_compiler_fails(monkeypatch):
     recovering_step(engine, random_batch(plan), on_event=events)
     eager.step(random_batch(plan), 0.01)
     assert "A compiled step failed" in events.notes
-    assert "Going on: plain." in events.notes
+    assert "Continuing with: plain." in events.notes
     assert torch.equal(weights_of(engine), weights_of(eager))

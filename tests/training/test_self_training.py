@@ -89,7 +89,7 @@ def test_two_ranks_learn_what_one_process_does(job, unbroken, tmp_path):
 def test_a_run_does_not_go_on_with_another_pool(job, tmp_path):
     with pytest.raises(Interrupted):
         train_only(config_of(job, tmp_path, EVERY_STEP), signal_at(1, signal.SIGINT))
-    with pytest.raises(InputError, match="unlabelled, and new, gone or changed: u10"):
+    with pytest.raises(InputError, match="unlabelled scans added, removed or changed: u10"):
         train_only(config_of(job, tmp_path, "data.exclude=[u10]"))
 
 
@@ -112,7 +112,7 @@ def test_a_pasted_box_brings_its_labels_on_the_host_and_on_the_device(tmp_path, 
     assert sorted(set(shares)) == pytest.approx(sorted([0, box, 1 - box, 1]), abs=1e-3)
 
     codes, samples = LabelCodes(sampler), sampler.at(0)
-    resident = ResidentCache(sampler, codes, CPU, ignore_event).cut(samples)
+    resident = ResidentCache(sampler, codes, CPU, ignore_event).crops(samples)
     assert all(map(torch.equal, resident, read_crops(sampler, codes, samples)))
 
 

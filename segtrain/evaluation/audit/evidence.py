@@ -30,7 +30,7 @@ DIRECTIONS = np.vstack([np.eye(3, dtype=np.intp), -np.eye(3, dtype=np.intp)])
 
 
 @dataclass(frozen=True, eq=False)
-class Examined:
+class HeldOutPrediction:
     """A held-out case, with the prediction of the model that was not trained on it."""
 
     case: Case
@@ -39,7 +39,7 @@ class Examined:
     predicted: LabelMap  # without postprocessing
     # For each voxel, how far the least certain class's probability is from 0.5. It is scaled to
     # run from 0 to `MAX_CONFIDENCE`.
-    sureness: Array
+    confidence: Array
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Evidence:
 
 def examine(
     evaluation: Evaluation, cases: Sequence[Case], load: Callable[[ModelFile], Segmenter]
-) -> Iterator[Examined]:
+) -> Iterator[HeldOutPrediction]:
     """Predict the cases fold by fold, so that only one model is loaded at a time."""
     by_model = defaultdict(list)
     for case in cases:
@@ -93,7 +93,7 @@ def examine(
     for fold_cases in by_model.values():
         segmenter = load(evaluation.models[fold_cases[0].id][0])
         for case, scan, truth in map_ahead(evaluation.reader.load, fold_cases, 1):
-            yield Examined(case, scan.volume, truth, *_predict(segmenter, scan.volume))
+            yield HeldOutPrediction(case, scan.volume, truth, *_predict(segmenter, scan.volume))
 
 
 def _predict(segmenter: Segmenter, image: Volume) -> tuple[LabelMap, Array]:

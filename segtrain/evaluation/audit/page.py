@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from segtrain.data.discovery.cases import Case
-from segtrain.evaluation.audit.evidence import Examined
+from segtrain.evaluation.audit.evidence import HeldOutPrediction
 from segtrain.evaluation.audit.ranking import SUSPECT_FROM, Verdict
 from segtrain.outputs import write_text
 from segtrain.report.html import render
@@ -23,7 +23,7 @@ def suspects_by_case(verdicts: Sequence[Verdict]) -> dict[str, list[Verdict]]:
 def draw_suspects(
     verdicts: Sequence[Verdict],
     cases: Sequence[Case],
-    examine: Callable[[Sequence[Case]], Iterator[Examined]],
+    examine: Callable[[Sequence[Case]], Iterator[HeldOutPrediction]],
 ) -> dict[Verdict, str]:
     """Draw each suspect as HTML.
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from segtrain.evaluation.comparison.results import Score, Training, p_text, training_text
+from segtrain.evaluation.comparison.results import Score, Training, format_p_value, format_training
 from segtrain.metrics.permutation import ALPHA, ENOUGH_PATIENTS, EXACT_PATIENTS
 from segtrain.metrics.summary import STATISTICS, Statistics
 from segtrain.outputs import write_table, write_text
@@ -41,8 +41,8 @@ def write_page(
         alpha=ALPHA,
         enough_patients=ENOUGH_PATIENTS,
         exact_patients=EXACT_PATIENTS,
-        p_text=p_text,
-        training_text=training_text,
+        format_p_value=format_p_value,
+        format_training=format_training,
         run_style=run_style,
     )
     write_text(path, page)

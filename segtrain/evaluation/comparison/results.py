@@ -20,7 +20,6 @@ from segtrain.runs.provenance import current_metrics, has_newer_checkpoint
 from segtrain.runs.resuming import read_config
 from segtrain.units import format_duration
 
-METRICS = METRICS_FILE
 COMPARABLE_SCORES = SCORES | {"lesions_f1": LESION_F1}  # by their columns in cases.csv
 # These settings only say where files are kept, so they cannot change a score.
 PATH_SETTINGS = ("name", "output", "engine.cache")
@@ -267,13 +266,13 @@ def _settings(run: Run) -> dict[str, str]:
     }
 
 
-def p_text(p: float | None) -> str:
+def format_p_value(p: float | None) -> str:
     if p is None:
         return UNDEFINED
     return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def training_text(run: Mapping[str, Any]) -> str:
+def format_training(run: Mapping[str, Any]) -> str:
     if not run["steps"]:
         return UNDEFINED
     return f"{run['steps']:,} steps in {format_duration(run['seconds'] or 0)}"

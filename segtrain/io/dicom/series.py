@@ -54,14 +54,16 @@ IMAGE_KINDS = {
 GE_KINDS = {"\x01": "phase", "\x02": "real", "\x03": "imaginary"}
 
 
-def read_series(path: Path, selector: str | None, reading: FileReading, in_time: bool) -> Scan:
+def read_series(
+    path: Path, selector: str | None, reading: FileReading, as_time_series: bool
+) -> Scan:
     instances = choose_series(path, selector)
     with parsing(path):
         for instance in instances:
             _check_supported(instance)
         frames = [frame for file in instances for frame in read_frames(file.path, file.header)]
         frames, kind_warnings = _keep_magnitude(path, frames)
-        volumes, time_axis = time_points(path, frames) if in_time else ([frames], None)
+        volumes, time_axis = time_points(path, frames) if as_time_series else ([frames], None)
         stacks = [stack_frames(path, volume_frames) for volume_frames in volumes]
         stack = stacks[0]
         source = replace(_source(instances[0], stack), time_axis=time_axis)

@@ -169,11 +169,11 @@ def mr(array, word, **attributes):
     return images(array, Modality="MR", ImageType=["ORIGINAL", "PRIMARY", word], **attributes)
 
 
-@pytest.mark.parametrize("in_time", [False, True])
+@pytest.mark.parametrize("as_time_series", [False, True])
 @pytest.mark.parametrize("words", [("M", "P"), ("MAGNITUDE", "REAL"), ("M_FFE", "I")])
-def test_only_the_magnitude_images_of_a_mixed_series_are_read(tmp_path, words, in_time):
+def test_only_the_magnitude_images_of_a_mixed_series_are_read(tmp_path, words, as_time_series):
     save_all(mr(-ramp(), words[1]) + mr(ramp(), words[0]), tmp_path)
-    scan = io.read_scan(tmp_path, in_time=in_time)
+    scan = io.read_scan(tmp_path, as_time_series=as_time_series)
     assert_array_equal(scan.volume.array, [ramp()])
     assert "Only the magnitude" in scan.warnings[0]
 
@@ -205,12 +205,12 @@ def test_kinds_of_image_are_never_stacked_together(tmp_path, series, found):
         io.read_scan(save_all(series, tmp_path))
 
 
-def in_time(folder, triggers_ms, has_clock=True, **attributes):
+def as_time_series(folder, triggers_ms, has_clock=True, **attributes):
     """Frame n holds the value n, and was acquired n minutes after the first."""
     for n, trigger in enumerate(triggers_ms):
         timing = {"TriggerTime": trigger, "AcquisitionTime": f"100{n}00" if has_clock else None}
         save_all(images(np.full((2, 2, 2), n, np.int16), **timing, **attributes), folder, f"{n}_")
-    return io.read_scan(folder, in_time=True)
+    return io.read_scan(folder, as_time_series=True)
 
 
 @pytest.mark.parametrize(
@@ -224,12 +224,16 @@ def in_time(folder, triggers_ms, has_clock=True, **attributes):
     ],
 )
 def test_a_jittering_trigger_does_not_order_a_dynamic_series(tmp_path, triggers_ms, attributes):
-    scan = in_time(tmp_path, triggers_ms, **attributes)
+    scan = as_time_series(tmp_path, triggers_ms, **attributes)
     assert scan.volume.array[:, 0, 0, 0].tolist() == [0, 1, 2, 3]
     assert scan.source.time_axis.step == 60_000
 
 
 def test_a_trigger_orders_a_cycle_and_nothing_else(tmp_path):
-    assert in_time(tmp_path / "a", [400, 0, 200]).volume.array[:, 0, 0, 0].tolist() == [1, 2, 0]
+    assert as_time_series(tmp_path / "a", [400, 0, 200]).volume.array[:, 0, 0, 0].tolist() == [
+        1,
+        2,
+        0,
+    ]
     with pytest.raises(InputError, match="in order"):
-        in_time(tmp_path / "b", [304, 297, 309], has_clock=False)
+        as_time_series(tmp_path / "b", [304, 297, 309], has_clock=False)
