@@ -111,6 +111,10 @@ def code_boxes(labels: LabelMap) -> dict[int, Box]:
     }
 
 
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in box)
+
+
 def enclosing(boxes: list[Box]) -> Box:
     return tuple(
         slice(min(side.start for side in sides), max(side.stop for side in sides))

@@ -146,7 +146,7 @@ def check(
     else:
         printing.print_check(result)
     if result.errors:
-        raise InputError(f"the data cannot be trained on. Errors, listed above: {result.errors}.")
+        raise InputError(f"fix the errors listed above ({result.errors} in all) before training.")
 
 
 @app.command()

@@ -61,7 +61,7 @@ def _tolerate_closed_reader(stream: TextIO) -> TextIO:
     if not stream:  # The process was started without it.
         return stream
     raw = getattr(stream.buffer, "raw", stream.buffer)
-    if not isinstance(raw, io.FileIO):  # the Windows console
+    if not isinstance(raw, io.FileIO):  # The Windows console is not a file.
         return stream
     buffer = io.BufferedWriter(_TolerantOutput(raw.fileno(), "w", closefd=False))
     return io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=True)

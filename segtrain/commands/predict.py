@@ -45,8 +45,8 @@ def predict(
 ) -> list[Prediction]:
     """Write a mask for each scan, on that scan's grid.
 
-    `volumes.csv` lists the class volumes of all masks in `output`. Only a scan's own earlier,
-    unedited files are replaced. If any other file is in the way, the new files get a number.
+    `volumes.csv` lists the class volumes of all masks in `output`. A file is overwritten only if
+    it is an unedited earlier output for the same scan. Otherwise the new files get numbered names.
 
     Args:
         inputs: Files, DICOM folders, folders of scans, or patterns such as `scans/{patient}/CT`.
@@ -106,7 +106,7 @@ def predict(
     )
     model_digest = digest(algorithm.digest, tta, overlap, *segmenter.largest_component_only)[:8]
     destinations = Destinations(folder, endings, scans, model_digest, EXTRAS)
-    skipped = {}  # by the name of the existing mask
+    skipped = {}  # Maps the name of each existing mask to its scan.
     if skip_existing:
         existing = {scan: destinations.existing_name(scan) for scan in scans}
         skipped = {name: scan for scan, name in existing.items() if name}

@@ -265,7 +265,7 @@ def _resident_cache_agrees(bench: Bench) -> Outcome:
             actual = batches.at(step, len(bench.sampler.cases))
             expected = bench.batch(step)
             same += actual.images.equal(expected.images) and actual.labels.equal(expected.labels)
-        if not batches.leave_device():
+        if not batches.free_device_cache():
             return False, "the cache was not kept on the device"
     return same == RESIDENT_STEPS, f"{same} of {RESIDENT_STEPS} batches equal the host's"
 

@@ -63,8 +63,8 @@ def train(
     trained_the_other_way = run.checkpoint.exists() if cv else run.folds()
     if trained_the_other_way and not restart:
         raise InputError(
-            f"{run.folder} was trained {'without' if cv else 'with'} --cv. Do the same, or use "
-            "--restart, or give this run another name with name=NAME."
+            f"{run.folder} was trained {'without' if cv else 'with'} --cv. Resume it the same way, "
+            "use --restart, or give this run another name with name=NAME."
         )
     with join_ranks(device) as ranks:
         trainer = Trainer(device, ranks, log)

@@ -123,11 +123,11 @@ def validate(
         return Segmenter(built, *hardware, log, inference, scratch=check_folder(folder))
 
     if masks:
-        predict = evaluation.given(masks)
+        predict = evaluation.from_external_masks(masks)
     else:
         _refuse_writing_among_data(folder, evaluation.cases)
         hardware = open_device(device, precision, memory, log)
-        predict = evaluation.predicted(make_segmenter)
+        predict = evaluation.from_models(make_segmenter)
 
     # The run is locked only to update its validation folder. Otherwise it is only read, so it may
     # be read-only or still in training.

@@ -48,8 +48,8 @@ CACHE_VERSION = 2
 POSITIONS_PER_CLASS = 1000  # voxels sampled from each class, for foreground oversampling
 POSITION_BYTES = 12  # three int32
 # Once the cache exceeds this size, cases that have been unused for this long are removed.
-PRUNED_ABOVE_BYTES = 20 * 2**30
-PRUNED_AFTER_DAYS = 30
+PRUNE_ABOVE_BYTES = 20 * 2**30
+PRUNE_AFTER_DAYS = 30
 
 
 class CacheHeader(Frozen):
@@ -60,9 +60,9 @@ class CacheHeader(Frozen):
     spacing_mm: tuple[float, ...]
     code_type: str
     members: tuple[tuple[int, ...], ...]  # for each label code, the classes that it belongs to
-    ignored: int | None  # the code of unlabelled voxels
+    ignored: int | None  # the code of the voxels that the loss ignores
     present: tuple[int, ...]  # the classes that have sampled positions
-    lost: tuple[int, ...]  # the classes that vanished in resampling
+    lost: tuple[int, ...]  # the classes that vanished in cropping or resampling
     crc32: int
     unknown: tuple[int, ...] = ()  # the classes that were not annotated
 
@@ -104,7 +104,7 @@ class CachedCase:
 
     def repair(self) -> None:
         """Rebuild the file if it fails its checksum. Raise `CacheError` if that is impossible."""
-        if self.verify():  # Only its times changed, or another job has already rebuilt it.
+        if self.verify():  # Only its timestamps changed, or another job has already rebuilt it.
             return
         problem = f"{self.id} was deleted from the cache or damaged there"
         try:
@@ -112,14 +112,14 @@ class CachedCase:
         except SegtrainError as error:
             raise CacheError(f"{problem}, and cannot be rebuilt: {error}") from error
         if not is_same:
-            # The new content lies under the old content's hash, where no run may find it.
+            # The file is named by the old content's hash, so stop other runs from using it.
             self.path.with_suffix(".json").unlink(missing_ok=True)
             raise CacheError(f"{problem}, and its files have changed since the run began.")
         self.verify()
 
     @contextmanager
     def opened(self) -> Iterator[tuple[Array, Array]]:
-        """Yield the image and the label codes. Copies of them are valid unless the block raises.
+        """Yield the image and the label codes. Discard anything read if the block raises.
 
         The memory map closes with its last view, so a large data set holds no files open.
         """
@@ -196,7 +196,7 @@ def fill_cache(
 
     def verified(case: Case) -> CachedCase | None:
         with suppress(OSError):  # A cache may be read-only.
-            os.utime(paths[case.id].with_suffix(".json"))  # `prune` goes by this time.
+            os.utime(paths[case.id].with_suffix(".json"))  # This marks it as used, for `prune`.
         return CachedCase.found(case.id, paths[case.id], partial(rewrite, case))
 
     ready = {}
@@ -210,7 +210,7 @@ def fill_cache(
 
     missing = [copies[0] for copies in cases_by_missing_file.values()]
     needed_bytes = sum(cached_bytes(case_stats[case.id], plan.preprocessing) for case in missing)
-    prune(folder, PRUNED_ABOVE_BYTES - needed_bytes, on_event)
+    prune(folder, PRUNE_ABOVE_BYTES - needed_bytes, on_event)
     all_stats = [case_stats[case.id] for case in cases]
     _require_disk_space(folder, needed_bytes, all_stats, plan.preprocessing)
 
@@ -242,7 +242,7 @@ def working_geometry(stats: CaseStats, spec: Preprocessing) -> tuple[list[int], 
 
 
 def cached_bytes(stats: CaseStats, spec: Preprocessing) -> int:
-    """Estimate a case's size in the cache: two bytes a voxel per channel, and one for labels."""
+    """Estimate a case's size in the cache: per voxel, 2 bytes per channel and 1 for labels."""
     shape = scaled_shape(*working_geometry(stats, spec), spec.spacing_mm)
     return math.prod(shape) * (2 * len(spec.channels) + 1)
 
@@ -262,14 +262,14 @@ def prune(folder: Path, max_bytes: int, on_event: OnEvent) -> None:
     excess_bytes = sum(size for _, size, _ in entries) - max_bytes
     freed_bytes = 0
     for last_used, size_bytes, files in sorted(entries):
-        if freed_bytes < excess_bytes and time.time() - last_used > PRUNED_AFTER_DAYS * 24 * 3600:
+        if freed_bytes < excess_bytes and time.time() - last_used > PRUNE_AFTER_DAYS * 24 * 3600:
             with suppress(OSError):
                 for file in files:
                     file.unlink()
                 freed_bytes += size_bytes
     if freed_bytes:
         freed = format_bytes(freed_bytes)
-        on_event(Note(f"Removed {freed} from {folder}, unused for over {PRUNED_AFTER_DAYS} days."))
+        on_event(Note(f"Removed {freed} from {folder}, unused for over {PRUNE_AFTER_DAYS} days."))
 
 
 def _stamp(stat: os.stat_result) -> Stamp:

@@ -18,7 +18,7 @@ from segtrain.errors import SegtrainError
 from segtrain.geometry import AXES, Array, Grid, Volume, rounded_mm
 from segtrain.hashing import json_digest, sha256
 from segtrain.io import Scan, scan_files
-from segtrain.labels import Box, enclosing
+from segtrain.labels import Box, enclosing, shape_of
 from segtrain.outputs import write_text
 from segtrain.plan import TRUE_READING, FileReading, Frozen, LabelSource, Modality
 
@@ -29,17 +29,17 @@ INTENSITY_SAMPLES = 512  # foreground voxels kept from each case
 SAMPLED_VOXELS = 200_000  # voxels that a channel's percentiles are estimated from
 CONSTANT_IMAGE = "The image has the same value in every voxel."
 
-# These tell whether a channel is a CT in Hounsfield units.
+# The thresholds below decide whether a channel is a CT in Hounsfield units.
 LOWEST_HU = -4000  # Scanners pad with values above this. Other tools may pad with any value.
 AIR_BAND_HU = (-1100, -800)
 AIR_BELOW_HU = -500
 AIR_TO_FAT_HU = (-1100, -50)  # Every CT has at least `MIN_FAT_SHARE` of its voxels in this range.
 MIN_FAT_SHARE = 0.001
 INTERCEPT_HU = 1024  # Water has this value if the rescale intercept was not applied.
-SOFT_TISSUE_HU = 200  # Soft tissue is within this of water, and fills `SOFT_TISSUE_SHARE` or more.
-SOFT_TISSUE_SHARE = 0.05
-FAT_TO_MUSCLE_HU = (-150, 100)  # This holds `BODY_SHARE` of a body or more, even of a head.
-BODY_SHARE = 0.3
+SOFT_TISSUE_HU = 200  # Soft tissue differs from water by less than this.
+SOFT_TISSUE_SHARE = 0.05  # At least this fraction of a CT is soft tissue.
+FAT_TO_MUSCLE_HU = (-150, 100)
+BODY_SHARE = 0.3  # At least this fraction of any body part is within `FAT_TO_MUSCLE_HU`.
 TAIL_SHARE = 0.005  # the share of the voxels below `Intensities.low`, or above `high`
 
 
@@ -52,7 +52,7 @@ class Intensities(Frozen):
     peak: float  # the largest magnitude
     zero_share: float
     is_signed: bool  # its negative values are signal, as in phase-sensitive MR
-    lacks_fat: bool  # hardly a voxel has the Hounsfield value of fat or air
+    lacks_fat: bool  # almost no voxel has the Hounsfield value of fat or air
     has_raised_water: bool  # many voxels are near 1024, as if the intercept was not applied
     has_intercept_twice: bool  # the intercept seems to have been applied twice
 
@@ -64,8 +64,8 @@ class Intensities(Frozen):
     def lacks_hounsfield(self, reference_low: float, needs_air: bool) -> bool:
         """Whether this channel is not in Hounsfield units, although the reference scans are.
 
-        `reference_low` is the `low` of those scans. If it shows neither air nor fat, nothing can be
-        concluded. With `needs_air`, the lack of both is enough to conclude it.
+        `reference_low` is the `low` of those scans. If they contain neither air nor fat, the result
+        is False. With `needs_air`, a channel is rejected merely for lacking both.
         """
         if reference_low >= AIR_TO_FAT_HU[1]:
             return False
@@ -79,7 +79,7 @@ class RegionStats(Frozen):
     voxels: int
     centre_mm: Triple
     runs: tuple[int, ...]  # the number of runs of consecutive voxels along each axis
-    samples: tuple[tuple[float, ...], ...]  # intensities by channel, in proportion to its size
+    samples: tuple[tuple[float, ...], ...]  # intensities by channel; larger regions have more
 
 
 class Body(Frozen):
@@ -172,7 +172,7 @@ def measure_scan(scan: Scan, modalities: Sequence[Modality | None], regions: Reg
     return CaseStats(
         image_digest=voxels_digest,
         digest=json_digest([voxels_digest, position, _digest(codes[None], codes.dtype), legend]),
-        shape=tuple(span.stop - span.start for span in box),
+        shape=shape_of(box),
         spacing_mm=tuple(rounded_mm(image.grid.spacing_mm, 5).tolist()),
         centre_mm=tuple(image.grid.to_world([(s.start + s.stop - 1) / 2 for s in box]).tolist()),
         channels=channels,
@@ -231,7 +231,7 @@ def _digest(array: Array, dtype: np.typing.DTypeLike) -> str:
 
 
 def _stats_path(case: Case, reading: MaskReading, cache: Path, file_reading: FileReading) -> Path:
-    """Name a case's cached statistics by its files' stamps and by how they are read."""
+    """Return the cache path of a case's statistics, keyed by file metadata and read settings."""
     stamps: list[object] = []
     with suppress(OSError):  # The error is reported when the case is read.
         for path in case.paths:
@@ -246,14 +246,14 @@ def _stats_path(case: Case, reading: MaskReading, cache: Path, file_reading: Fil
 def _first_ct_body(bodies: Mapping[int, Box], channels: Sequence[Intensities]) -> Body | None:
     for number, box in bodies.items():
         if channels[number].has_air:
-            return Body(channel=number, shape=tuple(span.stop - span.start for span in box))
+            return Body(channel=number, shape=shape_of(box))
     return None
 
 
 def intensities(
     channel: Array, modality: Modality | None = None, with_padding: bool = False
 ) -> Intensities:
-    """Summarise a channel. Padding far below air counts in the percentiles only `with_padding`."""
+    """Summarise a channel. Unless `with_padding` is set, the percentiles ignore a CT's padding."""
     values = _subsampled(channel)
     low, high = np.percentile(values if with_padding else _unpadded(values), [0.5, 99.5]).tolist()
     raised_share = _tissue_share(values, INTERCEPT_HU)
@@ -299,8 +299,8 @@ def _share(values: Array, low: float, high: float) -> float:
 def _is_signed(values: Array) -> bool:
     """Whether negative values are signal, as in phase-sensitive MR, rather than a CT's air.
 
-    Either of two signs shows it. Many different values lie below air, where a CT has only constant
-    padding. Or the border of the scan is noise around zero, where a CT has air.
+    This is so if many different values lie below air, where a CT has only constant padding, or if
+    the border of the scan is noise around zero, where a CT has air.
     """
     below = values[(values > LOWEST_HU) & (values < AIR_BAND_HU[0])]
     air = np.histogram(values, AIR_BAND_HU)[0].sum()
@@ -310,8 +310,8 @@ def _is_signed(values: Array) -> bool:
     faces = (values.take([0, -1], axis) for axis in range(3) if values.shape[axis] > 2)
     border = np.concatenate([np.zeros(1), *map(np.ravel, faces)])
     first, median, third = np.percentile(border, [25, 50, 75])
-    is_noise_round_zero = abs(median) < (third - first) / 8
-    return bool(is_noise_round_zero and np.mean(border < AIR_BELOW_HU) < TAIL_SHARE)
+    is_noise_around_zero = abs(median) < (third - first) / 8
+    return bool(is_noise_around_zero and np.mean(border < AIR_BELOW_HU) < TAIL_SHARE)
 
 
 def _unpadded(values: Array) -> Array:

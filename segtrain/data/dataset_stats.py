@@ -48,7 +48,7 @@ class Pool:
     """The unlabelled scans that one split may train on, by id, and those that are left out."""
 
     scans: Mapping[str, Case] = field(default_factory=dict)
-    stats: Mapping[str, CaseStats] = field(default_factory=dict)  # of every readable scan
+    stats: Mapping[str, CaseStats] = field(default_factory=dict)  # includes the scans left out
     copies: Sequence[str] = ()  # left out as duplicates of a labelled or an unlabelled scan
     held_out: Sequence[str] = ()  # left out as scans of validation or test patients
 
@@ -62,7 +62,7 @@ class DatasetStats:
     """A data set that has been measured, split and checked."""
 
     dataset: Dataset
-    case_stats: Mapping[str, CaseStats]  # of the cases that could be read
+    case_stats: Mapping[str, CaseStats]  # only the cases that could be read
     labelling: LabelSchema
     split: Split
     findings: Sequence[Finding]
@@ -74,13 +74,13 @@ class DatasetStats:
         return [by_id[case] for case in ids]
 
     @property
-    def cohort(self) -> SplitManifest:
+    def split_manifest(self) -> SplitManifest:
         """The ids and content digests of this split's cases, as the plan stores them."""
         train, val = self._digests(self.split.train), self._digests(self.split.val)
         return SplitManifest(train=train, val=val, unlabelled=self.pool.digests)
 
     @property
-    def class_shares(self) -> list[float]:
+    def class_fractions(self) -> list[float]:
         """The fraction of the training scans' voxels that each class occupies."""
         cases = [self.case_stats[case] for case in self.split.train]
         voxels = sum(math.prod(stats.shape) for stats in cases)
@@ -91,7 +91,7 @@ class DatasetStats:
 
     @property
     def all_cases(self) -> SplitManifest:
-        """The manifest of a whole cross-validation: every case but the test cases."""
+        """The manifest of a whole cross-validation, which lists all except the test cases."""
         ids = [case for case in self.case_stats if case not in self.split.test]
         return SplitManifest(train=self._digests(ids), val={})
 
@@ -109,7 +109,7 @@ def measure_dataset(
     """Measure every case that has no cached statistics, then check and split the data set.
 
     `started` is the plan of a run that is being resumed, and `source` that of a model to fine-tune.
-    Files are read as those plans read them.
+    If either is given, its settings for reading files are used.
     """
     reading = mask_reading(config, dataset)
     file_reading = new_file_reading(config, source)
@@ -336,7 +336,9 @@ def _check_pool(
         yield Finding("note", f"These unlabelled scans are copies, and count once: {listed}.")
     if pool.held_out:
         listed = join_truncated(pool.held_out)
-        yield Finding("note", f"Not trained on, as their patients are held out: {listed}.")
+        yield Finding(
+            "note", f"These scans are not used, as their patients are held out: {listed}."
+        )
     if not pool.scans and len(pool.stats) == len(dataset.unlabelled):
         yield Finding("warning", "No unlabelled scan is left, so only labelled cases are used.")
 

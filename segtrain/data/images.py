@@ -16,7 +16,7 @@ from segtrain.io.names import ITK_SUFFIXES, suffix_among
 from segtrain.nnunet.resampling import with_reader_spacing
 from segtrain.plan import Channel, FileReading, Modality, Preprocessing
 
-MAX_SUV = 100  # A window for Bq/ml reaches into the thousands.
+MAX_SUV = 100  # An intensity window in SUV ends below this. One in Bq/ml reaches the thousands.
 
 
 def read_image(
@@ -34,7 +34,7 @@ def read_time_series(
     counts = [len(scan.volume.array) for scan in scans]
     if len(set(counts)) > 1:
         found = ", ".join(f"{path} has {n}" for path, n in zip(paths, counts, strict=True))
-        raise InputError(f"the channels differ in their frames: {found}. Give each every frame.")
+        raise InputError(f"the channels must have the same number of frames, but {found}.")
 
     def frame(scan: Scan, number: int) -> Scan:
         return replace(scan, volume=Volume(scan.volume.array[number, None], scan.volume.grid))
@@ -78,7 +78,7 @@ def read_for_models(
 
 def _read_channel(path: Path, file_reading: FileReading, as_time_series: bool = False) -> Scan:
     scan = read_scan(path, file_reading, as_time_series)
-    volume, warnings = finite(scan.volume)
+    volume, warnings = zero_non_finite(scan.volume)
     scan = replace(scan, volume=volume, warnings=scan.warnings + warnings)
     return scan if file_reading.true_positions else at_itk_positions(scan)
 
@@ -120,15 +120,15 @@ def reading_for(paths: Sequence[Path], spec: Preprocessing) -> FileReading:
 
 
 def _expects_suv(spec: Preprocessing) -> bool:
-    """Whether a model expects SUV: its training headers said so, or its window suggests it."""
+    """Whether a model expects SUV, going by its training scans' units or its intensity window."""
     for channel, units in zip_longest(spec.channels, spec.units[: len(spec.channels)]):
         if channel.modality == "pet":
             return units == ("SUV",) if units and channel.scaling else fits_suv(channel)
-    return any(map(fits_suv, spec.channels))  # nnU-Net users name SUV "CT" to get a window.
+    return any(map(fits_suv, spec.channels))  # nnU-Net users often name an SUV channel "CT".
 
 
 def fits_suv(channel: Channel) -> bool:
-    """Whether the channel has a window that is too narrow for Bq/ml, but plausible for SUV."""
+    """Whether the channel's intensity window is too narrow for Bq/ml, but plausible for SUV."""
     scaling = channel.scaling
     return scaling is not None and scaling.low > -MAX_SUV and scaling.high <= MAX_SUV
 
@@ -136,8 +136,8 @@ def fits_suv(channel: Channel) -> bool:
 def _needs_true_positions(path: Path, spec: Preprocessing) -> bool:
     """Whether to apply an NRRD or MetaImage file's length units for a model of format 1.
 
-    That release ignored the units. They are applied if they bring the spacing closer to the
-    model's.
+    The release that wrote format 1 ignored the units. They are applied if they bring the spacing
+    closer to the model's.
     """
     if not suffix_among(path, ITK_SUFFIXES):
         return False
@@ -183,7 +183,7 @@ def units_warnings(units: Sequence[str], trained: Sequence[Sequence[str]]) -> tu
     )
 
 
-def finite(volume: Volume) -> tuple[Volume, tuple[str, ...]]:
+def zero_non_finite(volume: Volume) -> tuple[Volume, tuple[str, ...]]:
     """Replace NaN and infinity with zero. Return the volume, and a warning if it had any."""
     array = volume.array
     if array.dtype.kind != "f" or np.isfinite([array.min(), array.max()]).all():

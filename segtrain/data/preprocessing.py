@@ -1,8 +1,8 @@
 """Cropping, normalising and resampling a scan. Training and prediction share this code.
 
 The network sees a scan on its *working grid*: the scan's grid permuted, flipped, cropped and
-scaled. That is never rotated, so each working slice depends on a few neighbouring source slices,
-and can be computed on demand.
+scaled. It is never rotated, so each working slice depends on only a few neighbouring source
+slices, and can be computed on demand.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from torch.nn import functional
 from segtrain.data.slabs import HOST, SliceBuffer, slabs_of, stacked
 from segtrain.device import Device
 from segtrain.geometry import Array, Axis, Grid, Orientation, Volume, axes_of
-from segtrain.labels import Box
+from segtrain.labels import Box, shape_of
 from segtrain.nnunet import resampling
 from segtrain.nnunet.resampling import Splines
 from segtrain.plan import Channel, NnunetPreprocessing, Preprocessing, Scaling
@@ -52,7 +52,7 @@ class Frame:
         orientation = Orientation.towards(image.grid, axes)
         spacing_mm = orientation.apply_to_grid(image.grid).spacing_mm.tolist()
         box = _crop_box(orientation.apply(image.array), spec)
-        shape = scaled_shape([s.stop - s.start for s in box], spacing_mm, spec.spacing_mm)
+        shape = scaled_shape(shape_of(box), spacing_mm, spec.spacing_mm)
         return cls(image.grid, axes, orientation, box, shape)
 
     @classmethod
@@ -66,7 +66,7 @@ class Frame:
 
     @property
     def box_shape(self) -> tuple[int, ...]:
-        return tuple(span.stop - span.start for span in self.box)
+        return shape_of(self.box)
 
     @property
     def source_spacing_mm(self) -> NDArray[np.float64]:
@@ -86,7 +86,7 @@ class Frame:
     def working_codes(self, codes: Array) -> Array:
         """Resample label codes to the working grid by nearest neighbour.
 
-        A region that would vanish keeps the working voxels that it lies in.
+        If downsampling would remove a code entirely, it is written to every voxel that it touches.
         """
         nearest = (
             np.floor(centres(new, old) + 0.5).astype(np.intp)
@@ -168,7 +168,7 @@ def _normalised(
 def _slice_weights(count: int, source_count: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
     """Return the source indices and weights of each new slice, as rows padded with zero weights.
 
-    The interpolation is linear. When downsampling, it is widened so that every source slice counts.
+    The interpolation is linear. When downsampling, its kernel is widened to avoid aliasing.
     """
     reach = max(1.0, source_count / count)
     shape = (count, int(2 * reach) + 2)
@@ -247,5 +247,5 @@ def scaled_shape(
 
 
 def centres(count: int, other_count: int) -> NDArray[np.float64]:
-    """Return the centres of `count` voxels as coordinates on `other_count` of the same extent."""
+    """Return the centres of `count` voxels as indices into an equally long row of `other_count`."""
     return (np.arange(count, dtype=np.float64) + 0.5) * other_count / count - 0.5

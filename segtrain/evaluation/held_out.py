@@ -46,7 +46,7 @@ def held_out_evaluation(
 def held_out_cases(
     run: Run, parts: Sequence[Run] = (), on_event: OnEvent = ignore_event
 ) -> list[Case]:
-    """The cases that some folds of a run held out. `parts` defaults to all the trained ones."""
+    """Return the cases held out by `parts`, which default to the run or all its trained folds."""
     ids = list(_part_by_case(parts or run.trained_parts()))
     if not ids:
         return []
@@ -59,11 +59,11 @@ def held_out_cases(
     missing = [case for case in ids if case not in cases and case not in dataset.drafts]
     if missing:
         raise InputError(
-            f"the held-out cases {join_truncated(missing)} are no longer there. {remedy}"
+            f"the held-out cases {join_truncated(missing)} are missing from the data. {remedy}"
         )
     drafts = [case for case in ids if case not in cases]
     if drafts:
-        problem = "Not scored, as their masks are uncorrected predictions"
+        problem = "These cases are not scored, as their masks are uncorrected predictions"
         on_event(WarningEvent(f"{problem}: {join_truncated(drafts)}."))
     return [cases[case] for case in ids if case in cases]
 
@@ -102,5 +102,5 @@ def _warn_of_different_budgets(folds: Sequence[Run], on_event: OnEvent) -> None:
     budgets = {fold.folder.name: Budget.of(read_config(fold).train) for fold in folds}
     if len(set(budgets.values())) > 1:
         listed = ", ".join(f"{name} {budget}" for name, budget in budgets.items())
-        remedy = "Train them all with the largest before you report the pooled score."
+        remedy = "Train them all with the largest budget before you report the pooled score."
         on_event(WarningEvent(f"The folds have different budgets: {listed}. {remedy}"))

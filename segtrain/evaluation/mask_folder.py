@@ -20,7 +20,7 @@ from segtrain.io import is_mask, scan_stem, split_selector
 from segtrain.io.dicom.sniffing import walk_files
 from segtrain.io.mask_files import class_name
 from segtrain.io.names import unique_names
-from segtrain.io.origins import place_and_content
+from segtrain.io.origins import location_and_content_digests
 from segtrain.outputs import Tag, is_own, read_tag
 from segtrain.plan import LabelSchema
 
@@ -138,10 +138,10 @@ def _candidates_by_tag(tags: Tags, cases: Sequence[Case]) -> dict[str, list[_Can
     by_case = {}
     for case in cases:
         with suppress(InputError):  # An unreadable scan is reported when it is read.
-            place, content = place_and_content(case.images)
+            location, content = location_and_content_digests(case.images)
             matches = by_digest[content]
             # Two cases may be copies of one scan. Each then gets the mask made from its own path.
-            exact = [candidate for tag, candidate in matches if place in tag.origin]
+            exact = [candidate for tag, candidate in matches if location in tag.origin]
             if matches:
                 by_case[case.id] = sorted(exact or (candidate for _, candidate in matches))
     return by_case

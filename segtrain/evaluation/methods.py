@@ -12,7 +12,7 @@ from segtrain.plan import Channel, SplitManifest, format_axes
 from segtrain.report.html import format_count
 from segtrain.runs.folder import Run
 from segtrain.runs.resuming import read_config
-from segtrain.step.augmentation import changes_of
+from segtrain.step.augmentation import transforms_of
 from segtrain.units import format_duration
 
 OPTIMIZERS = {"muon": "Muon", "adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
@@ -69,7 +69,7 @@ def _model_sentences(model: ModelFile) -> Iterator[str]:
     if recipe.augment != "none":
         yield f"Data were augmented with segtrain's {recipe.augment} setting."
     if recipe.changes:
-        used = (name for name, (probability, _, _) in changes_of(recipe).items() if probability)
+        used = (name for name, (probability, _, _) in transforms_of(recipe).items() if probability)
         listed = ", ".join(name.replace("_", " ") for name in used)
         yield f"The augmentations were {listed or 'all switched off'}."
     if recipe.self_training:

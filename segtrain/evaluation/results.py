@@ -102,7 +102,7 @@ def evaluate(
     """Score the cases and publish the results. If any case is invalid, nothing is written."""
     with staging_folder(destination.folder) as stage:
         scored = evaluation.score(predict, stage, largest_only, loaded=loaded)
-        masks = evaluation.saved(stage) if evaluation.models else predict
+        masks = evaluation.from_saved_masks(stage) if evaluation.models else predict
         return publish(evaluation, scored, masks, stage, destination, largest_only)
 
 

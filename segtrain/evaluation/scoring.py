@@ -166,7 +166,7 @@ class _MaskContent:
 
 
 def _check_masks(masks: Mapping[str, _MaskContent], labelling: LabelSchema) -> Iterator[Finding]:
-    """Masks that contain only unknown values use another numbering, and would all score 0."""
+    """Report values that match no class. If no value matches, the numbering must be wrong."""
     unwanted = sorted({source for mask in masks.values() for source in mask.unwanted}, key=str)
     if unwanted and not any(mask.has_class for mask in masks.values()):
         classes = join_truncated(f"{target.name}={target.value}" for target in labelling.classes)
@@ -204,7 +204,7 @@ class Evaluation:
     Attributes:
         models: For each case id, the models that predict it. Empty if existing masks are scored.
         mask_contents: What was found in the existing masks. It fills as they are read.
-        shares: How many evaluations, such as folds, will share one report's budget for pictures.
+        report_parts: How many evaluations, such as folds, share one report's limit on pictures.
         inference: The options with which the models predict.
     """
 
@@ -214,7 +214,7 @@ class Evaluation:
     log: WarningLog
     options: ScoreOptions = field(default_factory=ScoreOptions)
     mask_contents: dict[str, _MaskContent] = field(default_factory=dict)
-    shares: int = 1
+    report_parts: int = 1
     inference: InferenceOptions = DEFAULT_INFERENCE
 
     @cached_property
@@ -263,7 +263,7 @@ class Evaluation:
         """
         labelling, tolerance_mm = self.reader.labelling, self.options.tolerance_mm
         known = {result.score.case: result for result in earlier}
-        gallery = Gallery(len(self.cases), self.shares, self.channels)
+        gallery = Gallery(len(self.cases), self.report_parts, self.channels)
         scored = []
         for case, scan, truth in loaded or map_ahead(self.reader.load, self.cases, 1):
             raw = predict(case, scan)
@@ -289,7 +289,7 @@ class Evaluation:
         announce(_check_masks(self.mask_contents, labelling), self.log)
         return scored
 
-    def predicted(self, make_segmenter: MakeSegmenter) -> Predict:
+    def from_models(self, make_segmenter: MakeSegmenter) -> Predict:
         """A `Predict` that runs each case's models. Only the latest ones stay on the device."""
         segmenters: dict[tuple[Path, ...], Segmenter] = {}
 
@@ -303,7 +303,7 @@ class Evaluation:
 
         return predict
 
-    def saved(self, folder: Path) -> Predict:
+    def from_saved_masks(self, folder: Path) -> Predict:
         """A `Predict` that reads the masks that `score` wrote to a folder."""
         labelling = self.reader.labelling
 
@@ -316,7 +316,7 @@ class Evaluation:
 
         return read
 
-    def given(self, folder: Path) -> Predict:
+    def from_external_masks(self, folder: Path) -> Predict:
         """A `Predict` that reads the masks that any tool wrote to a folder."""
         labelling = self.reader.labelling
         needs_mask = self.reader.has_annotation

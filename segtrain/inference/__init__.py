@@ -7,6 +7,9 @@ scan are never in memory at once. Start at `segmenter.py`. These terms are used 
 - working grid: the scan once it is reoriented, cropped and resampled to a model's spacing.
 - patch and window: the network's input, and the region that it predicts. They are the same in 3D.
   In 2.5D, the network predicts only the middle slice of its patch.
+- layer: the windows that cover the same slices.
+- thickness: the number of slices that are resampled or decoded at once.
+- `Slab`: the ring buffer that accumulates the scores of the slices that are not finished yet.
 """
 
 import os

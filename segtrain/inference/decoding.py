@@ -64,7 +64,7 @@ def decode(
     `sources` maps each grid's scores to its number of models. The largest crop must come first.
     """
     decoder = _Decoder(sources, box, plan, device, callbacks)
-    # Each slab is read only after the next is queued, so that the GPU works while the host paints.
+    # Each slab is read only after the next is queued, so the GPU works while the host stores it.
     queued: deque[tuple[ScanBox, Download]] = deque()
     for slab in slabs_of(box.shape[0], thickness, max(source.depth for source in sources)):
         queued.append((box.slab(slab), _download_together(decoder.compute(slab), device)))
@@ -98,7 +98,7 @@ class _Decoder:
         shape = box.orientation.apply_to_grid(box.grid).shape
         self._painter = Painter(np.zeros(shape, np.min_scalar_type(class_count)))
 
-        # With sigmoid, a voxel takes whichever of its classes comes last in the painting order.
+        # With sigmoid, a voxel with several positive classes takes the last of them in `order`.
         order = np.array(plan.labelling.precedence or plan.labelling.painting_order)
         ranks = (np.argsort(order) + 1).astype(np.uint8 if class_count < 256 else np.int16)
         self._code_of_rank = np.array([0, *(order + 1)], self._painter.codes.dtype)

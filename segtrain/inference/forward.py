@@ -1,4 +1,4 @@
-"""Running the networks, on the device's fast path once that is shown to give the same logits."""
+"""Running the networks. A device's fast path is used once its logits have been checked."""
 
 import math
 import time
@@ -13,7 +13,7 @@ from segtrain.model.model_file import Model
 from segtrain.model.network import SegmentationNetwork
 
 # The largest `_relative_error` that rounding can explain. fp32 has the tolerance of fp16 because a
-# GPU's fp32 convolutions round their inputs to as few bits.
+# GPU's fp32 convolutions use TF32, whose mantissa is as short as that of fp16.
 TOLERANCES = {"fp32": 0.04, "fp16": 0.04, "bf16": 0.1}
 # The first forward pass also prepares its kernels, so a short one is timed several times.
 TIMED_PASSES, TIMING_SECONDS = 3, 0.3

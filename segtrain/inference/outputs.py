@@ -12,7 +12,7 @@ from segtrain.errors import InputError
 from segtrain.events import Event, WarningEvent
 from segtrain.inference.folder_files import UNCERTAINTY
 from segtrain.io import SUFFIXES, MaskFormat, VolumeFormat, class_paths, mask_format, read_scan
-from segtrain.io.origins import is_mask_on_scan, place_and_content
+from segtrain.io.origins import is_mask_on_scan, location_and_content_digests
 from segtrain.outputs import (
     Kind,
     Origin,
@@ -50,7 +50,7 @@ class Outputs:
             )
 
     def endings(self, labelling: LabelSchema) -> dict[str, Kind]:
-        """Map what follows the scan's name in each file's path to the file's kind, masks first."""
+        """Map the ending of each output path, such as `.nii.gz`, to its kind. Masks come first."""
         suffix = SUFFIXES[self.format]
         endings: dict[str, Kind] = {suffix: "mask"}
         has_one_label_per_voxel = isinstance(mask_format(self.format), VolumeFormat)
@@ -99,7 +99,7 @@ class Destinations:
     def deliver(self, stage: Path, scan_name: str) -> str:
         """Move a scan's files from `stage` to the first usable name, and return that name."""
         scan = self._scans[scan_name]
-        location, content = place_and_content(scan.images)
+        location, content = location_and_content_digests(scan.images)
         origin = frozenset([location, content])
         name_of_mask: dict[Path, str] = {}
 
@@ -170,7 +170,7 @@ class Destinations:
 
 def _is_mask_of(path: Path, scan: PredictionInput) -> bool:
     """Return whether the mask was written for this scan as it is now."""
-    _, content = place_and_content(scan.images)
+    _, content = location_and_content_digests(scan.images)
     tag = read_tag(path)
     if tag:
         return tag.kind in ("mask", "class") and content in tag.origin

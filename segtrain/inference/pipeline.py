@@ -127,7 +127,7 @@ class Pipeline:
         return _LoadedScan(image, frames, warnings + next(filter(None, by_frame), ()))
 
     def _segment(self, scan: PredictionInput, loaded: _LoadedScan) -> Callable[[], Prediction]:
-        """Segment a scan. Return a function that writes the mask and does not hold the image."""
+        """Segment a scan, and return a function that writes its mask. The image can be freed."""
         segmenter, outputs = self.segmenter, self.outputs
         for warning in loaded.warnings:
             segmenter.on_event(WarningEvent(f"{scan.name}: {warning}"))

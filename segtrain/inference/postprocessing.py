@@ -21,9 +21,9 @@ from segtrain.plan import Plan, Postprocess
 MIN_DICE_CHANGE = 1e-4  # A smaller change in mean Dice counts as no change.
 MAX_DICE_LOSS = 0.01  # No single case may lose more than this.
 SIGNIFICANCE = 0.05  # The sign test needs at least five patients to reach this.
-# A class is not filtered if its reference masks have this many components on average,
+# A class is not filtered if its reference masks average at least this many components.
 MAX_MEAN_COMPONENTS = 1.1
-# or if any of them has two components of this volume, which is that of a sphere 10 mm across.
+# Nor is it if a reference mask has two components of at least this volume, a 10 mm sphere's.
 MIN_LESION_ML = math.pi / 6
 
 

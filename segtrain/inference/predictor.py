@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from segtrain.data.discovery.channel_names import order_by_name
-from segtrain.data.images import finite, read_for_models
+from segtrain.data.images import read_for_models, zero_non_finite
 from segtrain.device import Device, find_device
 from segtrain.errors import InputError
 from segtrain.events import OnEvent, WarningEvent, log_event
@@ -245,7 +245,9 @@ class Predictor:
     def _volume(self, image: ArrayLike | Mapping[str, ArrayLike], affine: ArrayLike) -> Volume:
         if isinstance(image, Mapping):
             image = _stack_channels(image, self.channels)
-        volume, warnings = finite(_as_volume(np.asarray(image), np.asanyarray(affine, float)))
+        volume, warnings = zero_non_finite(
+            _as_volume(np.asarray(image), np.asanyarray(affine, float))
+        )
         self._warn(warnings)
         return volume
 
@@ -299,7 +301,7 @@ def find_runs(runs: Runs, on_event: OnEvent) -> list[Path]:
     """Return the path of each run. If none is given, return that of the newest run."""
     if isinstance(runs, (str, Path)):
         runs = [runs]
-    return [find_run(run, on_event) for run in runs] if runs else [find_run(None, on_event)]
+    return [find_run(run, on_event) for run in runs or (None,)]
 
 
 def read_model_files(runs: Runs, on_event: OnEvent) -> list[ModelFile]:
@@ -318,7 +320,7 @@ def read_model_files(runs: Runs, on_event: OnEvent) -> list[ModelFile]:
         elif file.path == run.model and has_newer_checkpoint(run):
             warning = (
                 f"{file.path} is from step {file.provenance.steps:,}, and its run has trained "
-                "further since. For the new model, let `segtrain train` finish."
+                "further since. To get the newer model, let `segtrain train` finish."
             )
             on_event(WarningEvent(warning))
     return files

@@ -16,7 +16,7 @@ from segtrain.data.slabs import SliceBuffer, stacked
 from segtrain.device import Device
 from segtrain.errors import InputError
 from segtrain.geometry import Array, Grid, Orientation
-from segtrain.labels import Box
+from segtrain.labels import Box, shape_of
 from segtrain.nnunet.resampling import nearest_indices
 
 # If more of a slice than this is near a boundary between classes, as with an untrained model, it
@@ -60,7 +60,7 @@ class ScanBox:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(span.stop - span.start for span in self.box)
+        return shape_of(self.box)
 
     def slab(self, slices: slice) -> Self:
         """Return a range of this box's slices, counted from its first slice."""
@@ -84,7 +84,7 @@ class ResampledScores:
     """A stream of `count` score slices that cover `crop`, interpolated linearly within `target`.
 
     Slabs are counted from the first slice of `target`, and must be requested in order. Each result
-    is preceded by the sum of the scores that it came from, which shows whether they are finite.
+    is a pair: the sum of the source scores, to detect NaN and infinity, and the requested values.
 
     Attributes:
         is_cropped: Whether some of `target` lies outside `crop`.

@@ -147,8 +147,9 @@ class Segmenter:
         channels = self.plan.preprocessing.channels
         if len(image.array) != len(channels):
             remedy = (
-                "Give them as one 4D file, as _0000 siblings, or with --channel NAME=PATTERN. With "
-                "`predict --frames`, a file's fourth axis is time, and each channel needs a file."
+                "Give them as one 4D file, as files numbered from _0000, or with --channel "
+                "NAME=PATTERN. With `predict --frames`, a file's fourth axis is time, and each "
+                "channel needs a file."
             )
             if len(channels) == 1:
                 remedy = (
@@ -185,7 +186,7 @@ class Segmenter:
             yield mean_scores(parts, grid.model_counts, self.plan)
 
     def check_memory(self, shape: Sequence[int]) -> Placement:
-        """Return a placement that is shown to fit a scan of this shape on the working grid.
+        """Find by trial a placement that fits a scan with this shape on the working grid.
 
         This allocates the scan's buffers and runs one batch of windows. It does so without fused
         kernels, which takes the most memory and is how a real first batch runs too.
@@ -236,7 +237,7 @@ class Segmenter:
 
         def score(batch: Sequence[Window], patches: list[Tensor]) -> Tensor:
             if not self.device.is_cpu:
-                # Fill a short batch: tuning the kernels for a new shape costs more than that.
+                # Pad a short batch, which is cheaper than tuning the kernels for a new shape.
                 patches = patches + [patches[-1]] * (batch_size - len(patches))
             images = torch.cat(patches)
             scores = group.scores(images, self._forward, self.precision, tta_axes, with_variance)

@@ -21,13 +21,13 @@ from segtrain.data.slabs import slabs_of
 from segtrain.device import Device, Precision, free_host_bytes
 from segtrain.plan import Overlap, Plan
 
-# The sparse tiling keeps every voxel this far from the border of some window: a fraction of the
-# window's side, and at least a number of voxels.
+# The sparse tiling is the first pass of the adaptive overlap in a large scan (see `Windows`). Its
+# windows overlap by twice this margin: a fraction of their side, with a minimum in voxels.
 MARGIN_FRACTION, MIN_MARGIN_VOXELS = 1 / 16, 2
-# Its windows are wasted wherever there is foreground, so it is used only if it has less than this
-# fraction of the windows of the full tiling.
+# Foreground is predicted again by the full tiling, so the sparse tiling is used only if it has
+# less than this fraction of the full tiling's windows.
 MAX_SPARSE_FRACTION = 0.3
-# Its weight is so small that it matters only where the full tiling's windows were skipped.
+# The sparse tiling's blending weight is so small that it matters only where no other window lies.
 SPARSE_WEIGHT = 1e-3
 
 # Larger batches than these are no faster.
@@ -358,7 +358,7 @@ def placements(
         locations.insert(0, "host")
     thickness = 1
     if fits_device and not device.is_cpu:
-        # Even with smaller batches this beats a slab on the host, which waits for every window.
+        # This is faster even with smaller batches: a slab on the host needs a sync per window.
         locations.insert(0, "device")
         # Thicker slabs get up to half of the spare memory, and larger batches get the rest.
         spare_bytes = available_bytes - score_bytes - bytes_per_window

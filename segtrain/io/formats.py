@@ -18,12 +18,12 @@ from segtrain.outputs.tags import TagInserter, register_inserter
 
 @dataclass(frozen=True)
 class Format:
-    """What every format has.
+    """The properties that all file formats share.
 
     Attributes:
         written: The suffixes that segtrain can write. A predicted mask gets the first.
         insert_tag: Puts the provenance tag into the first bytes of a finished file.
-        is_dicom: A file refers to the slices of a DICOM series, and has no grid of its own.
+        is_dicom: Whether a file refers to the slices of a DICOM series instead of having a grid.
     """
 
     written: tuple[str, ...]

@@ -107,7 +107,7 @@ def write_nifti(path: Path, volume: Volume, source: ScanSource, table: Array | N
 def write_channels(
     path: Path,
     channels: Iterable[Array],
-    further_axes: Sequence[int],
+    extra_axes: Sequence[int],
     grid: Grid,
     source: ScanSource,
     slope: float,
@@ -115,10 +115,10 @@ def write_channels(
 ) -> None:
     """Write (i, j, k) uint16 arrays one at a time, as one NIfTI file with this scale `slope`.
 
-    `further_axes` gives the sizes of the axes after k. The arrays fill them with the first axis
+    `extra_axes` gives the sizes of the axes after k. The arrays fill them with the first axis
     varying fastest.
     """
-    header = _new_header(grid, source, np.uint16, further_axes)
+    header = _new_header(grid, source, np.uint16, extra_axes)
     header.set_slope_inter(slope, 0)
     header["descrip"] = description.encode(errors="replace")[:DESCRIPTION_BYTES]
     _write(path, header, (slab for channel in channels for slab in slabs(channel)))
@@ -216,7 +216,7 @@ def _dtype(path: Path, header: NiftiHeader, channels: int) -> np.dtype[np.generi
     if dtype.kind not in "iuf" and not is_colour_volume:
         raise InputError(
             f"{path} holds {header.get_value_label('datatype')} voxels. "
-            "Save it with one real number a voxel and channel."
+            "Save it with one real number per voxel and channel."
         )
     return dtype
 
@@ -332,7 +332,7 @@ def _forms_agree(qform: Array, sform: Array) -> bool:
 
 
 def _new_header(
-    grid: Grid, source: ScanSource, dtype: DTypeLike, further_axes: Sequence[int] = ()
+    grid: Grid, source: ScanSource, dtype: DTypeLike, extra_axes: Sequence[int] = ()
 ) -> NiftiHeader:
     """Return a header that has only a shape, a type and geometry.
 
@@ -345,22 +345,22 @@ def _new_header(
     header = nibabel.Nifti2Header() if large else nibabel.Nifti1Header()
     header.set_data_dtype(dtype)
     shape = grid.shape[:2] if source.is_flat else grid.shape
-    header.set_data_shape((*grid.shape, *further_axes) if further_axes else shape)
+    header.set_data_shape((*grid.shape, *extra_axes) if extra_axes else shape)
     header.set_data_offset(header.single_vox_offset)
     if original is not None:
         for field in GEOMETRY_FIELDS:
             header[field] = original[field]
-        if further_axes and original["dim"][0] > 3:
+        if extra_axes and original["dim"][0] > 3:
             header["toffset"] = original["toffset"]
         return header
     header.set_xyzt_units("mm")
     header.set_sform(grid.affine, code="scanner")
     header.set_qform(grid.affine, code="scanner")
     time = source.time_axis
-    if further_axes and time:
+    if extra_axes and time:
         header.set_xyzt_units("mm", time.unit)
         header["pixdim"][4], header["toffset"] = time.step, time.start
-    # A qform cannot hold shear. ITK would use it all the same, and silently misplace the voxels.
+    # A qform cannot hold shear. ITK would still use it, and silently misplace the voxels.
     if not _forms_agree(_qform(header), grid.affine):
         header["qform_code"] = 0
     return header

@@ -18,20 +18,20 @@ from segtrain.outputs.user_state import private_digest
 
 def origin_of(paths: Iterable[Path]) -> Origin:
     """Identify input scans for a provenance tag. They match by location or by content."""
-    return frozenset(place_and_content(paths))
+    return frozenset(location_and_content_digests(paths))
 
 
-def place_and_content(paths: Iterable[Path]) -> tuple[str, str]:
+def location_and_content_digests(paths: Iterable[Path]) -> tuple[str, str]:
     """Return a digest of the scans' locations, and a digest of their contents.
 
     A new mask may replace an old one if either digest matches. The old mask is up to date only if
     the content matches.
     """
-    places, contents = zip(*map(_place_and_content, paths), strict=True)
+    places, contents = zip(*map(_location_and_content_digests, paths), strict=True)
     return private_digest(*sorted(places)), digest(*sorted(contents))
 
 
-def _place_and_content(path: Path) -> tuple[str, str]:
+def _location_and_content_digests(path: Path) -> tuple[str, str]:
     base, selector = split_selector(path)
     place = digest(os.path.realpath(base), selector)
     files = scan_files(path)

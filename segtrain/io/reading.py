@@ -101,7 +101,7 @@ def _count_annotations(path: Path) -> int:
 
 
 def _is_named_as_volume(path: Path) -> bool:
-    """A .hdr and .img pair counts once, by its .hdr file."""
+    """Whether `path` has a volume file's name. Of a .hdr and .img pair, only the .hdr counts."""
     suffix = volume_suffix(path)
     if not suffix or suffix.startswith(".img") or is_junk(path.name):
         return False

@@ -99,7 +99,7 @@ def check_size(path: Path, shape: Sequence[int]) -> None:
         raise damaged(path, f"its header gives a size of {describe_shape(shape)}")
     if math.prod(int(size) for size in shape[:3]) > MAX_VOXELS:
         raise InputError(
-            f"{path} claims {describe_shape(shape)} voxels, over the limit of {MAX_VOXELS:,} a "
+            f"{path} claims {describe_shape(shape)} voxels, over the limit of {MAX_VOXELS:,} per "
             "channel. If its header is right, crop or downsample the scan."
         )
 

@@ -109,7 +109,7 @@ def image_format(path: Path) -> VolumeFormat:
         if suffix_among(path, format.written):
             return format
     suffixes = ", ".join(suffix for format in VOLUME_FORMATS.values() for suffix in format.written)
-    raise InputError(f"{path} names no image format. End it in {suffixes}.")
+    raise InputError(f"{path} does not have the suffix of an image format. Use one of {suffixes}.")
 
 
 def class_paths(path: Path, names: Sequence[str]) -> list[Path]:
@@ -159,7 +159,7 @@ def shear_warnings(path: Path, grid: Grid, source: ScanSource) -> tuple[str, ...
         return ()
     return (
         "The scan's grid is sheared, as by gantry tilt. The NIfTI file holds that exactly, but "
-        "programs built on ITK, such as 3D Slicer and nnU-Net, may refuse it. For them write NRRD.",
+        "programs built on ITK, such as 3D Slicer and nnU-Net, may refuse it. Write NRRD for them.",
     )
 
 

@@ -41,7 +41,7 @@ class SegmentationNetwork(nn.Module, ABC):
         return [m.weight for m in convolutions[1:] if isinstance(m.weight, nn.Parameter)]
 
     @torch.no_grad()
-    def start_as_background(self, fractions: Sequence[float]) -> None:
+    def init_output_bias(self, fractions: Sequence[float]) -> None:
         """Lower the classes' biases, so that a new network predicts background everywhere.
 
         Otherwise the first hundred steps, and many features, are spent on learning only that.

@@ -123,9 +123,8 @@ def dry_run_network(config: Config, dataset_stats: DatasetStats) -> None:
 
 
 def _output_count(labelling: LabelSchema, activation: str) -> int:
-    return len(labelling.classes) + (
-        1 if activation == "softmax" else 0
-    )  # Softmax adds the background.
+    background = 1 if activation == "softmax" else 0
+    return len(labelling.classes) + background
 
 
 @dataclass(frozen=True)
@@ -144,7 +143,7 @@ class _Planner:
     ) -> tuple[Plan, list[Event]]:
         """Shrink the step until a whole batch fits in memory. Return the plan and its events."""
         config = self.config
-        precision = device.precision(self.config.engine.precision)
+        precision = device.precision(config.engine.precision)
         can_shrink = self.source is None and config.train.patch == config.model.features == "auto"
         while True:
             events: list[Event] = []
@@ -222,7 +221,7 @@ class _Planner:
             training_range=self.fingerprint.training_range,
             layout=layout_of(config.data),
             decisions=tuple(reasons.decisions),
-            split=self.dataset_stats.cohort,
+            split=self.dataset_stats.split_manifest,
         )
         return plan, size
 

@@ -58,21 +58,21 @@ PRESETS: dict[Augmentation, Mapping[str, tuple[float, float, float]]] = {
     "strong": STRONG,
     "robust": LIGHT | OTHER_SCANNER,
 }
-# A CT's and a PET's values mean the same on every scanner, so these leave them alone.
+# CT and PET intensities are calibrated, so these transforms apply only to MR channels.
 MR_ONLY = ("class_contrast", "remap", "texture", "bias")
 
 BLUR_RADIUS = 2
 VOXEL_AXES = (2, 3, 4)
-BIAS_POINTS = 4  # along each axis of a patch
-CONTRAST_CODES = 64  # Label codes that lie this far apart get the same contrast.
-WAVES = 2
+BIAS_POINTS = 4  # the bias field's control points along each axis of a patch
+CONTRAST_CODES = 64  # Label codes that are equal modulo this get the same contrast.
+WAVES = 2  # the number of sine waves in `_remap`
 TEXTURE_WIDTHS = (1, 2, 2, 2, 1)  # the features before and after each random convolution
 TEXTURE_LEAK = 0.01
-# A function of some samples' images and of its tables, and the tables.
+# A function, and the arrays that are uploaded and passed to it after the images.
 Transform = tuple[Callable[..., Tensor], list[Array]]
 
 
-def changes_of(recipe: Recipe) -> dict[str, tuple[float, float, float]]:
+def transforms_of(recipe: Recipe) -> dict[str, tuple[float, float, float]]:
     """Return the preset's transforms with the recipe's overrides, in the order of application."""
     overrides = {name: (c.probability, c.low, c.high) for name, c in recipe.changes.items()}
     changes = {**PRESETS[recipe.augment], **overrides}
@@ -112,7 +112,7 @@ class AugmentParams:
 
 
 def keeps_to_planes(plan: Plan, spacings_mm: Array) -> bool:
-    """Whether slices must stay apart: in 2.5D, for a flat patch, or if any case's are thick."""
+    """Whether to augment in plane only: in 2.5D, for a flat patch, or for any thick-slice case."""
     extents_mm = spacings_mm * plan.patch
     is_thick = spacings_mm[:, 0] > IN_PLANE_ABOVE_RATIO * spacings_mm[:, 1:].min(1)
     is_flat = 3 * extents_mm[:, 0] < extents_mm[:, 1:].max(1)
@@ -126,7 +126,7 @@ def draw_augmentation(
     size = len(spacings_mm)
     drawn, values = {}, {}
     is_mr = np.array([channel.modality == "mr" for channel in plan.preprocessing.channels])
-    for name, (chance, low, high) in changes_of(plan.recipe).items():
+    for name, (chance, low, high) in transforms_of(plan.recipe).items():
         count = {"rotation": 3, "scale": 1}.get(name, plan.network.in_channels)
         drawn[name] = random.random(size) < chance
         values[name] = random.uniform(low, high, (size, count))
@@ -162,7 +162,7 @@ class Augmenter:
         self._device = device
         self._patch, self._output = plan.patch, plan.network.output_shape(plan.patch)
         self._patch_values = plan.network.in_channels * math.prod(plan.patch)
-        if "noise" in changes_of(plan.recipe):
+        if "noise" in transforms_of(plan.recipe):
             # Noise is read from this table at a random offset, so it is the same on any device.
             noise = np.random.default_rng(plan.seed).standard_normal(
                 2 * self._patch_values, np.float32
@@ -207,14 +207,14 @@ class Augmenter:
             case "warp":
                 return _grid, _offsets(values, sizes, crop[-len(axes) :])
             case "class_contrast":
-                draws = _draws(name, params, 2, CONTRAST_CODES)
+                draws = _normal_draws(name, params, 2, CONTRAST_CODES)
                 return _class_contrast, [draws * values[..., None, None]]
             case "remap":
-                return _remap, _waves(_draws(name, params, 3, WAVES), values)
+                return _remap, _waves(_normal_draws(name, params, 3, WAVES), values)
             case "texture":
                 return _texture, [by_channel, *_filters(params)]
             case "bias":
-                return _bias, [by_channel * _draws(name, params, *[BIAS_POINTS] * 3)]
+                return _bias, [by_channel * _normal_draws(name, params, *[BIAS_POINTS] * 3)]
             case "noise":
                 return self._add_noise, [by_channel, params.seeds % self._patch_values]
             case "blur":
@@ -247,7 +247,7 @@ def _centre(crops: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _offsets(warps: Array, sizes: Sequence[int], crop: Sequence[int]) -> list[Array]:
-    """What each axis of the patch adds to a sampling position, in `grid_sample`'s units."""
+    """Return each patch axis's term of the sampling grid, in `grid_sample`'s coordinates."""
     dims = len(sizes)
     steps = (warps[:, -dims:, -dims:] * (2 / np.array(crop))[:, None])[:, ::-1]
     offsets = []
@@ -311,8 +311,8 @@ def _gamma(images: Tensor, powers: Tensor, signs: Tensor) -> Tensor:
     return mean.addcmul(curved.sub_(curved_mean), signs * deviation / (curved_deviation + 1e-7))
 
 
-def _draws(name: str, params: AugmentParams, *shape: int) -> Array:
-    """Standard normal numbers, as (sample, channel, *shape), that each sample's seed decides."""
+def _normal_draws(name: str, params: AugmentParams, *shape: int) -> Array:
+    """Draw standard normal numbers of shape (sample, channel, *shape) from each sample's seed."""
     channels = params.values[name].shape[1]
     randoms = (np.random.default_rng([seed, *name.encode()]) for seed in params.seeds)
     return np.array([random.standard_normal((channels, *shape)) for random in randoms])
@@ -326,7 +326,7 @@ def _match_moments(changed: Tensor, images: Tensor) -> Tensor:
 
 
 def _class_contrast(images: Tensor, table: Tensor, codes: Tensor) -> Tensor:
-    """Scale and shift the intensities of each class, and of the background, on their own."""
+    """Scale and shift the intensities of each class, and of the background, independently."""
     index = (codes % CONTRAST_CODES).long().flatten(2).expand(-1, images.shape[1], -1)
     shape = (*images.shape[:2], *codes.shape[2:])  # In 2.5D, all slices follow the middle one.
     gains, shifts = (part.gather(2, index).view(shape) for part in table.unbind(2))
@@ -335,22 +335,22 @@ def _class_contrast(images: Tensor, table: Tensor, codes: Tensor) -> Tensor:
 
 def _waves(draws: Array, strengths: Array) -> list[Array]:
     """Return the amplitudes, frequencies and phases of `_remap`. The strength sets the slope."""
-    heights, frequencies, phases = np.moveaxis(draws, 2, 0)
+    amplitudes, frequencies, phases = np.moveaxis(draws, 2, 0)
     frequencies = np.exp(0.4 * frequencies)
-    heights = strengths[..., None] * heights / frequencies / math.sqrt(WAVES)
-    return [table[..., None, None, None] for table in (heights, frequencies, 10 * phases)]
+    amplitudes = strengths[..., None] * amplitudes / frequencies / math.sqrt(WAVES)
+    return [table[..., None, None, None] for table in (amplitudes, frequencies, 10 * phases)]
 
 
-def _remap(images: Tensor, heights: Tensor, frequencies: Tensor, phases: Tensor) -> Tensor:
+def _remap(images: Tensor, amplitudes: Tensor, frequencies: Tensor, phases: Tensor) -> Tensor:
     """Map the intensities through a smooth random curve: the identity plus sine waves."""
     waves = phases.addcmul(frequencies, images[:, :, None]).sin_()
-    return images + (heights * waves).sum(2)
+    return images + (amplitudes * waves).sum(2)
 
 
 def _filters(params: AugmentParams) -> list[Array]:
     """Draw the weights and biases of `_texture`'s layers. Half of the kernels are 1x1."""
     most = max(TEXTURE_WIDTHS)
-    draws = _draws("texture", params, len(TEXTURE_WIDTHS) - 1, most, most * 9 + 2)
+    draws = _normal_draws("texture", params, len(TEXTURE_WIDTHS) - 1, most, most * 9 + 2)
     by_layer = np.moveaxis(draws.reshape(-1, *draws.shape[2:]), 1, 0)
     tables = []
     for layer, (before, after) in zip(by_layer, itertools.pairwise(TEXTURE_WIDTHS), strict=True):
@@ -363,7 +363,7 @@ def _filters(params: AugmentParams) -> list[Array]:
 def _texture(images: Tensor, shares: Tensor, *filters: Tensor) -> Tensor:
     """Blend with the output of a small random network, which keeps shapes and changes textures."""
     groups = images.shape[0] * images.shape[1]
-    planes = images.flatten(0, 1).transpose(0, 1)  # Each slice goes through on its own.
+    planes = images.flatten(0, 1).transpose(0, 1)  # The slices form the batch axis.
     for layer, (weights, biases) in enumerate(zip(filters[::2], filters[1::2], strict=True)):
         planes = functional.leaky_relu(planes, TEXTURE_LEAK) if layer else planes
         padded = functional.pad(planes, (1, 1, 1, 1), "replicate")
@@ -373,6 +373,6 @@ def _texture(images: Tensor, shares: Tensor, *filters: Tensor) -> Tensor:
 
 
 def _bias(images: Tensor, log_points: Tensor) -> Tensor:
-    """Multiply the signal, which starts at the darkest voxel, by a smooth field."""
+    """Apply a smooth multiplicative bias field, taking the darkest voxel as zero signal."""
     field = functional.interpolate(log_points, images.shape[2:], mode="trilinear")
     return images.addcmul(images - images.amin(VOXEL_AXES, keepdim=True), field.expm1_())

@@ -27,18 +27,21 @@ from segtrain.threads import map_ahead
 from segtrain.units import format_bytes
 
 Crops = tuple[Tensor, Tensor]
-MARGIN = 2**16  # Zeros before and after the scans on the device, wider than any crop.
-OUTSIDE = -(2**60)  # Added to any address, this still leads to the margin.
+MARGIN = 2**16  # `ResidentCache` is padded with this many zeros, which is more than a crop's width.
+OUTSIDE = -(2**60)  # This offset makes any address negative, so that it is clamped to the margin.
 UPLOAD_VOXELS = 2**24
 
 
 class LabelCodes:
-    """Renumbers each case's label codes, so that a code means the same in all. 0 is background."""
+    """Renumbers each case's label codes, so that all cases share them. 0 is background."""
 
     def __init__(self, sampler: Sampler) -> None:
         numbers = {(0,) * sampler.plan.label_layers: 0}
         by_case = [
-            [numbers.setdefault(row, len(numbers)) for row in _labels(case.header, sampler.plan)]
+            [
+                numbers.setdefault(row, len(numbers))
+                for row in _targets_by_code(case.header, sampler.plan)
+            ]
             for case in sampler.cases
         ]
         self.dtype = np.dtype(np.uint8 if len(numbers) <= 256 else np.int32)
@@ -46,7 +49,7 @@ class LabelCodes:
         self.labels = np.array(list(numbers), np.int16).T  # (layer, code), as the loss takes them
 
 
-def _labels(header: CacheHeader, plan: Plan) -> list[tuple[int, ...]]:
+def _targets_by_code(header: CacheHeader, plan: Plan) -> list[tuple[int, ...]]:
     rows: list[tuple[int, ...]] = []
     for code, classes in enumerate(header.members):
         if code == header.ignored:
@@ -63,7 +66,7 @@ def _labelled_slices(samples: Samples, plan: Plan) -> slice:
     return slice(depth // 2, depth // 2 + 1) if plan.network.slices else slice(0, depth)
 
 
-def _pasted(read: Callable[[Samples], Crops], samples: Samples, plan: Plan) -> Crops:
+def _read_and_paste(read: Callable[[Samples], Crops], samples: Samples, plan: Plan) -> Crops:
     images, codes = read(samples)
     if samples.paste:
         others = zip(*read(samples.paste.crops), strict=True)
@@ -78,7 +81,7 @@ def _pasted(read: Callable[[Samples], Crops], samples: Samples, plan: Plan) -> C
 
 def read_crops(sampler: Sampler, codes: LabelCodes, samples: Samples) -> Crops:
     """Read the crops on the host, from the cache's memory maps."""
-    return _pasted(partial(_read, sampler, codes), samples, sampler.plan)
+    return _read_and_paste(partial(_read, sampler, codes), samples, sampler.plan)
 
 
 def _read(sampler: Sampler, codes: LabelCodes, samples: Samples) -> Crops:
@@ -143,12 +146,12 @@ class ResidentCache:
             line[start : start + len(part)] = self._device.upload(part)
 
     def crops(self, samples: Samples) -> Crops:
-        return _pasted(self._fetch, samples, self._plan)
+        return _read_and_paste(self._fetch, samples, self._plan)
 
     def _fetch(self, samples: Samples) -> Crops:
-        """Fetch whole rows by their addresses, so that no index is as large as the crops."""
+        """Gather whole rows by their start addresses, which avoids an index for every voxel."""
         depths, heights, widths = self._shapes[samples.cases].T[..., None]
-        slices, rows, columns = (_along(axis, samples) for axis in range(3))
+        slices, rows, columns = (_crop_indices(axis, samples) for axis in range(3))
         first_column = samples.corners[:, 2:]
         by_slice = self._starts[samples.cases, None] + first_column + slices * heights * widths
         tables = self._device.upload_together(
@@ -171,7 +174,7 @@ class ResidentCache:
         return fetch(self._images, addresses), fetch(self._codes, labelled)
 
 
-def _along(axis: int, samples: Samples) -> Array:
+def _crop_indices(axis: int, samples: Samples) -> Array:
     """Return each crop's voxel indices in its scan along one axis, reversed if it is mirrored."""
     steps = np.arange(samples.crop_shape[axis])
     return np.asarray(
@@ -188,7 +191,7 @@ class Batch:
     images: Tensor  # (sample, channel, slice, row, column), fp32
     labels: Tensor  # (sample, 1 or class, slice, row, column), int16, as the loss takes them
     cases: tuple[str, ...]
-    known: Tensor | None = None  # (sample, class): whether annotated. None if all are
+    known: Tensor | None = None  # (sample, class), True where annotated; None if all are
 
     def __getitem__(self, rows: slice) -> "Batch":
         known = None if self.known is None else self.known[rows]
@@ -199,7 +202,7 @@ class Batch:
         return Batch(self.images.clone(), self.labels.clone(), self.cases, known)
 
     def copy_(self, other: "Batch") -> None:
-        """Take the values of a batch of the same shape, in place."""
+        """Copy a batch of the same shape into this one."""
         self.images.copy_(other.images)
         self.labels.copy_(other.labels)
         if self.known is not None and other.known is not None:
@@ -224,7 +227,7 @@ class Batches:
         self.use(sampler)
 
     def use(self, sampler: Sampler) -> None:
-        """Switch to another sampler. Its cases move to the device if the last ones were there."""
+        """Switch to another sampler. If the cache was on the device, upload the new cases."""
         was_resident = self._resident is not None
         self.close()
         self.sampler, self._codes = sampler, LabelCodes(sampler)
@@ -234,7 +237,7 @@ class Batches:
             self.move_to_device(self._available_bytes, ignore_event)
 
     def at(self, step: int, micro_batch: int) -> Batch:
-        """The step's batch. It is augmented `micro_batch` samples at a time, to bound memory."""
+        """Return the step's batch, augmenting `micro_batch` samples at a time to bound memory."""
         if self._resident:
             samples = read_with_repair(lambda: self.sampler.at(step))
             crops = self._resident.crops(samples)
@@ -261,9 +264,11 @@ class Batches:
         self._available_bytes = available_bytes
         size_bytes = resident_bytes(self.sampler, self._codes)
         cache = f"The cache of {format_bytes(size_bytes)}"
-        stays = f"{cache} does not fit beside the step, so patches come from the host."
+        too_large = (
+            f"{cache} does not fit in the device's spare memory, so patches come from the host."
+        )
         if size_bytes > available_bytes:
-            on_event(Note(stays))
+            on_event(Note(too_large))
             return
         samples, expected = read_with_repair(lambda: self._read(0))
         try:
@@ -272,7 +277,7 @@ class Batches:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            on_event(Note(stays))
+            on_event(Note(too_large))
             return
         if all(map(torch.equal, found, expected)):
             self.close()
@@ -285,8 +290,8 @@ class Batches:
                 )
             )
 
-    def leave_device(self) -> bool:
-        """Free the cache's memory on the device. False if it was not there."""
+    def free_device_cache(self) -> bool:
+        """Free the cache's copy on the device, and return whether there was one."""
         was_there, self._resident = self._resident is not None, None
         return was_there
 
@@ -305,7 +310,7 @@ class Batches:
 
     def _read_ahead(self, step: int) -> tuple[Samples, Crops]:
         if self._ahead is None or step != self._next_step:
-            self.close()
+            self.stop_reading()
             threads = 1 if self._device.is_cpu else 3
             self._ahead = map_ahead(self._read, itertools.count(step), threads)
         self._next_step = None  # A read that fails ends the generator.
@@ -317,6 +322,6 @@ class Batches:
 def _with_standard_strides(tensor: Tensor) -> Tensor:
     """Give a batch standard strides. Any change of strides makes torch.compile compile again.
 
-    `contiguous` alone leaves the stride of an axis of one as it is.
+    `contiguous` alone does not change the stride of an axis of size 1.
     """
     return tensor.contiguous().view(-1).view(tensor.shape)

@@ -1,8 +1,8 @@
-"""Runs one training step: the whole batch's gradient, and the update.
+"""Runs one training step: computes the whole batch's gradient, and updates the weights.
 
 A step has fixed shapes and never synchronises with the host, so it can be captured in a CUDA graph.
-The device decides whether to apply the update, and the host can read a step's result after
-launching the next.
+A flag on the device skips the update if the gradient is not finite, so the host can read a step's
+result after launching the next.
 """
 
 import math
@@ -138,7 +138,7 @@ class Engine:
 
     @contextmanager
     def dry_run(self) -> Iterator[None]:
-        """Make steps do all their work and leave their gradient, but update nothing."""
+        """Within this context, steps compute and keep their gradient, but update nothing."""
         was_halted = self._is_halted.clone()
         self._is_halted.fill_(True)
         try:
@@ -164,20 +164,20 @@ class Engine:
 
     def take_step(self, batch: Batch) -> Tensor:
         """Return a step's loss, gradient norm, loss scale and each weight's gradient norm."""
-        with self.restoring_statistics() as keep_statistics_if:
+        with self.restoring_batch_norm() as keep_statistics_if:
             numbers, is_applied = self.update(self.compute_gradients(batch))
             keep_statistics_if(is_applied)
         return numbers
 
     def update(self, loss: Tensor) -> tuple[Tensor, Tensor]:
-        """Apply the gradient if it is finite. Return `take_step`'s numbers and whether it was."""
+        """Update the weights if all is finite. Return `take_step`'s result and a success flag."""
         scale = self.loss_scale.value
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         norms = torch.stack(torch._foreach_norm(gradients)) / scale
         norm = torch.linalg.vector_norm(norms)
         numbers = torch.cat([torch.stack([loss, norm, scale]), norms])
 
-        # The device is halted in a dry run, and from a failed step until `resume_updates`.
+        # Updates are halted in a dry run, and from a failed step until `resume_updates`.
         is_live = loss.isfinite() & ~self._is_halted
         is_applied = is_live & norm.isfinite()
         has_overflowed = is_live & ~is_applied & (scale > MIN_LOSS_SCALE)
@@ -198,7 +198,7 @@ class Engine:
         first, *rest = batch.split(self.execution.micro_batch)
 
         def forward_pass() -> tuple[Tensor, Tensor]:
-            with torch.no_grad(), self.restoring_statistics() if rest else nullcontext():
+            with torch.no_grad(), self.restoring_batch_norm() if rest else nullcontext():
                 previews = [self._preview_sums(part, n) for n, part in enumerate(rest, 1)]
             sums = self._sums(first, 0)
             return sums, sum(previews, sums.detach())
@@ -224,8 +224,8 @@ class Engine:
         return {n: w.grad.cpu() / scale for n, w in self.weights.items() if w.grad is not None}
 
     @contextmanager
-    def restoring_statistics(self) -> Iterator[Callable[[Tensor], None]]:
-        """Restore BatchNorm's statistics on exit, unless the yielded function keeps them."""
+    def restoring_batch_norm(self) -> Iterator[Callable[[Tensor], None]]:
+        """Restore BatchNorm's statistics on exit, unless the yielded function is given True."""
         saved = [(buffer, buffer.clone()) for buffer in self._buffers]
 
         def keep_if(condition: Tensor) -> None:
@@ -251,14 +251,14 @@ class Engine:
         self.optimizer.load_state_dict(state["optimizer"])
         self.loss_scale.load_state_dict(state["scaler"])
 
-    def drawing(self, step: int, part: int) -> AbstractContextManager[None]:
+    def seeded_dropout(self, step: int, part: int) -> AbstractContextManager[None]:
         """Seed dropout, so that this micro-batch of this step always gets the same draws."""
         if not self.plan.is_random:
             return nullcontext()
         return seeded(self.device.handle, self.plan.seed, step, self.ranks.rank, part)
 
     def _sums(self, part: Batch, number: int) -> Tensor:
-        with self._offloading(), self.drawing(self._step, number):
+        with self._offloading(), self.seeded_dropout(self._step, number):
             with self.device.autocast(self.execution.precision):
                 logits = self._forward(part.images)
             return self._loss_sums(logits, part.labels, part.known)
@@ -272,7 +272,7 @@ class Engine:
     def _backward(self, sums: Tensor, derivative: Tensor) -> Tensor:
         # Checkpointing runs each stage again, and BatchNorm would count its batch twice.
         with (
-            self.restoring_statistics() if self.execution.checkpoint_activations else nullcontext()
+            self.restoring_batch_norm() if self.execution.checkpoint_activations else nullcontext()
         ):
             sums.backward(derivative)
         return sums.detach()

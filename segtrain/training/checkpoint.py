@@ -1,4 +1,4 @@
-"""checkpoint.pt: all that resuming needs, in tensors and plain values."""
+"""Reading and writing checkpoint.pt, which holds the state needed to resume a run."""
 
 import io
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Checkpoint:
     setting: str  # the device and engine settings that the execution was chosen for
     engine: dict[str, Any]
     history: list[Row]
-    losses: Sequence[float] = ()  # since the history's last row
+    losses: Sequence[float] = ()  # the losses of the steps since the history's last row
     source_trained_on: frozenset[str] = frozenset()  # in fine-tuning, the source's image digests
     trained_on: frozenset[str] = frozenset()  # the digests of this run's images
     teacher: dict[str, Any] = field(default_factory=dict)  # self-training's state

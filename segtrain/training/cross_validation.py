@@ -91,7 +91,7 @@ def _earlier_plan(
     plan = fold.read_plan()
     stats = measure_dataset(config, dataset, log, started=plan)
     refuse_errors(stats.findings)
-    refuse_other_data(fold, config, stats.cohort)
+    refuse_other_data(fold, config, stats.split_manifest)
     if not run.plan.exists():
         run.write_plan(plan.replace(split=stats.all_cases))
     return plan, stats

@@ -1,7 +1,7 @@
 """The end of training: validating a run, writing its model file, and pooling folds.
 
 The results are written before the model file, and record a digest of the weights that they scored.
-They count only while the model file holds those weights, so a kill leaves no stale score.
+They are valid only while the model file holds those weights, so a crash leaves no stale score.
 """
 
 import shutil
@@ -46,7 +46,9 @@ def finish_run(
     """
     stored = _stored_model(run, model)
     model = stored or model
-    evaluation = replace(held_out_evaluation([run], [model], log), shares=model.plan.folds or 1)
+    evaluation = replace(
+        held_out_evaluation([run], [model], log), report_parts=model.plan.folds or 1
+    )
     result = _current_result(run, evaluation)
     if stored and result and (not is_fold or _read_scores(run, evaluation)):
         return result
@@ -56,12 +58,12 @@ def finish_run(
     run.validation.mkdir(exist_ok=True)  # Taking the run's lock removes stale staging folders.
     with staging_folder(run.validation) as stage:
         scored = evaluation.score(
-            evaluation.predicted(make_segmenter),
+            evaluation.from_models(make_segmenter),
             stage,
             largest_only,
             try_filter=chooses_filter or is_fold,
         )
-        saved = evaluation.saved(stage)
+        saved = evaluation.from_saved_masks(stage)
         if chooses_filter:
             largest_only = _choose_filter(run, evaluation, scored, [model])
         if chooses_filter and largest_only:
@@ -74,15 +76,15 @@ def finish_run(
 def pool_folds(
     run: Run, count: int, make_segmenter: MakeSegmenter, log: WarningLog
 ) -> Result | None:
-    """Pool the folds' scores and choose their postprocessing. None while a fold is unfinished."""
+    """Pool the folds' scores and choose their postprocessing. Return None if any is unfinished."""
     folds = [run.fold(number) for number in range(count)]
     unfinished = [fold for fold in folds if not (fold.model.exists() and fold.scores.exists())]
     if unfinished:
         _note_waiting(unfinished, log)
         return None
     models = [read_model_file(fold.model) for fold in folds]
-    pool = held_out_evaluation([run], models, log)
-    parts = {fold: _part_of(pool, model) for fold, model in zip(folds, models, strict=True)}
+    pooled = held_out_evaluation([run], models, log)
+    parts = {fold: _part_of(pooled, model) for fold, model in zip(folds, models, strict=True)}
     stored = {fold: _read_scores(fold, part) for fold, part in parts.items()}
     scores = {fold: fold_scores for fold, fold_scores in stored.items() if fold_scores}
     if len(scores) < count:
@@ -90,7 +92,7 @@ def pool_folds(
         return None
 
     scored = [case for fold_scores in scores.values() for case in fold_scores.cases]
-    largest_only = _choose_filter(run, pool, scored, models)
+    largest_only = _choose_filter(run, pooled, scored, models)
     for fold, model in zip(folds, models, strict=True):
         earlier, part = scores[fold], parts[fold]
         if (
@@ -99,19 +101,22 @@ def pool_folds(
         ):
             with fold.locked(log, wait=True), staging_folder(fold.validation) as stage:
                 _gather_masks(fold, part, earlier, largest_only, make_segmenter, stage)
-                filtered = part.score(part.saved(stage), stage, largest_only, earlier=earlier.cases)
+                filtered = part.score(
+                    part.from_saved_masks(stage), stage, largest_only, earlier=earlier.cases
+                )
                 _write_results_and_model(
                     fold, model, part, filtered, stage, largest_only, is_fold=True
                 )
             scores[fold] = earlier.replace(cases=filtered)
-    result = _current_result(run, pool)
+    result = _current_result(run, pooled)
     if result:
         return result
     with staging_folder(run.validation) as stage:
         for fold in folds:
             _gather_masks(fold, parts[fold], scores[fold], largest_only, make_segmenter, stage)
         scored = [case for fold_scores in scores.values() for case in fold_scores.cases]
-        return publish(pool, scored, pool.saved(stage), stage, Destination.own(run), largest_only)
+        masks = pooled.from_saved_masks(stage)
+        return publish(pooled, scored, masks, stage, Destination.own(run), largest_only)
 
 
 def _write_results_and_model(
@@ -124,7 +129,7 @@ def _write_results_and_model(
     is_fold: bool,
 ) -> Result:
     """Write the results, then the model file, and last a fold's scores.json."""
-    masks = evaluation.saved(stage)
+    masks = evaluation.from_saved_masks(stage)
     result = publish(evaluation, scored, masks, stage, Destination.own(run), largest_only)
     provenance = model.provenance
     if result.metrics and not is_fold:
@@ -165,12 +170,16 @@ def _note_waiting(folds: Sequence[Run], log: WarningLog) -> None:
     log(Note(f"The pooled result waits for {', '.join(fold.folder.name for fold in folds)}."))
 
 
-def _part_of(pool: Evaluation, model: ModelFile) -> Evaluation:
+def _part_of(pooled: Evaluation, model: ModelFile) -> Evaluation:
     """Return the part of the pooled evaluation that one fold's model predicts."""
-    cases = [case for case in pool.cases if pool.models[case.id][0] is model]
+    cases = [case for case in pooled.cases if pooled.models[case.id][0] is model]
     by_case = {case.id: [model] for case in cases}
     return replace(
-        pool, cases=cases, models=by_case, log=WarningLog(pool.log), shares=model.plan.folds or 1
+        pooled,
+        cases=cases,
+        models=by_case,
+        log=WarningLog(pooled.log),
+        report_parts=model.plan.folds or 1,
     )
 
 
@@ -186,7 +195,7 @@ def _gather_masks(
     metrics = current_metrics(fold)
     names = [part.reader.labelling.names[number] for number in largest_only]
     are_reusable = metrics and metrics.get("largest_component_only") in ([], names)
-    lost = []
+    to_predict = []
     for case in part.cases:
         files = part.mask_names(case)
         if are_reusable and all(is_own(fold.validation / name, "validate") for name in files):
@@ -194,9 +203,9 @@ def _gather_masks(
                 with staged(stage / name) as copy:
                     shutil.copyfile(fold.validation / name, copy)
         else:
-            lost.append(case)
-    predict = part.predicted(make_segmenter)
-    replace(part, cases=lost).score(predict, stage, largest_only, earlier=scores.cases)
+            to_predict.append(case)
+    predict = part.from_models(make_segmenter)
+    replace(part, cases=to_predict).score(predict, stage, largest_only, earlier=scores.cases)
 
 
 def _choose_filter(
@@ -212,14 +221,14 @@ def _choose_filter(
     try:
         single = single_component_classes(gaining, _references(run, evaluation))
     except InputError as error:
-        log(WarningEvent(f"Every component is kept, as a case cannot be read: {error}"))
+        log(WarningEvent(f"No components will be removed, as a case cannot be read: {error}"))
         return ()
     others = ", ".join(names[number] for number in gaining if number not in single)
     if others:
-        log(Note(f"These classes have several components, so all are kept: {others}."))
+        log(Note(f"These classes often have several components, so none is removed: {others}."))
     if single:
         chosen = ", ".join(names[number] for number in single)
-        log(Note(f"Keeping only the largest component helps, and is now done, for: {chosen}."))
+        log(Note(f"Keeping only the largest component helps, so the model does it for: {chosen}."))
     return single
 
 

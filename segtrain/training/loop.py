@@ -22,15 +22,15 @@ from segtrain.step.sampling import Sampler
 from segtrain.training.recovery import Recovery
 from segtrain.training.self_training import SelfTraining
 
-VALIDATIONS = 10  # in a run, evenly spaced
-BACKGROUND_WARNING_FROM = 0.5  # of the budget. Earlier, empty predictions are normal.
+VALIDATIONS = 10  # A run validates this many times, at even intervals.
+BACKGROUND_WARNING_FROM = 0.5  # Empty predictions are normal before this fraction of the budget.
 
 
 @dataclass
 class Loop:
-    recovery: Recovery
-    self_training: SelfTraining  # Its pool may be empty.
-    held_out: Sampler  # It may have no cases.
+    recovery: Recovery  # Runs the steps, and owns the engine and the batches.
+    self_training: SelfTraining  # Does nothing if there are no unlabelled scans.
+    held_out: Sampler  # Has no cases if the run holds none out.
     history: History
     save: Callable[[State], None]
     save_every_seconds: float
@@ -45,18 +45,18 @@ class Loop:
         saved_at = state.seconds
         with deferred_signals() as local_signals:
             while not state.is_finished:
-                with self._saving_if_the_cache_is_lost(state):
+                with self._saving_on_cache_error(state):
                     results = self.recovery.step(state.step, state.lr(recipe))
                 seconds, signals = self._synchronise(time.perf_counter() - started, local_signals)
                 before, state = state, state.advanced(seconds)
                 validates = int(state.progress * VALIDATIONS) > int(before.progress * VALIDATIONS)
                 save_is_due = seconds - saved_at >= self.save_every_seconds
-                teaches = self.self_training.is_due(before, state)
-                if validates or teaches or save_is_due or signals:
+                relabels = self.self_training.is_due(before, state)
+                if validates or relabels or save_is_due or signals:
                     results |= self.recovery.finish()
-                with self._saving_if_the_cache_is_lost(state):
+                with self._saving_on_cache_error(state):
                     state = self._record(state, results, validates)
-                    if teaches:
+                    if relabels:
                         self.self_training.advance(before, state, self.recovery.batches)
                 if signals or state.is_finished or (save_is_due and results[before.step].applied):
                     self.save(state)
@@ -66,7 +66,7 @@ class Loop:
                     raise Interrupted(message, signals[0])
 
     @contextmanager
-    def _saving_if_the_cache_is_lost(self, state: State) -> Iterator[None]:
+    def _saving_on_cache_error(self, state: State) -> Iterator[None]:
         try:
             yield
         except CacheError as error:
@@ -79,7 +79,7 @@ class Loop:
             ) from error
 
     def _synchronise(self, seconds: float, signals: list[int]) -> tuple[float, list[int]]:
-        """Return rank 0's clock and the signals of all ranks, so that all decide alike."""
+        """Return rank 0's clock and the signals of all ranks, so that the ranks stay in step."""
         reports = self.recovery.engine.ranks.gather((seconds, list(signals)))
         return reports[0][0], [number for _, numbers in reports for number in numbers]
 
@@ -152,7 +152,9 @@ class PatchScore:
 
 
 def score_patches(engine: Engine, sampler: Sampler, batches: int) -> PatchScore:
-    counts = engine.ranks.sum(engine.ranks.together(lambda: _count(engine, sampler, batches)))
+    counts = engine.ranks.sum(
+        engine.ranks.together(lambda: _count_voxels(engine, sampler, batches))
+    )
     classes = list(zip(*counts.tolist(), strict=True))
     scores = [2 * overlap / (predicted + true) for overlap, predicted, true in classes if true]
     nothing_found = bool(scores) and not any(predicted for _, predicted, _ in classes)
@@ -160,7 +162,7 @@ def score_patches(engine: Engine, sampler: Sampler, batches: int) -> PatchScore:
 
 
 @torch.no_grad()
-def _count(engine: Engine, sampler: Sampler, batches: int) -> Tensor:
+def _count_voxels(engine: Engine, sampler: Sampler, batches: int) -> Tensor:
     """Count each class's true positives, predicted voxels and true voxels, as (3, class)."""
     counts = torch.zeros(3, engine.loss.classes, dtype=torch.int64, device=engine.device.handle)
     micro_batch = engine.execution.micro_batch
@@ -169,13 +171,13 @@ def _count(engine: Engine, sampler: Sampler, batches: int) -> Tensor:
         with closing(Batches(sampler, engine.device)) as source:
             for step in range(batches):
                 for part in source.at(step, micro_batch).split(micro_batch):
-                    counts += _count_part(engine, part)
+                    counts += _count_micro_batch(engine, part)
     finally:
         engine.network.train()
     return counts
 
 
-def _count_part(engine: Engine, part: Batch) -> Tensor:
+def _count_micro_batch(engine: Engine, part: Batch) -> Tensor:
     with engine.device.autocast(engine.execution.precision):
         logits = engine.network(part.images).flatten(2)
     labels = part.labels.flatten(2)

@@ -1,4 +1,4 @@
-"""What a run starts from: its data, plan and memory, and its checkpoint if it has one."""
+"""Preparing a run: measuring its data, making or loading its plan, and filling the cache."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ from segtrain.units import format_duration
 
 @dataclass(frozen=True)
 class Start:
-    """The starting point of a run. Rank 0 prepares it and sends it to the other ranks."""
+    """Everything needed to start or resume a run. Rank 0 prepares it for all the ranks."""
 
     run: Run
     config: Config
@@ -52,12 +52,12 @@ class Start:
                 network.load_state_dict(self.saved.engine["network"])
             except RuntimeError as error:
                 raise InputError(
-                    f"{self.run.checkpoint} holds another network than {self.run.plan} describes. "
-                    "Restore this run's own, or start again with --restart."
+                    f"{self.run.checkpoint} does not match the network in {self.run.plan}. "
+                    "Restore this run's checkpoint, or start again with --restart."
                 ) from error
             return network
         if not self.plan.network.custom_factory:  # A custom network may be pretrained.
-            network.start_as_background(self.dataset_stats.class_shares)
+            network.init_output_bias(self.dataset_stats.class_fractions)
         if self.source:
             reuse_weights(network, self.plan, self.source, on_event)
         return network
@@ -72,7 +72,7 @@ class Start:
 
     @property
     def pool(self) -> list[str]:
-        """The unlabelled scans to use, in the order of their digests, which mixes the sites."""
+        """The unlabelled scans to use. Sorting by digest shuffles them reproducibly."""
         digests, spec = self.dataset_stats.pool.digests, self.plan.recipe.self_training
         return sorted(digests, key=digests.__getitem__)[: spec.scans] if spec else []
 
@@ -99,7 +99,7 @@ class Start:
 
 
 def config_to_train(run: Run, config: Config, cv: bool, restart: bool) -> Config:
-    """Return `config` with the defaults that the run, or its folds that are kept, began with."""
+    """Return `config` with the defaults stored by the run, or by the folds not being restarted."""
     if not restart:
         return with_stored_defaults(config, run.folds() if cv else [run])
     if cv and config.is_one_fold and config.data.fold != "all":
@@ -120,9 +120,9 @@ def prepare(
     shared_plan: Plan | None,
     stats: DatasetStats | None,
 ) -> Start:
-    """Plan a new run or load a saved one. Every check passes before its folder is changed.
+    """Plan a new run or load a saved one. The run's folder changes only after every check.
 
-    `stats` saves measuring the data again when a cross-validation has just done so.
+    A cross-validation passes `stats`, so that the data is not measured again.
     """
     saved = None if restart else _saved_checkpoint(run, config)
     state = State(budget=Budget.of(config.train))
@@ -135,9 +135,9 @@ def prepare(
     announce(stats.findings, on_event)
     if saved and fixed_plan:
         plan = fixed_plan
-        refuse_other_data(run, config, stats.cohort)
+        refuse_other_data(run, config, stats.split_manifest)
     elif shared_plan:
-        plan = shared_plan.replace(split=stats.cohort)
+        plan = shared_plan.replace(split=stats.split_manifest)
     else:
         plan = make_plan(config, stats, device, on_event, source, ranks)
     network = with_config_network(plan.network, config, run.plan, on_event)
@@ -164,7 +164,7 @@ def prepare(
             copy_code_to_run(factory, run.folder)
         if plan.has_custom_code:  # The code's file may have moved or changed.
             run.write_plan(plan)
-        run.scores.unlink(missing_ok=True)  # The old scores must not be pooled.
+        run.scores.unlink(missing_ok=True)  # Pooling the folds must not use outdated scores.
     return start
 
 
@@ -175,7 +175,7 @@ def _saved_checkpoint(run: Run, config: Config) -> Checkpoint | None:
         return read_checkpoint(run.checkpoint)
     if run.model.exists():
         raise InputError(
-            f"{run.folder} has a model but no checkpoint to go on from. Use --restart, which "
+            f"{run.folder} has a model but no checkpoint to resume from. Use --restart, which "
             "moves it aside, or give this run another name with name=NAME."
         )
     return None
@@ -183,7 +183,7 @@ def _saved_checkpoint(run: Run, config: Config) -> Checkpoint | None:
 
 def _describe(plan: Plan, state: State, saved: Checkpoint | None) -> str:
     if saved and state.is_finished:
-        return f"This run has spent its budget of {state.budget}. Give a larger one to go on."
+        return f"This run has spent its budget of {state.budget}. Give a larger one to continue."
     if saved and state.budget != saved.state.budget:
         return (
             f"The budget has grown to {state.budget}. Resuming at step {state.step}, with the "
@@ -198,5 +198,5 @@ def _describe(plan: Plan, state: State, saved: Checkpoint | None) -> str:
     return (
         f"{len(split.train)} cases to train on{unlabelled} and {len(split.val)} held out. "
         f"{network}, {plan.recipe.batch_size} patches of "
-        f"{format_axes(plan.patch)} a step, for {state.budget}."
+        f"{format_axes(plan.patch)} per step, for {state.budget}."
     )

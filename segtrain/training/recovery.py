@@ -26,8 +26,8 @@ from segtrain.step.engine import Engine, StepResult
 from segtrain.step.execution import PLAIN, Execution
 
 T = TypeVar("T")
-MOST_BAD_STEPS_IN_A_ROW = 5
-MOST_STEPS_WITHOUT_GRADIENT = 10
+MAX_CONSECUTIVE_BAD_STEPS = 5
+MAX_STEPS_WITHOUT_GRADIENT = 10
 
 
 @dataclass
@@ -125,7 +125,7 @@ class Recovery:
     def _use_less_memory(self, cause: str) -> None:
         """Take the next memory fallback. Those that cost the least speed come first."""
         engine, execution = self.engine, self.engine.execution
-        if any(engine.ranks.gather(self.batches.leave_device())):
+        if any(engine.ranks.gather(self.batches.free_device_cache())):
             engine.free_graph()
             change = "patches from the host"
         elif engine.path.captured:
@@ -146,7 +146,7 @@ class Recovery:
             engine.execution.warn_if_split(engine.plan, engine.ranks.count, self._on_event)
 
     def _recover(self, step: int, result: StepResult) -> bool:
-        """Report a step that is not finite. Returns whether to redo it, in a safer precision."""
+        """Report a step that is not finite. Return whether to redo it in a safer precision."""
         engine, device = self.engine, self.engine.device
         layer, cases = self._diagnose(step)
         if math.isfinite(result.loss):
@@ -161,10 +161,10 @@ class Recovery:
         safer = safer_precision(precision, device.kind, device.has_bf16)
         if safer:
             engine.use(engine.execution.replace(precision=safer), engine.path)
-            self._on_event(WarningEvent(f"{found} The weights are clean. Continuing in {safer}."))
+            self._on_event(WarningEvent(f"{found} The weights are intact. Continuing in {safer}."))
             return True
         self._bad_steps += 1
-        if self._bad_steps >= MOST_BAD_STEPS_IN_A_ROW:
+        if self._bad_steps >= MAX_CONSECUTIVE_BAD_STEPS:
             raise SegtrainError(
                 f"training cannot recover: {self._bad_steps} steps in a row failed. {found} The "
                 "last good checkpoint is intact. Lower train.lr, and start again with --restart."
@@ -182,9 +182,7 @@ class Recovery:
 
         self.engine.free_graph()
         layers, cases = zip(*ranks.gather(self.retrying(replay)), strict=True)
-        return next(filter(None, layers), None), sorted(
-            {case for of_rank in cases for case in of_rank}
-        )
+        return next(filter(None, layers), None), sorted(set().union(*cases))
 
     def _first_bad_layer(self, batch: Batch, step: int) -> str | None:
         """Replay the forward pass with hooks. The batch and weights are those of the step."""
@@ -199,10 +197,10 @@ class Recovery:
 
         hooks = [module.register_forward_hook(check) for module in names]
         try:
-            with torch.no_grad(), engine.restoring_statistics():
+            with torch.no_grad(), engine.restoring_batch_norm():
                 for number, part in enumerate(batch.split(engine.execution.micro_batch)):
                     autocast = engine.device.autocast(engine.execution.precision)
-                    with autocast, engine.drawing(step, number):
+                    with autocast, engine.seeded_dropout(step, number):
                         engine.network(part.images)
         finally:
             for hook in hooks:
@@ -218,13 +216,13 @@ class Recovery:
         layers = [
             n
             for n, steps in self._steps_without_gradient.items()
-            if steps >= MOST_STEPS_WITHOUT_GRADIENT
+            if steps >= MAX_STEPS_WITHOUT_GRADIENT
         ]
         if layers:
             self._warned_of_gradients = True
             self._on_event(
                 WarningEvent(
-                    f"These layers have had no gradient for {MOST_STEPS_WITHOUT_GRADIENT} steps, "
+                    f"These layers have had no gradient for {MAX_STEPS_WITHOUT_GRADIENT} steps, "
                     f"and are not learning: {join_truncated(layers, 5)}. "
                     "Check the images and masks with `segtrain check`, then try a lower train.lr "
                     "or engine.precision=fp32."

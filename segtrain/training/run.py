@@ -1,4 +1,4 @@
-"""Sets a run up, trains it, and ends with its model file and its validation."""
+"""`Trainer`, which prepares a run, trains it, validates it and writes its model file."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -44,7 +44,7 @@ class Trainer:
     device: Device
     ranks: Ranks
     log: WarningLog
-    shared_plan: Plan | None = None  # of a cross-validation, whose folds differ only in the split
+    shared_plan: Plan | None = None  # In cross-validation, all folds use it with their own split.
 
     def train(
         self,
@@ -74,10 +74,10 @@ class Trainer:
             start = replace(start, config=config)  # Paths may differ between machines.
             network = start.network(self.log)
             if not start.state.is_finished:
-                self._take_steps(start, network)
+                self._run_training_loop(start, network)
             return ranks.from_rank_zero(lambda: self._finish(start, network.cpu()))
 
-    def _take_steps(self, start: Start, network: SegmentationNetwork) -> None:
+    def _run_training_loop(self, start: Start, network: SegmentationNetwork) -> None:
         device, settings = self.device, start.config.engine
         restore = start.run.file_restorer(self.log) if self.ranks.is_rank_zero else lambda: None
         cached = start.fill_cache(self.log)  # Each machine has its own cache.
@@ -90,10 +90,11 @@ class Trainer:
         board = None
         if settings.tensorboard and self.ranks.is_rank_zero:
             board = open_tensorboard(start.run.folder / "tensorboard", start.state.step)
-        history, teacher = History([], self.log, board, ()), Teacher()
         if start.saved:
             history = History(list(start.saved.history), self.log, board, start.saved.losses)
             teacher = Teacher(**start.saved.teacher)
+        else:
+            history, teacher = History([], self.log, board, ()), Teacher()
         pool = {scan: cached[scan] for scan in start.pool}
         self_training = SelfTraining(
             engine, training, pool, start.run.pseudo_labels, teacher, self.log
@@ -123,7 +124,7 @@ class Trainer:
         for number, name in enumerate(plan.labelling.names):
             lost = [case.id for case in cached.values() if number in case.header.lost]
             if lost:
-                found = f"{name} is too small for the working grid, or lies in the empty border"
+                found = f"{name} is too small to survive resampling, or lies in the cropped border"
                 remedy = "If it is small, set a finer data.spacing."
                 self.log(WarningEvent(f"{join_truncated(lost)}: {found}. {remedy}"))
         sampler = partial(Sampler, plan=plan, rank=self.ranks.rank, ranks=self.ranks.count)
@@ -139,7 +140,7 @@ class Trainer:
             self.log(Note("There is enough memory to validate the largest held-out scan."))
 
     def _choose_path(self, start: Start, recovery: Recovery) -> int:
-        """Choose the fastest way to step, and dry-run it. Returns its estimated peak bytes."""
+        """Choose and dry-run the fastest `StepPath`. Return its estimated peak memory in bytes."""
         engine, state, fit = recovery.engine, start.state, start.fit
 
         def dry_run() -> int:
@@ -208,7 +209,7 @@ class Trainer:
             start.trained_on,
             vars(teacher),
         )
-        # This comes last: once a checkpoint says that the run has ended, no save follows.
+        # The checkpoint is written last, because a run that it marks as finished never saves again.
         write_checkpoint(run.checkpoint, checkpoint)
 
     def _finish(self, start: Start, network: SegmentationNetwork) -> Result:

@@ -88,7 +88,7 @@ def test_refusals_write_nothing(tmp_path, series):
     for arguments, cause in (
         ((image, tmp_path / "ct" / ".." / "a.nii"), "one of the inputs"),
         ((series, image, image), "one of the inputs"),
-        ((image, tmp_path / "b.png"), "no image format"),
+        ((image, tmp_path / "b.png"), "suffix of an image format"),
         ((contours, tmp_path / "b.nii"), "--like"),
         ((image, tmp_path / "b.nii", series), "does not overlap"),
     ):

@@ -28,7 +28,7 @@ def test_a_nifti_that_itk_refuses_gives_a_warning_and_the_remedy_works(tmp_path,
     assert_allclose(corner, builders.to_lps((4, 0, 3)) + 5 * builders.ROW_MM * DOWN, atol=1e-4)
     convert(tilted, tmp_path / "a.nii.gz", on_event=heard)
     convert(tmp_path / "a.nrrd", tmp_path / "b.nii.gz", like=tilted, on_event=heard)
-    assert len(heard.warnings("For them write NRRD")) == 2
+    assert len(heard.warnings("Write NRRD for them")) == 2
 
 
 @pytest.mark.parametrize(("format", "count"), [("nifti", 1), ("nrrd", 0)])

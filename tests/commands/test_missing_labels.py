@@ -122,8 +122,8 @@ def test_an_empty_file_means_absent_and_differs_from_a_missing_file(root):
     after = measured(root, *UNKNOWN, "data.fold=all")
     assert before.findings == []
     assert "rare is empty in c1, so it counts as absent" in said(after, "note")[0]
-    assert before.cohort.train["c0"] == after.cohort.train["c0"]
-    assert before.cohort.train["c1"] != after.cohort.train["c1"]
+    assert before.split_manifest.train["c0"] == after.split_manifest.train["c0"]
+    assert before.split_manifest.train["c1"] != after.split_manifest.train["c1"]
 
 
 def test_a_class_that_no_training_case_has_annotated_is_refused_before_any_fold(root):

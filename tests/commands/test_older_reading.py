@@ -38,7 +38,7 @@ def test_a_run_on_slicers_files_in_microns_finds_its_data_unchanged(tmp_path):
 
     config = sites.configured(root, "data.fold=all")
     dataset = find_cases(config.data)
-    assert measure_dataset(config, dataset, ignore_event, older).cohort == older.split
+    assert measure_dataset(config, dataset, ignore_event, older).split_manifest == older.split
     spacing_mm = measure_dataset(config, dataset, ignore_event, plan).case_stats["c0"].spacing_mm
     assert spacing_mm == (0.002, 0.002, 0.003)
 

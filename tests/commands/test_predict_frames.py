@@ -74,7 +74,7 @@ def test_each_channel_has_a_4d_file_and_overlapping_classes_get_one_each(predict
     assert np.array_equal(voxels("predictions/case/organ.nii.gz"), series > 0)
     assert np.array_equal(voxels("predictions/case/lesion.nii.gz"), series < 100)
     save_nifti("case_0001.nii", series[..., :2])
-    assert "differ in their frames" in predict("case_0000.nii", "--frames", status=2)
+    assert "same number of frames" in predict("case_0000.nii", "--frames", status=2)
 
 
 def test_a_3d_scan_is_one_frame(predict):

@@ -64,7 +64,7 @@ def test_micro_batches_give_the_gradient_of_the_dropout_that_they_drew():
     batch, ours, by_hand = random_batch(plan), engine_for(plan, micro_batch=1), engine_for(plan)
     logits = []
     for number, part in enumerate(batch.split(1)):
-        with by_hand.drawing(5, number):
+        with by_hand.seeded_dropout(5, number):
             logits.append(by_hand.network(part.images))
     by_hand.loss(by_hand.loss.sums(torch.cat(logits), batch.labels)).backward()
     assert relative_error(gradient(ours, batch, 5), flat(by_hand.gradient().values())) < 1e-4

@@ -137,7 +137,7 @@ def test_on_fake_tensors_only_the_fused_norm_of_an_accelerator_stays_channels_la
 def test_a_new_network_starts_as_background(activation, classes):
     plan = tiny_plan(activation=activation, classes=classes)
     network = seeded_network(plan.network, 0)
-    network.start_as_background([0.0] * classes)
+    network.init_output_bias([0.0] * classes)
     logits = network(random_batch(plan).images)
     probabilities = logits.softmax(1)[:, 1:] if activation == "softmax" else logits.sigmoid()
     assert 0.002 < probabilities.sum(1).median() < 0.15
@@ -146,6 +146,6 @@ def test_a_new_network_starts_as_background(activation, classes):
 def test_a_large_class_starts_at_its_fraction_of_the_voxels():
     plan = tiny_plan(classes=2)
     plain, network = (seeded_network(plan.network, 0) for _ in range(2))
-    network.start_as_background([0.3, 1e-6])
+    network.init_output_bias([0.3, 1e-6])
     odds = (network.head.conv.bias - plain.head.conv.bias).exp()
     assert odds.tolist() == pytest.approx([1, 0.3, 1 / 148.4], rel=1e-3)

@@ -248,7 +248,7 @@ def edit(path, change):
         (lambda path: torch.save([1], path), "is damaged"),
         (lambda path: torch.save(Trap(path.with_name("ran")), path), "is damaged"),
         (lambda path: edit(path, lambda c: c.update(format_version=99)), "Upgrade segtrain"),
-        (lambda path: edit(path, lambda c: c["engine"]["network"].popitem()), "another network"),
+        (lambda path: edit(path, lambda c: c["engine"]["network"].popitem()), "does not match"),
         (Path.unlink, "a model but no checkpoint"),
     ],
 )

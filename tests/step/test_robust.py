@@ -6,7 +6,7 @@ from scipy import ndimage
 
 from segtrain.config import dump_config, load_config
 from segtrain.errors import InputError
-from segtrain.step.augmentation import MR_ONLY, STRONG, changes_of
+from segtrain.step.augmentation import MR_ONLY, STRONG, transforms_of
 from segtrain.step.batches import Batches
 from tests.plans import ball, sampler_for, write_cases
 from tests.training.builders import CPU
@@ -86,7 +86,7 @@ def test_what_each_change_keeps(data):
 
 def test_robust_turns_and_scales_as_auto_would(data):
     short, long = (
-        changes_of(sampler_for(data, *SMALL, "train.augment=robust", steps).plan.recipe)
+        transforms_of(sampler_for(data, *SMALL, "train.augment=robust", steps).plan.recipe)
         for steps in ("train.steps=1", "train.steps=500")
     )
     assert (short["rotation"][2], long["rotation"][2]) == (12, 30)
@@ -95,7 +95,7 @@ def test_robust_turns_and_scales_as_auto_would(data):
 
 def test_single_changes_are_switched_and_given_ranges(data):
     settings = "train.augment={preset: Strong, rotation: off, scale: [0.8, 1.2], bias: true}"
-    changes = changes_of(sampler_for(data, *SMALL, settings).plan.recipe)
+    changes = transforms_of(sampler_for(data, *SMALL, settings).plan.recipe)
     assert (changes["rotation"][0], changes["scale"], changes["bias"][0]) == (
         0,
         (0.3, 0.8, 1.2),

@@ -72,17 +72,17 @@ def test_a_cache_on_the_device_gives_the_batches_of_one_on_the_disk(tmp_path, se
         found, expected = resident.at(step, 4), batch_at(sampler, step)
         assert torch.equal(found.images, expected.images)
         assert torch.equal(found.labels, expected.labels)
-    assert [resident.leave_device(), resident.leave_device()] == [True, False]
+    assert [resident.free_device_cache(), resident.free_device_cache()] == [True, False]
 
 
 def test_a_cache_that_does_not_fit_or_is_cut_wrongly_stays_on_the_host(data, monkeypatch):
     batches, events = Batches(sampler_for(data, *SMALL, "train.patch=8"), CPU), Events()
     batches.move_to_device(4 * 30 * 26 * 22 * 3, events)
-    assert "does not fit beside the step" in events.notes
+    assert "does not fit in the device's spare memory" in events.notes
     monkeypatch.setattr(torch.Tensor, "gather", lambda tensor, *_: tensor.flip(-1))
     batches.move_to_device(2**30, events)
     assert "differ from the host" in events.warnings
-    assert not batches.leave_device()
+    assert not batches.free_device_cache()
 
 
 def test_ranks_share_out_one_batch(data):

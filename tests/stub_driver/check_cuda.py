@@ -145,7 +145,7 @@ def test_a_run_compiles_once_though_its_cache_moves_to_the_device(bench):
         engine.free_graph()
         with torch.compiler.set_stance("fail_on_recompile"):
             engine.step(batches.at(1, 2), 1e-3)
-        assert batches.leave_device()
+        assert batches.free_device_cache()
     assert engine.path.parts == ["fused", "captured", "compiled"]
 
 

@@ -139,7 +139,7 @@ class GivenBatches:
     def at(self, step, micro_batch):
         return self._make(step)
 
-    def leave_device(self):
+    def free_device_cache(self):
         return False
 
 

@@ -7,7 +7,11 @@ import torch
 from segtrain.config import EngineConfig
 from segtrain.errors import SegtrainError
 from segtrain.step.execution import StepPath, allowed_executions
-from segtrain.training.recovery import MOST_BAD_STEPS_IN_A_ROW, VANISHED_FOR_STEPS, Recovery
+from segtrain.training.recovery import (
+    MAX_CONSECUTIVE_BAD_STEPS,
+    MAX_STEPS_WITHOUT_GRADIENT,
+    Recovery,
+)
 from tests.training.builders import (
     Events,
     GivenBatches,
@@ -55,7 +59,7 @@ def test_bad_steps_are_skipped_until_there_are_too_many_in_a_row():
     assert not recovery.step(0, 0.01)[0].applied
     assert recovery.step(1, 0.01)[1].applied
     before = weights_of(engine)
-    for step in range(2, MOST_BAD_STEPS_IN_A_ROW + 1):
+    for step in range(2, MAX_CONSECUTIVE_BAD_STEPS + 1):
         assert not recovery.step(step, 0.01)[step].applied
     with pytest.raises(SegtrainError, match=r"cannot recover.*encoder\.0\.0\.conv.*intact"):
         recovery.step(9, 0.01)
@@ -75,8 +79,8 @@ def test_layers_with_no_gradient_are_named_once():
     engine = engine_for(plan)
     engine.network.get_parameter("encoder.1.1.conv.weight").register_hook(torch.zeros_like)
     recovery = Recovery(engine, GivenBatches(lambda _: random_batch(plan)), [], events)
-    for step in range(VANISHED_FOR_STEPS + 2):
-        assert len(events) == (step >= VANISHED_FOR_STEPS)
+    for step in range(MAX_STEPS_WITHOUT_GRADIENT + 2):
+        assert len(events) == (step >= MAX_STEPS_WITHOUT_GRADIENT)
         recovery.step(step, 0.01)
     assert "not learning: encoder.1.1.conv. Check" in events.warnings
 

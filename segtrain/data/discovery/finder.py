@@ -106,7 +106,7 @@ def _expected_columns(data: DataConfig) -> set[str]:
 
 
 def _declaration(data: DataConfig) -> Declaration | None:
-    """Read dataset.json, unless data.labels points away from labelsTr, which it describes."""
+    """Read dataset.json. It describes labelsTr, so it is ignored if data.labels is elsewhere."""
     path = data.root / "dataset.json"
     applies = data.labels is None or data.labels.removeprefix("./").startswith("labelsTr/")
     return read_declaration(path) if applies and exists(path) else None
@@ -148,7 +148,7 @@ def _candidates(
         patterns = plain_layout_patterns(root)
         if patterns is None:
             contents = join_truncated(Listings().names(root)) or "nothing"
-            columns += " None is `image`." if table else ""
+            columns += " No column is named `image`." if table else ""
             raise InputError(
                 f"found no cases in {root}, which holds {contents}. It is not a Decathlon or "
                 f"nnU-Net folder, and has no images/ beside labels/.{columns} "
@@ -195,7 +195,7 @@ def _without_drafts(candidate: Candidate, data: DataConfig) -> Candidate:
 def _select_cases(
     candidates: list[Candidate], unlabelled: list[Candidate], data: DataConfig
 ) -> tuple[tuple[Case, ...], list[Finding]]:
-    """Return the complete, wanted candidates as cases, and findings about the others.
+    """Return the candidates that are complete and not excluded, and findings about the rest.
 
     The `unlabelled` scans are needed because `data.exclude` may refer to them too.
     """
@@ -274,7 +274,7 @@ def _skip_warnings(candidates: list[Candidate]) -> Iterator[Finding]:
     drafts = [candidate.id for candidate in candidates if candidate.skipped == "draft"]
     if drafts:
         message = f"Left out, as their masks are uncorrected predictions: {join_truncated(drafts)}."
-        yield Finding("warning", message, "To use one, check it in a viewer and save it there.")
+        yield Finding("warning", message, "To use one, review it in a viewer and save it again.")
 
 
 def _case_errors(same_id: list[Candidate], data: DataConfig) -> Iterator[Finding]:

@@ -29,7 +29,7 @@ from segtrain.io import find_scans, scan_stem, split_selector
 from segtrain.outputs import numbered, read_tag
 
 _NNUNET_IMAGE_FOLDER = re.compile("imagesT[rs]")
-# A longer series of files `x_0000`, `x_0001`... is taken to number cases, and not channels.
+# In a longer series of files `x_0000`, `x_0001`..., the numbers are read as cases, not channels.
 MAX_CHANNEL_FILES = 10
 
 
@@ -46,7 +46,7 @@ class PredictionInput:
 class _Scan:
     name_parts: tuple[str, ...]  # the folders and the stem of its mask's name
     images: tuple[Path, ...]
-    in_output_folder: bool = False  # found there by searching a folder that contains it
+    in_output_folder: bool = False  # A search of a parent folder found it in the output folder.
 
 
 class ReservedPaths:
@@ -93,10 +93,10 @@ def find_inputs(
         suffix: The ending of a mask's file name.
         companions: The endings of each scan's other outputs, whose paths must be free too.
         on_event: Receives notes and warnings about files that are left out or renamed.
-        layout: The model's `layout_of`, used to group a folder's files into channels.
+        layout: The model's image patterns (see `layout_of`), which group files into channels.
     """
     if "" in inputs:
-        raise InputError("one input is empty text. Give a path, or . for the working directory.")
+        raise InputError("an input is an empty string. Give a path, or . for the current folder.")
     real_output = _real(output)
     scans = []
     for text in inputs:
@@ -240,7 +240,7 @@ def _apply_layout(
 
 
 def _layout_matches(folder: Path, layout: Sequence[str], output: Path) -> list[_Scan]:
-    """Match the layout in `folder` and every folder below it, or else as one case's own folder."""
+    """Match the layout in `folder` and below it. If that fails, treat `folder` as a single case."""
     listings = Listings()
 
     def match(root: Path, texts: Sequence[str]) -> list[_Scan]:
@@ -336,8 +336,10 @@ def _without_outputs(scans: list[_Scan], on_event: OnEvent) -> list[_Scan]:
     scans = [scan for scan in scans if scan not in predicted]
     inside = [scan.images[0] for scan in scans if scan.in_output_folder]
     if inside:
-        message = f"Left out for lying in the output folder: {join_truncated(inside)}."
-        on_event(WarningEvent(f"{message} To predict them, choose another with -o."))
+        message = (
+            f"These scans are in the output folder, and are left out: {join_truncated(inside)}."
+        )
+        on_event(WarningEvent(f"{message} To predict them, choose another folder with -o."))
     return [scan for scan in scans if not scan.in_output_folder]
 
 
@@ -362,8 +364,8 @@ def _channel_number(path: Path) -> re.Match[str] | None:
 def _check_channel_count(scans: list[_Scan], channels: int, on_event: OnEvent) -> None:
     """Check for more files `x_0000`, `x_0001`... than the model has channels.
 
-    One such series may be numbering cases, so it is only a warning. Several series, or one in an
-    nnU-Net folder, mean that the model is the wrong one.
+    In a single series the numbers may stand for cases, so that is only a warning. Several series,
+    or one in an nnU-Net folder, mean that the model is the wrong one.
     """
     numbers_by_case = defaultdict(set)
     for scan in scans:
@@ -376,10 +378,10 @@ def _check_channel_count(scans: list[_Scan], channels: int, on_event: OnEvent) -
             series_by_folder[folder].append(f"{case}_0000 to {case}_{max(numbers):04}")
     for folder, series in series_by_folder.items():
         message = (
-            f"In {folder}, {join_truncated(series, 3)} are named as one scan's channels, "
-            f"and the model takes only {channels}."
+            f"In {folder}, {join_truncated(series, 3)} are named like the channels of one scan, "
+            f"but the model takes only {channels}."
         )
-        remedy = "Use a model of those channels, or give one number's files, such as '*_0000.*'."
+        remedy = "Use a model with that many channels, or select one, as with '*_0000.*'."
         if len(series) > 1 or _NNUNET_IMAGE_FOLDER.fullmatch(folder.name):
             raise InputError(f"{message} {remedy}")
         on_event(WarningEvent(f"{message} Each is taken as a scan. If that is wrong: {remedy}"))
@@ -403,7 +405,7 @@ def _with_numbered_channels(scan: _Scan, channels: int) -> _Scan:
 
 
 def _with_distinct_names(scans: list[_Scan]) -> list[_Scan]:
-    """Prefix the names that several scans share with the folders in which their paths differ."""
+    """If several scans share a name, prefix each with the folders that distinguish its path."""
     indices_by_name = defaultdict(list)
     for index, scan in enumerate(scans):
         indices_by_name[name_key("/".join(scan.name_parts))].append(index)
@@ -439,6 +441,6 @@ def _with_output_paths(
     rows = list(zip(scans, defaults, names, strict=True))
     renamed = [f"{name} for {scan.images[0]}" for scan, default, name in rows if name != default]
     if renamed:
-        message = "An input or another mask has the usual name, so the mask is named"
+        message = "The default name is taken by an input or another mask, so the mask is named"
         on_event(WarningEvent(f"{message} {join_truncated(renamed)}."))
     return [PredictionInput(name, scan.images, files(name)[0]) for scan, _, name in rows]

@@ -96,7 +96,7 @@ def test_more_channel_files_than_the_model_takes_are_refused(tmp_path, folder, c
 def test_numbers_that_may_count_channels_or_cases_raise_a_warning(tmp_path, count, warnings):
     touch(tmp_path, *(f"in/a_{n:04}.nii" for n in range(count)))
     found = find_inputs(["in"], {}, ["ct"], Path("out"), ".nii.gz", on_event=(heard := Heard()))
-    assert (len(found), len(heard.warnings("one scan's channels"))) == (count, warnings)
+    assert (len(found), len(heard.warnings("channels of one scan"))) == (count, warnings)
 
 
 @pytest.mark.parametrize("field", ["{patient}", "*"])
@@ -124,5 +124,5 @@ def test_finding_nothing_is_refused(tmp_path, inputs):
 
 def test_an_unset_shell_variable_is_not_the_working_directory(tmp_path):
     touch(tmp_path, "x.nii")
-    with pytest.raises(InputError, match="empty text"):
+    with pytest.raises(InputError, match="empty string"):
         outputs("")
