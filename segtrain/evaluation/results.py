@@ -44,7 +44,7 @@ class Result:
             runs, and when existing masks were scored with `predictions`.
         folder: The folder that contains report.html. If any case was scored, it also contains
             metrics.json, cases.csv, summary.csv, the figures and any masks that were predicted.
-        metrics: The content of metrics.json, whose keys docs/metrics.md lists. It is None if no
+        metrics: The content of metrics.json (see docs/reference/metrics.md). It is None if no
             case was held out.
 
     Example:

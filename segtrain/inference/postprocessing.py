@@ -1,6 +1,6 @@
 """Keeping only a class's largest connected component, and choosing the classes to do that for.
 
-docs/metrics.md states the rule for choosing.
+docs/reference/metrics.md states the rule for choosing.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Lesion detection: matching the connected components of a prediction and of its reference.
 
-docs/metrics.md states the rule and its sources.
+docs/reference/metrics.md states the rule and its sources.
 """
 
 import math

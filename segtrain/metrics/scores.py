@@ -1,4 +1,4 @@
-"""The scores of one predicted mask against its reference. docs/metrics.md defines them.
+"""The scores of one predicted mask against its reference. docs/reference/metrics.md defines them.
 
 To add a score, give it a row in `SCORES` and a field in `ClassScore`, and compute it in
 `_score_class`. The statistics, the files, the report and `compare` all follow the table.
