@@ -1,7 +1,7 @@
 """Probabilities from logits, and the uncertainty of each voxel, each class and the whole scan.
 
 An ensemble's uncertainty is the disagreement between its models. A single model's is the entropy
-of its probabilities. docs/prediction.md defines the numbers.
+of its probabilities. docs/reference/metrics.md defines the numbers.
 """
 
 import math
