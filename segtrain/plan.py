@@ -304,13 +304,14 @@ class Change(Frozen):
     high: float
 
 
-class SelfTraining(Frozen):
+class SelfTrainingSpec(Frozen):
     """How unlabelled scans are learned from."""
 
     scans: int  # how many of them are used
-    scans_a_round: int  # at most
-    pool_share: float  # of the samples, once there are pseudo-labels
-    pasted_share: float  # of the samples: those that mix a labelled and an unlabelled scan
+    rounds: tuple[float, ...]  # when they are labelled, as fractions of the budget
+    scans_per_round: int  # at most
+    pool_share: float  # the fraction of samples from them, once there are pseudo-labels
+    pasted_share: float  # the fraction of samples that mix a labelled and an unlabelled scan
 
 
 class Recipe(Frozen):
@@ -327,7 +328,7 @@ class Recipe(Frozen):
     validation_batches: int
     anywhere_one_in: int = 2  # One sample in so many is random. The rest hold foreground.
     changes: dict[str, Change] = Field(default_factory=dict)  # overrides of the preset
-    self_training: SelfTraining | None = None
+    self_training: SelfTrainingSpec | None = None
 
 
 class TrainingRange(Frozen):

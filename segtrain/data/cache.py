@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
@@ -82,7 +82,7 @@ class CachedCase:
     _stamp: Stamp | None = None
 
     @classmethod
-    def found(
+    def load_if_valid(
         cls, name: str, path: Path, rewrite: Callable[[], CacheHeader], **more: Any
     ) -> Self | None:
         """Return the case if its files exist and pass their checksum, and otherwise None."""
@@ -138,6 +138,16 @@ class CachedCase:
         with self._unchanged() as file:
             file.seek(self._codes_span[1] + row * POSITION_BYTES)
             return np.frombuffer(file.read(POSITION_BYTES), np.int32)
+
+    @cached_property
+    def centroids(self) -> dict[int, Array]:
+        """The mean position of the sampled voxels of each class that is present."""
+        shape = (len(self.header.present), POSITIONS_PER_CLASS, 3)
+        with self._unchanged() as file:
+            file.seek(self._codes_span[1])
+            data = file.read(shape[0] * POSITIONS_PER_CLASS * POSITION_BYTES)
+            means = np.frombuffer(data, np.int32).reshape(shape).mean(axis=1)
+        return dict(zip(self.header.present, means, strict=True))
 
     @contextmanager
     def _unchanged(self) -> Iterator[BinaryIO]:
@@ -197,7 +207,7 @@ def fill_cache(
     def verified(case: Case) -> CachedCase | None:
         with suppress(OSError):  # A cache may be read-only.
             os.utime(paths[case.id].with_suffix(".json"))  # This marks it as used, for `prune`.
-        return CachedCase.found(case.id, paths[case.id], partial(rewrite, case))
+        return CachedCase.load_if_valid(case.id, paths[case.id], partial(rewrite, case))
 
     ready = {}
     cases_by_missing_file = defaultdict(list)  # Identical cases share a file.

@@ -14,7 +14,7 @@ from segtrain.errors import InputError
 from segtrain.geometry import Array
 from segtrain.plan import Channel, Modality, Scaling
 from segtrain.planning.fingerprint import Fingerprint
-from segtrain.planning.reasons import BY_HAND, Reasons
+from segtrain.planning.reasons import SET_IN_CONFIG, Reasons
 
 MOSTLY_ZERO_SHARE = 0.25
 SOFT_TISSUE_HU = 100  # from water to fat
@@ -53,7 +53,7 @@ def plan_channels(
         scaling = None
         reason = "intensities are not comparable between scans"
         if window:
-            scaling, reason = _from_window(window), BY_HAND
+            scaling, reason = _from_window(window), SET_IN_CONFIG
         elif scheme == "nonorm" and peak > FP16_MAX:
             scaling = Scaling(low=-FP16_MAX * peak, high=FP16_MAX * peak, mean=0, deviation=peak)
             reason = (

@@ -28,7 +28,7 @@ from segtrain.planning.compute_budget import (
 from segtrain.planning.fine_tuning import as_trainable, kept_preprocessing, with_data_channels
 from segtrain.planning.fingerprint import Fingerprint
 from segtrain.planning.memory import estimate_footprint, fit_to_memory
-from segtrain.planning.reasons import BY_HAND, Reasons
+from segtrain.planning.reasons import SET_IN_CONFIG, Reasons
 from segtrain.planning.recipe import plan_activation, plan_loss, plan_recipe
 from segtrain.planning.sizing import (
     BATCH_LIMITS,
@@ -85,7 +85,7 @@ def make_plan(
     if source:
         planner, compute = start("unet2.5d" if source.network.slices else "unet3d", FROM_SOURCE)
     elif config.model.type != "auto":
-        planner, compute = start(config.model.type, BY_HAND)
+        planner, compute = start(config.model.type, SET_IN_CONFIG)
     elif implied:
         reason = "the config's patch, spacing, slices or network allow only this type"
         planner, compute = start(implied, reason)
@@ -162,7 +162,7 @@ class _Planner:
     def plan(self, compute: ComputeBudget, on_event: OnEvent) -> tuple[Plan, Size]:
         config, labelling, reasons = self.config, self.dataset_stats.labelling, Reasons()
         classes = [f"{target.name}={target.value}" for target in labelling.classes]
-        reason = BY_HAND if config.data.classes else "these are all the labels in the masks"
+        reason = SET_IN_CONFIG if config.data.classes else "these are all the labels in the masks"
         reasons.record("data.classes", classes, reason)
         channels = plan_channels(
             config.data,
@@ -263,7 +263,7 @@ class _Planner:
 
         def record(setting: str, asked: object, value: object, reason: str) -> None:
             reason = FROM_SOURCE if self.source else reason
-            reasons.record(setting, value, reason if asked == "auto" else BY_HAND)
+            reasons.record(setting, value, reason if asked == "auto" else SET_IN_CONFIG)
 
         reason = self.type_reason or why_3d(size)
         reason_2_5d = None if network.slices else why_2_5d(size)
@@ -289,7 +289,9 @@ class _Planner:
         record("data.spacing", config.data.spacing, format_axes(preprocessing.spacing_mm), reason)
         fits = f"sized for {compute.reason}"
         if network.external:
-            reasons.record("model.network", network.name, FROM_SOURCE if self.source else BY_HAND)
+            reasons.record(
+                "model.network", network.name, FROM_SOURCE if self.source else SET_IN_CONFIG
+            )
             for name, value in network.external.factory.options.items():
                 asked = config.model.options.get(name, "auto")
                 record(f"model.options.{name}", asked, value, fits)

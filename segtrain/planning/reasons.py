@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 from segtrain.plan import Decision
 
 T = TypeVar("T")
-BY_HAND = "set in the config"
+SET_IN_CONFIG = "set in the config"
 
 
 class Reasons:
@@ -22,5 +22,5 @@ class Reasons:
     def choose(self, setting: str, asked: T | Literal["auto"], chosen: T, reason: str) -> T:
         """Record and return the config's value, or the planner's choice in place of `auto`."""
         value: Any = chosen if asked == "auto" else asked
-        self.record(setting, value, reason if asked == "auto" else BY_HAND)
+        self.record(setting, value, reason if asked == "auto" else SET_IN_CONFIG)
         return value  # type: ignore[no-any-return]

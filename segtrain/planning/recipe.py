@@ -25,10 +25,10 @@ from segtrain.plan import (
     Plan,
     Preprocessing,
     Recipe,
-    SelfTraining,
+    SelfTrainingSpec,
 )
 from segtrain.planning.fingerprint import Fingerprint
-from segtrain.planning.reasons import BY_HAND, Reasons
+from segtrain.planning.reasons import SET_IN_CONFIG, Reasons
 from segtrain.planning.sizing import Size
 from segtrain.step.augmentation import OTHER_SCANNER, PRESETS, STRONG
 from segtrain.units import format_bytes
@@ -46,16 +46,21 @@ OVERFITTING_PASSES = 7
 # nnU-Net's whole schedule shows each scan of a small data set about this often.
 AMPLE_PASSES = 10_000
 PARTIAL_COVERAGE = 0.25  # A sample that shows less of a scan often lacks a class.
-MOST_ONE_IN = 6  # With fewer samples that lie anywhere, far parts of a scan would hardly be seen.
-BOOST_BELOW = 0.15  # the soft Dice under which a class's gradient is kept from fading
+MAX_ONE_IN = 6  # With fewer uniform samples, the far parts of a scan would hardly be seen.
+BOOST_BELOW = 0.15  # the soft Dice under which a class's gradient is boosted
 FINE_TUNING_LR_SHARE = 0.3
-VALIDATION_SHARE = 0.02  # of the training time
+VALIDATION_SHARE = 0.02  # the fraction of the budget spent on validation during training
 
-ROUNDS = (0.3, 0.42, 0.54, 0.66, 0.78)  # when the pool is labelled, as shares of the budget
-LABELLING_SHARE = 0.15  # of the budget, at most
-POOL_SHARE = 0.5  # of the samples
-LEAST_SCANS_A_ROUND = 8
-MOST_CACHE_BYTES = 20 * 2**30
+# The pool is first labelled once the labelled scans have been seen this many times as often as it
+# takes to begin overfitting. Until then, they have more to teach than pseudo-labels do.
+FIRST_ROUND_OVERFITTING = 5
+ROUNDS = (0.15, 0.24, 0.33, 0.42, 0.51, 0.6, 0.69, 0.78, 0.87)  # as fractions of the budget
+MIN_ROUNDS = 4
+LABELLING_SHARE = 0.15  # Labelling takes at most this fraction of the budget.
+POOL_SHARE = 0.5  # the fraction of samples that are pseudo-labelled
+PASTED_SHARE = 0.5  # the fraction of samples with copy-paste, in a run that will overfit
+MIN_SCANS_PER_ROUND = 8
+MAX_CACHE_BYTES = 20 * 2**30
 
 
 def plan_activation(
@@ -69,7 +74,7 @@ def plan_activation(
             usual = (source.loss.activation, "kept from train.init_from, whose outputs are reused")
         for name in get_args(Activation):  # MONAI's losses take the activation as an option.
             if config.loss.options.get(name) is True:
-                usual = name, "loss.options has it"
+                usual = name, "it is set in loss.options"
         return reasons.choose("loss.activation", config.loss.activation, *usual)
     if config.loss.activation == "softmax":
         raise InputError(
@@ -93,11 +98,13 @@ def plan_loss(
         spec = custom_objective(config.loss, activation, labelling, is_planar, on_event)
         assert spec.own is not None
         how = "is exact" if spec.own.splits else "would change its gradient"
-        reasons.record("loss.type", spec.own.factory.name, f"{BY_HAND}; splitting a batch {how}")
+        reasons.record(
+            "loss.type", spec.own.factory.name, f"{SET_IN_CONFIG}; splitting a batch {how}"
+        )
         return spec
     is_partial = size.network.slices is not None or size.coverage < PARTIAL_COVERAGE
     shown = "one slice" if size.network.slices else f"{size.coverage:.0%} of a scan"
-    reason = f"a patch shows {shown}, so each can have a Dice of its own"
+    reason = f"a patch shows {shown}, so Dice is computed per sample"
     if is_partial:
         reason = f"a patch shows only {shown} and often lacks a class, so Dice spans the batch"
     equal = (1.0,) * term_count(cast(LossType, config.loss.type))
@@ -129,12 +136,12 @@ def plan_class_weights(
         if name is None:
             raise InputError(
                 f"loss.class_weights names {given!r}, which is not a class. The classes are "
-                f"{join_truncated(labelling.names)}; the background always weighs 1."
+                f"{join_truncated(labelling.names)}; the background always has the weight 1."
             )
         weights[name] = weight
     if not any(weights.values()):
         raise InputError("loss.class_weights is 0 for every class. Raise at least one.")
-    reasons.record("loss.class_weights", [f"{n}={w:g}" for n, w in weights.items()], BY_HAND)
+    reasons.record("loss.class_weights", [f"{n}={w:g}" for n, w in weights.items()], SET_IN_CONFIG)
     return tuple(weights.values())
 
 
@@ -161,8 +168,8 @@ def plan_recipe(
 
     one_in = _anywhere_one_in(size, fingerprint, reasons)
     scans = len(dataset_stats.split.train)
-    samples_a_scan = steps * size.batch_size / scans
-    passes = samples_a_scan * _share_seen(size, fingerprint, one_in)
+    samples_per_scan = steps * size.batch_size / scans
+    passes = samples_per_scan * _share_seen(size, fingerprint, one_in)
     seen = (
         f"each scan is seen about {passes:,.0f} times" if passes >= 2 else "no scan is seen twice"
     )
@@ -170,10 +177,11 @@ def plan_recipe(
         on_event(
             Note(
                 f"In this budget {seen}. 1/{passes / AMPLE_PASSES:,.0f} of it should do as "
-                "well. The rest is better spent on --cv, whose folds predict together."
+                "well. The rest is better spent on --cv, whose folds form an ensemble."
             )
         )
-    will_overfit = passes >= OVERFITTING_PASSES * math.sqrt(scans)
+    overfitting = passes / (OVERFITTING_PASSES * math.sqrt(scans))
+    will_overfit = overfitting >= 1
     asked = train.augment
     asked = asked if isinstance(asked, AugmentConfig) else AugmentConfig(preset=asked)
     strength: Augmentation = "strong" if will_overfit else "light"
@@ -195,7 +203,7 @@ def plan_recipe(
             "validation_batches": min(50, max(1, round(VALIDATION_SHARE * steps * 3 / 10))),
             "anywhere_one_in": one_in,
             "self_training": plan_self_training(
-                dataset_stats.pool, preprocessing, size, steps, will_overfit, reasons
+                dataset_stats.pool, preprocessing, size, steps, overfitting, reasons
             ),
         }
     )
@@ -212,7 +220,7 @@ def _changes(
         low, high = change.range or (low, high)
         table[name] = probability, low, high
         value = f"{low:g} to {high:g}, in {probability:.0%} of samples" if probability else "off"
-        reasons.record(f"train.augment.{name}", value, BY_HAND)
+        reasons.record(f"train.augment.{name}", value, SET_IN_CONFIG)
     return {
         name: Change(probability=probability, low=low, high=high)
         for name, (probability, low, high) in table.items()
@@ -225,7 +233,7 @@ def _anywhere_one_in(size: Size, fingerprint: Fingerprint, reasons: Reasons) -> 
     share = _share_of(np.median(fingerprint.extents_mm, axis=0), size)
     one_in, reason = 2, f"a patch shows {share:.0%} of a scan, so random patches often hold a class"
     if share < PARTIAL_COVERAGE:
-        one_in = min(len(fingerprint.labelling.classes) + 1, MOST_ONE_IN)
+        one_in = min(len(fingerprint.labelling.classes) + 1, MAX_ONE_IN)
         reason = f"a patch shows only {share:.1%} of a scan, so most are centred on a class"
     reasons.record("sampling", f"{one_in - 1} in {one_in} samples hold a class", reason)
     return one_in
@@ -252,7 +260,7 @@ def _mirror(
 ) -> tuple[Axis, ...]:
     wanted, reason = usual, "only strong augmentation mirrors"
     if config.train.mirror != "auto":
-        wanted, reason = config.train.mirror, BY_HAND
+        wanted, reason = config.train.mirror, SET_IN_CONFIG
     swaps = []
     for axis in wanted:
         harm = fingerprint.sided_axes.get(axis)
@@ -268,35 +276,42 @@ def _mirror(
 
 
 def plan_self_training(
-    pool: Pool, spec: Preprocessing, size: Size, steps: int, will_overfit: bool, reasons: Reasons
-) -> SelfTraining | None:
+    pool: Pool, spec: Preprocessing, size: Size, steps: int, overfitting: float, reasons: Reasons
+) -> SelfTrainingSpec | None:
+    """Choose when the pool is labelled, and how much of it the budget and the disk allow.
+
+    `overfitting` is the run's length, in units of the time that it takes to begin overfitting.
+    """
     if not pool.scans:
         return None
+    rounds = tuple(start for start in ROUNDS if start * overfitting >= FIRST_ROUND_OVERFITTING)
+    rounds = max(rounds, ROUNDS[-MIN_ROUNDS:], key=len)
     scan_bytes = float(np.mean([cached_bytes(pool.stats[scan], spec) for scan in pool.scans]))
     scan_voxels = scan_bytes / (2 * len(spec.channels) + 1)
-    patches_a_scan = max(1 / 3, scan_voxels / math.prod(size.network.output_shape(size.patch)))
-    patches_a_round = LABELLING_SHARE * steps * size.batch_size / len(ROUNDS)
-    a_round = max(LEAST_SCANS_A_ROUND, int(patches_a_round / patches_a_scan))
+    patches_per_scan = max(1 / 3, scan_voxels / math.prod(size.network.output_shape(size.patch)))
+    patches_per_round = LABELLING_SHARE * steps * size.batch_size / len(rounds)
+    per_round = max(MIN_SCANS_PER_ROUND, int(patches_per_round / patches_per_scan))
     limits = {
         "the budget and the disk allow all": len(pool.scans),
-        f"labelling more would take over {LABELLING_SHARE:.0%} of the budget": a_round
-        * len(ROUNDS),
-        f"more would take over {format_bytes(MOST_CACHE_BYTES)} of cache": max(
-            1, int(MOST_CACHE_BYTES / scan_bytes)
+        f"labelling more would take over {LABELLING_SHARE:.0%} of the budget": per_round
+        * len(rounds),
+        f"more would take over {format_bytes(MAX_CACHE_BYTES)} of cache": max(
+            1, int(MAX_CACHE_BYTES / scan_bytes)
         ),
     }
     reason, scans = min(limits.items(), key=lambda limit: limit[1])
-    a_round = min(a_round, scans)
+    per_round = min(per_round, scans)
     used = f"{scans} of {len(pool.scans)} scans, in {format_bytes(scans * scan_bytes)}"
     reasons.record("data.unlabelled", used, reason)
     reasons.record(
         "pseudo-labels",
-        f"{len(ROUNDS)} rounds of up to {a_round} scans",
-        f"the first is at {ROUNDS[0]:.0%} of the budget, and each has a better teacher",
+        f"{len(rounds)} rounds of up to {per_round} scans",
+        f"the first is at {rounds[0]:.0%} of the budget, after training on the masks alone",
     )
-    return SelfTraining(
+    return SelfTrainingSpec(
         scans=scans,
-        scans_a_round=a_round,
+        rounds=rounds,
+        scans_per_round=per_round,
         pool_share=POOL_SHARE,
-        pasted_share=1.0 if will_overfit else 0.0,
+        pasted_share=PASTED_SHARE if overfitting >= 1 else 0.0,
     )

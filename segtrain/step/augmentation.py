@@ -111,7 +111,7 @@ class AugmentParams:
         return tuple((patch + 2 * np.maximum(margin, 0).astype(int)).tolist())
 
 
-def keeps_to_planes(plan: Plan, spacings_mm: Array) -> bool:
+def augments_in_plane(plan: Plan, spacings_mm: Array) -> bool:
     """Whether to augment in plane only: in 2.5D, for a flat patch, or for any thick-slice case."""
     extents_mm = spacings_mm * plan.patch
     is_thick = spacings_mm[:, 0] > IN_PLANE_ABOVE_RATIO * spacings_mm[:, 1:].min(1)

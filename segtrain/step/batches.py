@@ -295,13 +295,13 @@ class Batches:
         was_there, self._resident = self._resident is not None, None
         return was_there
 
-    def stop_reading(self) -> None:
+    def stop_prefetching(self) -> None:
         if self._ahead:
             self._ahead.close()
         self._ahead = self._next_step = None
 
     def close(self) -> None:
-        self.stop_reading()
+        self.stop_prefetching()
         self._resident = None
 
     def _read(self, step: int) -> tuple[Samples, Crops]:
@@ -310,7 +310,7 @@ class Batches:
 
     def _read_ahead(self, step: int) -> tuple[Samples, Crops]:
         if self._ahead is None or step != self._next_step:
-            self.stop_reading()
+            self.stop_prefetching()
             threads = 1 if self._device.is_cpu else 3
             self._ahead = map_ahead(self._read, itertools.count(step), threads)
         self._next_step = None  # A read that fails ends the generator.

@@ -1,4 +1,4 @@
-"""Chooses a step's patches, as a pure function of the seed and the step. It reads no voxel."""
+"""Chooses where a step's patches lie, from the seed and the step alone. It reads no voxels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,16 +9,16 @@ import numpy as np
 from segtrain.data.cache import POSITIONS_PER_CLASS, CachedCase
 from segtrain.geometry import Array
 from segtrain.plan import Plan
-from segtrain.step.augmentation import AugmentParams, draw_augmentation, keeps_to_planes
+from segtrain.step.augmentation import AugmentParams, augments_in_plane, draw_augmentation
 
-PASTED_SIDE = 2 / 3  # of the patch's
+PASTED_SIDE = 2 / 3  # the side of a pasted box, as a fraction of the patch's side
 
 
 @dataclass(frozen=True)
 class Samples:
     """Where a batch's crops lie. Each array has a row for each sample."""
 
-    cases: Array  # places in the sampler's list
+    cases: Array  # indices into `Sampler.cases`
     corners: Array  # each crop's first voxel, which may lie outside its scan
     flips: Array  # by axis: whether the crop is mirrored
     crop_shape: tuple[int, ...]  # large enough for every warp
@@ -28,10 +28,10 @@ class Samples:
 
 @dataclass(frozen=True)
 class Paste:
-    """Boxes from other crops, which replace those parts of some samples."""
+    """Copy-paste augmentation: in some samples, a box is replaced with one from another scan."""
 
-    rows: Array  # the samples
-    crops: Samples  # a row for each of those
+    rows: Array  # the samples that get a box
+    crops: Samples  # the crop that each box comes from
     boxes: Array  # (row, start or stop, axis), in the crop
 
 
@@ -41,7 +41,7 @@ class Sampler:
     plan: Plan
     rank: int = 0  # each rank takes its own share of the same batch
     ranks: int = 1
-    pseudo_labelled: int = 0  # so many cases, at the end of the list
+    pseudo_labelled: int = 0  # how many of the last cases have pseudo-labels
 
     def without_augmentation(self) -> "Sampler":
         recipe = self.plan.recipe.replace(augment="none", changes={}, mirror=())
@@ -51,29 +51,32 @@ class Sampler:
         return replace(self, cases=[*self.cases, *cases], pseudo_labelled=len(cases))
 
     def at(self, step: int) -> Samples:
-        """Samples take turns to lie anywhere and to hold a class.
+        """Return this rank's samples for a step.
 
-        With pseudo-labels, each sample has a place in both kinds of case. It lies at one of them,
-        and may have a box from the other pasted in.
+        One sample in `anywhere_one_in` is placed uniformly, and the rest on a class. With
+        pseudo-labels, each sample draws a labelled and a pseudo-labelled case. It takes its patch
+        from one of the two, and may have a box from the other, its partner, pasted in.
         """
-        plan, size, mixing = self.plan, self.plan.recipe.batch_size, self.plan.recipe.self_training
-        random = np.random.default_rng([plan.seed, step])
-        is_foreground = (step * size + np.arange(size)) % plan.recipe.anywhere_one_in > 0
-        true_count = len(self.cases) - self.pseudo_labelled
-        cases, starts = self._places(random, is_foreground, range(true_count))
+        recipe = self.plan.recipe
+        size = recipe.batch_size
+        random = np.random.default_rng([self.plan.seed, step])
+        is_foreground = (step * size + np.arange(size)) % recipe.anywhere_one_in > 0
+        labelled_count = len(self.cases) - self.pseudo_labelled
+        cases, starts = self._draw_patches(random, is_foreground, range(labelled_count))
         is_pasted = np.zeros(size, bool)
-        if mixing and self.pseudo_labelled:
-            others, other_starts = self._places(
-                random, is_foreground, range(true_count, len(self.cases))
-            )
-            swapped = random.random(size) < mixing.pool_share
-            cases[swapped], others[swapped] = others[swapped], cases[swapped]
-            starts[swapped], other_starts[swapped] = other_starts[swapped], starts[swapped]
-            is_pasted = random.random(size) < mixing.pasted_share
+        if recipe.self_training and self.pseudo_labelled:
+            pool = range(labelled_count, len(self.cases))
+            partners, partner_starts = self._draw_patches(random, is_foreground, pool)
+            swapped = random.random(size) < recipe.self_training.pool_share
+            cases[swapped], partners[swapped] = partners[swapped], cases[swapped]
+            starts[swapped], partner_starts[swapped] = partner_starts[swapped], starts[swapped]
+            is_pasted = random.random(size) < recipe.self_training.pasted_share
 
         wants_flip = random.random((size, 3)) < 0.5
-        augmentation = draw_augmentation(random, plan, self._spacings_mm[cases], self._in_plane)
-        crop_shape = augmentation.crop_shape(plan.patch)
+        augmentation = draw_augmentation(
+            random, self.plan, self._spacings_mm[cases], self._in_plane
+        )
+        crop_shape = augmentation.crop_shape(self.plan.patch)
         margin = (crop_shape - self._output) // 2
 
         def samples(cases: Array, starts: Array, rows: Array) -> Samples:
@@ -82,38 +85,56 @@ class Sampler:
                 cases[rows], starts[rows] - margin, flips, crop_shape, augmentation[rows]
             )
 
-        own = np.arange(self.rank, size, self.ranks)
-        if not is_pasted[own].any():
-            return samples(cases, starts, own)
-        pasted = own[is_pasted[own]]
-        boxes = self._boxes(random, crop_shape)[pasted]
-        paste = Paste(np.flatnonzero(is_pasted[own]), samples(others, other_starts, pasted), boxes)
-        return replace(samples(cases, starts, own), paste=paste)
+        rows = np.arange(self.rank, size, self.ranks)
+        pasted = rows[is_pasted[rows]]
+        if not len(pasted):
+            return samples(cases, starts, rows)
+        for row in pasted:
+            aligned = self._aligned_start(cases[row], starts[row], partners[row])
+            if aligned is not None:
+                partner_starts[row] = aligned
+        boxes = self._draw_boxes(random, crop_shape)[pasted]
+        sources = samples(partners, partner_starts, pasted)
+        paste = Paste(np.flatnonzero(is_pasted[rows]), sources, boxes)
+        return replace(samples(cases, starts, rows), paste=paste)
 
-    def _places(
-        self, random: np.random.Generator, is_foreground: Array, among: range
+    def _draw_patches(
+        self, random: np.random.Generator, is_foreground: Array, case_range: range
     ) -> tuple[Array, Array]:
-        """A case for each sample, and its patch's first voxel."""
-        cases = among.start + random.integers(len(among), size=len(is_foreground))
-        by_class = self._cases_by_class[among.start > 0]
-        aimed = np.flatnonzero(is_foreground if by_class else [])
-        voxels = np.zeros((len(aimed), 3), int)
-        # The class comes first, so rare ones are seen too.
-        for row, (for_class, for_case, for_voxel) in enumerate(
-            random.random(voxels.shape).tolist()
-        ):
-            number, having = by_class[int(for_class * len(by_class))]
-            cases[aimed[row]] = case = having[int(for_case * len(having))]
-            voxels[row] = self.cases[case].position(number, int(for_voxel * POSITIONS_PER_CLASS))
+        """Return a case for each sample, and the first voxel of its patch."""
+        cases = case_range.start + random.integers(len(case_range), size=len(is_foreground))
+        by_class = self._cases_by_class[case_range.start > 0]
+        rows = np.flatnonzero(is_foreground if by_class else [])
+        voxels = np.zeros((len(rows), 3), int)
+        # The class is drawn before the case, so that rare classes are sampled as often as others.
+        draws = random.random(voxels.shape).tolist()
+        for index, (for_class, for_case, for_voxel) in enumerate(draws):
+            number, cases_with_class = by_class[int(for_class * len(by_class))]
+            case = cases_with_class[int(for_case * len(cases_with_class))]
+            cases[rows[index]] = case
+            voxels[index] = self.cases[case].position(number, int(for_voxel * POSITIONS_PER_CLASS))
 
-        room = self.shapes[cases] - self._output
-        lowest, highest = np.minimum(room, 0), np.maximum(room, 0)
+        slack = self.shapes[cases] - self._output
+        lowest, highest = np.minimum(slack, 0), np.maximum(slack, 0)
         around = [voxels - (3 * self._output) // 4, voxels - self._output // 4]
-        lowest[aimed], highest[aimed] = np.clip(around, lowest[aimed], highest[aimed])
+        lowest[rows], highest[rows] = np.clip(around, lowest[rows], highest[rows])
         return cases, random.integers(lowest, highest + 1)
 
-    def _boxes(self, random: np.random.Generator, crop_shape: Sequence[int]) -> Array:
-        """A box in each sample's patch. In 2.5D, it goes through all the slices."""
+    def _aligned_start(self, case: int, start: Array, partner: int) -> Array | None:
+        """Return the start of the patch that shows the same anatomy in the partner, if known.
+
+        A box from any other place would hide the context that tells an organ from its neighbours,
+        and teach the network to segment whatever looks like it.
+        """
+        here, there = self.cases[case].centroids, self.cases[partner].centroids
+        shifts = [there[number] - here[number] for number in here if number in there]
+        if not shifts:
+            return None
+        centre = start + self._output // 2 + np.mean(shifts, axis=0).round().astype(int)
+        return np.asarray(np.clip(centre, 0, self.shapes[partner] - 1) - self._output // 2)
+
+    def _draw_boxes(self, random: np.random.Generator, crop_shape: Sequence[int]) -> Array:
+        """Return a box to paste into each sample's patch. In 2.5D, it spans all the slices."""
         patch = np.array(self.plan.patch)
         sides = np.round(PASTED_SIDE * patch).astype(int)
         if self.plan.network.slices:
@@ -133,7 +154,7 @@ class Sampler:
 
     @cached_property
     def known(self) -> Array:
-        """Whether each class was drawn in each case."""
+        """Whether each class is annotated in each case, as (case, class)."""
         classes = range(len(self.plan.labelling.classes))
         return np.array([[n not in case.header.unknown for n in classes] for case in self.cases])
 
@@ -143,7 +164,7 @@ class Sampler:
 
     @cached_property
     def _in_plane(self) -> bool:
-        return keeps_to_planes(self.plan, self._spacings_mm)
+        return augments_in_plane(self.plan, self._spacings_mm)
 
     @cached_property
     def _may_flip(self) -> Array:
@@ -152,10 +173,10 @@ class Sampler:
 
     @cached_property
     def _cases_by_class(self) -> list[list[tuple[int, list[int]]]]:
-        """Each class with the cases that have it: of the labelled ones, and of the others."""
+        """Lists of (class, cases that have it), for labelled and for pseudo-labelled cases."""
         kinds: list[dict[int, list[int]]] = [{}, {}]
-        for place, case in enumerate(self.cases):
-            is_pseudo_labelled = place >= len(self.cases) - self.pseudo_labelled
+        for index, case in enumerate(self.cases):
+            is_pseudo_labelled = index >= len(self.cases) - self.pseudo_labelled
             for number in case.header.present:
-                kinds[is_pseudo_labelled].setdefault(number, []).append(place)
+                kinds[is_pseudo_labelled].setdefault(number, []).append(index)
         return [sorted(by_class.items()) for by_class in kinds]

@@ -1,8 +1,8 @@
-"""Learning from unlabelled scans: a teacher labels them anew several times in a run.
+"""Self-training: a teacher pseudo-labels the unlabelled scans several times during a run.
 
-The teacher is a running mean of the network's weights. Its pseudo-labels are files in the run's
-folder, which the sampler reads like any case. The checkpoint holds the teacher, so a run that has
-lost them makes the same ones again.
+The teacher is an exponential moving average of the network's weights. Its pseudo-labels are files
+in the run folder, which the sampler reads like any case. The checkpoint holds the teacher, so a run
+that has lost these files rebuilds the same ones.
 """
 
 import math
@@ -31,38 +31,36 @@ from segtrain.inference.segmenter import Segmenter
 from segtrain.labels import LabelMap
 from segtrain.model.building import seeded_network
 from segtrain.model.model_file import Model, Weights
-from segtrain.plan import Channel, Plan, Preprocessing
-from segtrain.planning.recipe import LABELLING_SHARE, ROUNDS
+from segtrain.plan import Channel, Plan, Preprocessing, SelfTrainingSpec
+from segtrain.planning.recipe import LABELLING_SHARE
 from segtrain.runs.budget import State
 from segtrain.step.batches import Batches
 from segtrain.step.engine import Engine
 from segtrain.step.sampling import Sampler
 
-SNAPSHOTS = 100  # in a run; the teacher moves towards each
+SNAPSHOTS = 100  # how often in a run the moving average is updated
 SNAPSHOT_WEIGHT = 0.3
-# Voxels with a less certain class are ignored. Otherwise each round repeats, and enlarges, the
-# last one's errors at the boundary.
-SURE_ABOVE = 0.9
-# A class is one structure if its largest component is this much of it in every labelled case.
+CONFIDENT_ABOVE = 0.9  # Voxels whose class is less probable than this may be ignored.
+# A class is one structure if its largest component holds this much of it in every labelled case.
 ONE_STRUCTURE_SHARE = 0.95
-MOST_CASES_EXAMINED = 20
-# A scan is passed over if the teacher misses more than this share of the classes that all have.
-MOST_MISSED_SHARE = 0.2
+MAX_CASES_EXAMINED = 20
+# A scan is skipped if the teacher misses more than this fraction of the classes that are expected.
+MAX_MISSED_SHARE = 0.2
 
 
 @dataclass
 class Teacher:
-    """All that a checkpoint must hold of self-training."""
+    """The state of self-training, as a checkpoint stores it."""
 
-    mean: Weights = field(default_factory=dict)  # the running mean of the network's weights
-    weights: Weights = field(default_factory=dict)  # that mean at the last round
+    mean: Weights = field(default_factory=dict)  # the moving average of the network's weights
+    weights: Weights = field(default_factory=dict)  # that average at the last round
     scans: list[str] = field(default_factory=list)  # those that the last round labelled
-    rounds: int = 0
+    rounds: int = 0  # how many have been done
 
 
 @dataclass
 class PseudoLabelled(CachedCase):
-    """A cached scan's image, with the codes of a file that has no image."""
+    """A case whose labels are in its own file, and whose image is that of a cached scan."""
 
     scan: CachedCase = field(kw_only=True)
 
@@ -83,10 +81,10 @@ class SelfTraining:
 
     def is_due(self, before: State, state: State) -> bool:
         """Whether `advance` has work after this step."""
-        if not self.pool or before.progress >= ROUNDS[-1] or state.is_finished:
+        if not self.pool or before.progress >= self._spec.rounds[-1] or state.is_finished:
             return False
         takes_snapshot = int(state.progress * SNAPSHOTS) > int(before.progress * SNAPSHOTS)
-        return takes_snapshot or _starts_round(before, state)
+        return takes_snapshot or self._starts_round(before, state)
 
     def advance(self, before: State, state: State, batches: Batches) -> None:
         """Move the teacher towards the network. If a round is due, give `batches` its labels."""
@@ -96,69 +94,84 @@ class SelfTraining:
             if name in teacher.mean and weight.is_floating_point():
                 weight = teacher.mean[name].lerp(weight, SNAPSHOT_WEIGHT)
             teacher.mean[name] = weight
-        if not _starts_round(before, state):
+        if not self._starts_round(before, state):
             return
-        batches.stop_reading()  # The last round's files are about to go.
+        batches.stop_prefetching()  # The last round's files are about to be deleted.
         # Batch norm's statistics differ between ranks.
         teacher.weights = self.engine.ranks.from_rank_zero(lambda: dict(teacher.mean))
-        seconds = (state.budget.seconds or math.inf) * LABELLING_SHARE / len(ROUNDS)
+        seconds = (state.budget.seconds or math.inf) * LABELLING_SHARE / len(self._spec.rounds)
         cases = self._label(self._next_scans(), time.perf_counter() + seconds)
         usable = [case for case in cases if self._is_usable(case)]
         teacher.scans, teacher.rounds = [case.id for case in usable], teacher.rounds + 1
         note = f"At step {state.step}, the teacher has labelled {len(cases)} scans."
         if len(usable) < len(cases):
-            note += f" In {len(cases) - len(usable)} it missed a class, so they are passed over."
+            note += f" In {len(cases) - len(usable)} it missed a class, so they are skipped."
         self.on_event(Note(note))
         batches.use(self.labelled.with_pseudo_labelled(usable))
 
     def resumed_sampler(self) -> Sampler:
-        """That of the last round, as the checkpoint has it."""
+        """Return the sampler of the last round, rebuilding any pseudo-labels that are missing."""
         cases = self._label(self.teacher.scans, math.inf)
         return self.labelled.with_pseudo_labelled(cases)
 
-    def remove_files(self, but: Path | None = None) -> None:
-        for folder in set(self.folder.glob("*")) - {but} if but else [self.folder]:
-            shutil.rmtree(folder, ignore_errors=True)
+    def remove_files(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _next_scans(self) -> list[str]:
-        """Each round starts at another place in the pool, in case it gets through only a part."""
-        scans = list(self.pool)
-        start = len(scans) * self.teacher.rounds // len(ROUNDS) % len(scans)
+    @property
+    def _spec(self) -> SelfTrainingSpec:
         spec = self.engine.plan.recipe.self_training
         assert spec is not None
-        return (scans[start:] + scans[:start])[: spec.scans_a_round]
+        return spec
+
+    def _starts_round(self, before: State, state: State) -> bool:
+        return any(before.progress < start <= state.progress for start in self._spec.rounds)
+
+    def _next_scans(self) -> list[str]:
+        """Choose a round's scans. Rounds start at different places, so that all scans get used."""
+        scans = list(self.pool)
+        start = len(scans) * self.teacher.rounds // len(self._spec.rounds) % len(scans)
+        return (scans[start:] + scans[:start])[: self._spec.scans_per_round]
 
     def _label(self, scans: Sequence[str], deadline: float) -> list[PseudoLabelled]:
-        """Ranks share the work until the deadline. Each then makes what its own disk lacks."""
+        """Label scans until the deadline, sharing them among the ranks.
+
+        A rank on another machine then labels the scans that are not on its own disk.
+        """
         ranks, weights = self.engine.ranks, self.teacher.weights
         values = (weight.numpy().tobytes() for weight in weights.values())
         folder = self.folder / f"{checksum(values):08x}"
-        self.engine.free_graph()  # Its memory serves no other work.
-        own, done, segmenter = scans[ranks.rank :: ranks.count], [], self._segmenter(weights)
-        for scan in own:
+        self.engine.free_graph()  # Prediction cannot use the CUDA graph's memory.
+        segmenter = self._segmenter(weights)
+        assigned = scans[ranks.rank :: ranks.count]
+        done = []
+        for scan in assigned:
             self._labelled(scan, folder, weights, segmenter)
             done.append(scan)
             is_late = time.perf_counter() > deadline
-            self.on_event(Progress("Labelling", len(own) if is_late else len(done), len(own)))
+            self.on_event(
+                Progress("Labelling", len(assigned) if is_late else len(done), len(assigned))
+            )
             if is_late:
                 break
-        by_any = {scan for theirs in ranks.gather(done) for scan in theirs}
-        cases = [self._labelled(s, folder, weights, segmenter) for s in scans if s in by_any]
+        done_by_any = {scan for of_rank in ranks.gather(done) for scan in of_rank}
+        cases = [self._labelled(s, folder, weights, segmenter) for s in scans if s in done_by_any]
         del segmenter
         self.engine.device.release_memory()
-        self.remove_files(but=folder)
+        for earlier in set(self.folder.glob("*")) - {folder}:
+            shutil.rmtree(earlier, ignore_errors=True)
         return cases
 
     def _labelled(
         self, scan: str, folder: Path, weights: Weights, segmenter: Segmenter
     ) -> PseudoLabelled:
+        """Return the scan with its pseudo-labels, which are written if they do not exist."""
         cached = self.pool[scan]
         path = folder / cached.path.name
 
         def rewrite() -> CacheHeader:
             return self._write(cached, path, self._segmenter(weights))
 
-        case = PseudoLabelled.found(scan, path, rewrite, scan=cached)
+        case = PseudoLabelled.load_if_valid(scan, path, rewrite, scan=cached)
         if case is None:
             header = self._write(cached, path, segmenter)
             case = PseudoLabelled(scan, path, header, rewrite, scan=cached)
@@ -174,11 +187,13 @@ class SelfTraining:
         return Segmenter([model], engine.device, precision, ignore_event, scratch=self.folder)
 
     def _write(self, scan: CachedCase, path: Path, segmenter: Segmenter) -> CacheHeader:
-        is_unsure = np.zeros(scan.header.shape[1:], bool)
+        is_uncertain = np.zeros(scan.header.shape[1:], bool)
+        probability = np.zeros(scan.header.shape[1:], np.uint16)
 
-        def on_probabilities(place: ScanBox, levels: NDArray[np.uint16]) -> None:
-            is_between = (levels > (1 - SURE_ABOVE) * LEVELS) & (levels < SURE_ABOVE * LEVELS)
-            place.view(is_unsure)[...] = is_between.any(axis=0)
+        def on_probabilities(region: ScanBox, levels: NDArray[np.uint16]) -> None:
+            low, high = (1 - CONFIDENT_ABOVE) * LEVELS, CONFIDENT_ABOVE * LEVELS
+            region.view(is_uncertain)[...] = ((levels > low) & (levels < high)).any(axis=0)
+            region.view(probability)[...] = levels.max(axis=0)
 
         def predict() -> LabelMap:
             with scan.opened() as (image, _):
@@ -187,8 +202,8 @@ class SelfTraining:
 
         predicted = read_with_repair(predict)
         labels = keep_largest(predicted, self._single_structures)
-        # What the largest component has ruled out is background, however unsure the teacher was.
-        labels = _with_ignored(labels, is_unsure & (labels.codes == predicted.codes))
+        is_ignored = choose_ignored(probability, is_uncertain, predicted.codes, labels.codes)
+        labels = _with_ignored(labels, is_ignored)
         missed = {number for number in self._in_every_case if not labels.class_voxels[number]}
         no_image = np.empty((0, *labels.codes.shape), np.float16)
         labels = replace(labels, unknown=frozenset(missed))
@@ -196,11 +211,11 @@ class SelfTraining:
         return write_case(path, no_image, labels.codes, labels, header.axes, header.spacing_mm)
 
     def _is_usable(self, case: CachedCase) -> bool:
-        return len(case.header.unknown) <= MOST_MISSED_SHARE * len(self._in_every_case)
+        return len(case.header.unknown) <= MAX_MISSED_SHARE * len(self._in_every_case)
 
     @cached_property
     def _in_every_case(self) -> set[int]:
-        """The classes that every labelled case has, unless they were not drawn there."""
+        """The classes that every labelled case has, counting only cases that annotate them."""
         headers = [case.header for case in self.labelled.cases]
         found = {number for header in headers for number in header.present}
         return found.intersection(*({*header.present, *header.unknown} for header in headers))
@@ -209,7 +224,7 @@ class SelfTraining:
     def _single_structures(self) -> set[int]:
         """The classes that are one connected component, or nearly so, in each labelled case."""
         classes = set(range(len(self.engine.plan.labelling.classes)))
-        for case in self.labelled.cases[:MOST_CASES_EXAMINED]:
+        for case in self.labelled.cases[:MAX_CASES_EXAMINED]:
             labels = read_with_repair(
                 partial(_labels_of, case, len(self.engine.plan.labelling.classes))
             )
@@ -220,8 +235,25 @@ class SelfTraining:
         return classes
 
 
-def _starts_round(before: State, state: State) -> bool:
-    return any(before.progress < start <= state.progress for start in ROUNDS)
+def choose_ignored(probability: Array, is_uncertain: Array, before: Array, after: Array) -> Array:
+    """Choose the voxels that the loss ignores, equally many on each side of the boundary.
+
+    A teacher is uncertain of far more background than foreground. If all those voxels were ignored,
+    the hard negatives would be lost, and the masks would grow from round to round.
+
+    Args:
+        probability: The highest probability of any class, in any unit.
+        is_uncertain: Where the teacher is not confident.
+        before: The teacher's label codes.
+        after: The same after postprocessing. What that removed counts as certain background.
+    """
+    foreground = is_uncertain & (after > 0) & (after == before)
+    background = is_uncertain & (before == 0)
+    candidates = probability[background]
+    surplus = len(candidates) - np.count_nonzero(foreground)
+    if surplus > 0:
+        background &= probability > np.partition(candidates, surplus - 1)[surplus - 1]
+    return np.asarray(foreground | background)
 
 
 def _with_ignored(labels: LabelMap, is_ignored: NDArray[np.bool_]) -> LabelMap:
@@ -232,7 +264,7 @@ def _with_ignored(labels: LabelMap, is_ignored: NDArray[np.bool_]) -> LabelMap:
 
 
 def _labels_of(case: CachedCase, classes: int) -> LabelMap:
-    members = [[number in own for number in range(classes)] for own in case.header.members]
+    members = [[number in row for number in range(classes)] for row in case.header.members]
     with case.opened() as (_, codes):
         return LabelMap(codes.copy(), _working_grid(codes.shape), np.array(members))
 
@@ -244,7 +276,7 @@ def _working_grid(shape: Sequence[int]) -> Grid:
 
 
 def _without_preprocessing(plan: Plan) -> Plan:
-    """For scans from the cache, on a `_working_grid`."""
+    """Return a plan that takes scans from the cache as they are, on a `_working_grid`."""
     channels = tuple(
         Channel(name=channel.name, modality=channel.modality, scaling=UNSCALED)
         for channel in plan.preprocessing.channels

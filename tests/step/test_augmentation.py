@@ -7,7 +7,12 @@ from scipy import ndimage
 from torch.nn import functional
 
 from segtrain.device import Device
-from segtrain.step.augmentation import Augmenter, AugmentParams, draw_augmentation, keeps_to_planes
+from segtrain.step.augmentation import (
+    Augmenter,
+    AugmentParams,
+    augments_in_plane,
+    draw_augmentation,
+)
 from tests.plans import ball, sampler_for, write_cases
 
 CPU = Device(torch.device("cpu"), 2**30)
@@ -29,7 +34,7 @@ def plan(sampler):
 
 def drawn(plan, spacing_mm, count=200):
     spacings_mm = np.tile(np.array(spacing_mm, float), (count, 1))
-    in_plane = keeps_to_planes(plan, spacings_mm)
+    in_plane = augments_in_plane(plan, spacings_mm)
     return draw_augmentation(np.random.default_rng(0), plan, spacings_mm, in_plane)
 
 
@@ -76,7 +81,7 @@ def test_a_warp_keeps_angles_in_millimetres(plan):
 def test_thick_slices_are_never_mixed(plan):
     params = drawn(plan, (5, 1, 1))
     assert params.in_plane
-    assert keeps_to_planes(plan, np.array([(1, 1, 1), (5, 1, 1)]))
+    assert augments_in_plane(plan, np.array([(1, 1, 1), (5, 1, 1)]))
     for warp in params.values["warp"]:
         np.testing.assert_allclose([warp[0], warp[:, 0]], [[1, 0, 0]] * 2, atol=1e-12)
     layers = np.broadcast_to(np.arange(8.0)[:, None, None] ** 2, PATCH)

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,10 +15,11 @@ from segtrain.errors import InputError, Interrupted
 from segtrain.events import ignore_event
 from segtrain.io import write_image
 from segtrain.model.model_file import read_model
-from segtrain.plan import SelfTraining
+from segtrain.plan import SelfTrainingSpec
 from segtrain.runs.folder import Run
 from segtrain.step.batches import Batches, LabelCodes, ResidentCache, read_crops
 from segtrain.training.checkpoint import read_checkpoint
+from segtrain.training.self_training import choose_ignored
 from tests.commands import sites
 from tests.commands.sites import Heard, blocks, dice, shaded, trained
 from tests.plans import sampler_for, write_cases
@@ -34,16 +36,20 @@ from tests.training.builders import (
 )
 from tests.training.test_distributed import on_two_ranks
 
+MIXING = SelfTrainingSpec(
+    scans=1, rounds=(0.5,), scans_per_round=1, pool_share=0.5, pasted_share=0.5
+)
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """Twelve steps from a trained model, so that the teacher finds the classes."""
+    """It starts from a trained model, so that the teacher finds the classes at steps 12 to 18."""
     job = write_tiny_job(tmp_path_factory.mktemp("job"))
     train_only(config_of(job, job.parent / "source", "train.steps=100"))
     for seed in range(10, 13):
         write_image(job.parent / f"data/pool/u{seed}.nii.gz", phantom(seed, (16, 16, 12))[0])
     text = job.read_text().replace("folds: 4", "folds: 4, unlabelled: pool")
-    job.write_text(text.replace("steps: 8", "steps: 12, init_from: source/tiny"))
+    job.write_text(text.replace("steps: 8", "steps: 20, init_from: source/tiny"))
     return job
 
 
@@ -51,7 +57,7 @@ def job(tmp_path_factory):
 def unbroken(job):
     run = train_only(config_of(job, job.parent / "runs"))
     teacher = read_checkpoint(run.checkpoint).teacher
-    assert (teacher["rounds"], len(teacher["scans"])) == (5, 3)
+    assert (teacher["rounds"], len(teacher["scans"])) == (4, 3)
     assert not run.pseudo_labels.exists()
     return run
 
@@ -59,12 +65,12 @@ def unbroken(job):
 @needs_posix
 def test_a_run_killed_four_times_ends_on_the_same_bits(job, unbroken, tmp_path):
     run = Run(tmp_path / "tiny")
-    for name, count in [("update", 5), ("checkpoint.pt", 2), ("update", 3), ("history.csv", 3)]:
+    for name, count in [("update", 14), ("checkpoint.pt", 2), ("update", 3), ("history.csv", 3)]:
         process = start_process(train_until_killed, job, tmp_path, name, count)
         assert exit_status(process) == -signal.SIGKILL
         if name == "update":
             shutil.rmtree(run.pseudo_labels)
-    assert read_checkpoint(run.checkpoint).state.step == 9
+    assert read_checkpoint(run.checkpoint).state.step == 18
     assert torch.equal(saved_weights(train_only(config_of(job, tmp_path))), saved_weights(unbroken))
 
 
@@ -99,8 +105,7 @@ def test_a_pasted_box_brings_its_labels_on_the_host_and_on_the_device(tmp_path, 
     pairs = [(np.full((12, 12, 12), 10 * n), np.full((12, 12, 12), n)) for n in (1, 2)]
     settings = "train.patch=12", "train.augment=none", "data.window={center: 15, width: 20}"
     both = sampler_for(write_cases(tmp_path, pairs), "model.features=4,8", kind, *settings)
-    mixing = SelfTraining(scans=1, scans_a_round=1, pool_share=0.5, pasted_share=0.5)
-    plan = both.plan.replace(recipe=both.plan.recipe.replace(self_training=mixing, batch_size=64))
+    plan = both.plan.replace(recipe=both.plan.recipe.replace(self_training=MIXING, batch_size=64))
     sampler = type(both)(both.cases[:1], plan).with_pseudo_labelled(both.cases[1:])
     batches = Batches(sampler, CPU)
     batch = batches.at(0, 64)
@@ -114,6 +119,34 @@ def test_a_pasted_box_brings_its_labels_on_the_host_and_on_the_device(tmp_path, 
     codes, samples = LabelCodes(sampler), sampler.at(0)
     resident = ResidentCache(sampler, codes, CPU, ignore_event).crops(samples)
     assert all(map(torch.equal, resident, read_crops(sampler, codes, samples)))
+
+
+@pytest.mark.parametrize("kind", ["model.type=unet3d", "model.type=unet2.5d"])
+def test_a_pasted_box_comes_from_the_same_anatomy(tmp_path, kind):
+    """Two scans have the same block at other places, so pasting must leave the labels unchanged."""
+    pairs = []
+    for corner in ((8, 9, 10), (13, 6, 12)):
+        mask = np.zeros((26, 26, 26), np.uint8)
+        mask[tuple(slice(first, first + 5) for first in corner)] = 1
+        pairs.append((100.0 * mask + 1, mask))
+    settings = "train.patch=12", "train.augment=none", "model.features=4,8", kind
+    both = sampler_for(write_cases(tmp_path, pairs), *settings)
+    plan = both.plan.replace(recipe=both.plan.recipe.replace(self_training=MIXING, batch_size=64))
+    sampler = type(both)(both.cases[:1], plan).with_pseudo_labelled(both.cases[1:])
+    codes, samples = LabelCodes(sampler), sampler.at(0)
+    _, pasted = read_crops(sampler, codes, samples)
+    _, unpasted = read_crops(sampler, codes, replace(samples, paste=None))
+    assert unpasted[samples.paste.rows].any()
+    assert torch.equal(pasted, unpasted)
+
+
+def test_as_much_background_as_foreground_is_ignored():
+    probability = np.array([0.95, 0.8, 0.6, 0.45, 0.4, 0.3, 0.2, 0.0, 0.7])
+    is_uncertain = (probability > 0.1) & (probability < 0.9)
+    before = (probability > 0.5).astype(np.uint8)
+    after = np.append(before[:-1], 0)  # The last voxel is a separate component.
+    ignored = choose_ignored(probability, is_uncertain, before, after)
+    assert probability[ignored].tolist() == [0.8, 0.6, 0.45, 0.4]
 
 
 def test_the_pool_teaches_what_the_masks_cannot(tmp_path):
