@@ -214,7 +214,7 @@ def test_estimating_distances_by_cell_changes_no_score(seed, noise, shear):
     tolerance_mm = seed % 9
     exact = score_classes(*pair, tolerance_mm)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("segtrain.metrics.surfaces.MANY_VOXELS", 0)
+        patch.setattr("segtrain.metrics.scores.MANY_VOXELS", 0)
         assert score_classes(*pair, tolerance_mm) == exact
 
 
