@@ -20,26 +20,3 @@ from segtrain.outputs.tags import (
     write_table_to_tag,
     write_tag,
 )
-
-__all__ = [
-    "Kind",
-    "Origin",
-    "ResultFolder",
-    "Tag",
-    "check_folder",
-    "choose_path",
-    "deliver",
-    "is_own",
-    "move_all",
-    "must_keep",
-    "numbered",
-    "origin_of_folders",
-    "read_tag",
-    "rename",
-    "staged",
-    "staging_folder",
-    "write_table",
-    "write_table_to_tag",
-    "write_tag",
-    "write_text",
-]

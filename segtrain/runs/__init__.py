@@ -1,3 +1,3 @@
 """The run folder: its files and lock, the training budget and history, and resuming."""
 
-from segtrain.runs.folder import Run as Run
+from segtrain.runs.folder import Run
