@@ -16,6 +16,7 @@ from pydantic import (
     Field,
     JsonValue,
     PlainSerializer,
+    ValidationError,
     ValidationInfo,
 )
 
@@ -65,6 +66,14 @@ class Frozen(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+    @classmethod
+    def read_if_valid(cls, path: Path) -> Self | None:
+        """Read a JSON file, or return None if it is missing or corrupted."""
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except (OSError, ValidationError):
+            return None
 
 
 class Factory(Frozen):

@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
 import numpy as np
-from pydantic import ValidationError
 from scipy import ndimage
 
 from segtrain.data.case_stats import CaseStats
@@ -86,11 +85,11 @@ class CachedCase:
         cls, name: str, path: Path, rewrite: Callable[[], CacheHeader], **more: Any
     ) -> Self | None:
         """Return the case if its files exist and pass their checksum, and otherwise None."""
-        with suppress(OSError, ValidationError):
-            header = CacheHeader.model_validate_json(path.with_suffix(".json").read_bytes())
-            case = cls(name, path, header, rewrite, **more)
-            return case if case.verify() else None
-        return None
+        header = CacheHeader.read_if_valid(path.with_suffix(".json"))
+        if header is None:
+            return None
+        case = cls(name, path, header, rewrite, **more)
+        return case if case.verify() else None
 
     def verify(self) -> bool:
         """Whether the file matches its checksum. If so, it is trusted until its stamp changes."""

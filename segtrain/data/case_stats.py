@@ -8,7 +8,6 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from pydantic import ValidationError
 
 from segtrain.data.discovery.cases import Case
 from segtrain.data.images import read_image
@@ -121,11 +120,8 @@ def cached_stats(
     case: Case, reading: MaskReading, cache: Path, file_reading: FileReading = TRUE_READING
 ) -> CaseStats:
     """Return a case's statistics, reading the case only if one of its files has changed."""
-    with suppress(OSError, ValidationError):
-        return CaseStats.model_validate_json(
-            _stats_path(case, reading, cache, file_reading).read_bytes()
-        )
-    return measure_case(case, reading, cache, file_reading)[0]
+    stats = CaseStats.read_if_valid(_stats_path(case, reading, cache, file_reading))
+    return stats or measure_case(case, reading, cache, file_reading)[0]
 
 
 def measure_case(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from segtrain.errors import InputError, SegtrainError
 from segtrain.events import Note, OnEvent, WarningEvent, ignore_event, log_event
@@ -178,9 +178,7 @@ class Status(Frozen):
     @classmethod
     def read(cls, run: Run) -> Self:
         """Read a run's status. If the file is missing or corrupted, return an empty one."""
-        with suppress(OSError, ValidationError):
-            return cls.model_validate_json(run.status.read_bytes())
-        return cls()
+        return cls.read_if_valid(run.status) or cls()
 
     def write(self, run: Run) -> None:
         write_text(run.status, self.model_dump_json(indent=2) + "\n")

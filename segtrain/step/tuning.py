@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from pydantic import ValidationError
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -98,7 +97,7 @@ class Tuner:
         if not wanted:
             return None
         file = folder / f"{self._key(wanted)}.json"
-        cached = engine.ranks.from_rank_zero(lambda: _read_choice(file))
+        cached = engine.ranks.from_rank_zero(lambda: Choice.read_if_valid(file))
         if cached:
             return self._choose(cached.trials)
         choice = self.tune(wanted)
@@ -278,12 +277,6 @@ class Tuner:
         shape = [plan.patch, plan.recipe.batch_size, plan.recipe.optimizer, wanted]
         settings = [part.model_dump() for part in (plan.network, plan.loss, engine.execution)]
         return json_digest([machine, shape, settings])
-
-
-def _read_choice(file: Path) -> Choice | None:
-    with suppress(OSError, ValidationError):
-        return Choice.model_validate_json(file.read_bytes())
-    return None
 
 
 def _errors(outcome: _Outcome, reference: _Outcome) -> dict[str, float]:

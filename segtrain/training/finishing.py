@@ -10,8 +10,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from segtrain.data.discovery.finder import find_labelled_cases
 from segtrain.errors import InputError
 from segtrain.evaluation.held_out import held_out_evaluation
@@ -159,11 +157,8 @@ def _current_result(run: Run, evaluation: Evaluation) -> Result | None:
 
 
 def _read_scores(fold: Run, evaluation: Evaluation) -> FoldScores | None:
-    with suppress(OSError, ValidationError):
-        scores = FoldScores.model_validate_json(fold.scores.read_bytes())
-        if scores.made_from == evaluation.made_from:
-            return scores
-    return None
+    scores = FoldScores.read_if_valid(fold.scores)
+    return scores if scores and scores.made_from == evaluation.made_from else None
 
 
 def _note_waiting(folds: Sequence[Run], log: WarningLog) -> None:
