@@ -7,6 +7,7 @@ from pathlib import Path
 
 from segtrain.files import name_key, safe_name
 from segtrain.io.formats import VOLUME_FORMATS
+from segtrain.outputs import numbered
 
 VOLUME_SUFFIXES = tuple(suffix for format in VOLUME_FORMATS.values() for suffix in format.readable)
 ITK_SUFFIXES = VOLUME_FORMATS["nrrd"].readable
@@ -67,10 +68,7 @@ def unique_names(texts: Iterable[str]) -> list[str]:
     """Return safe file names that differ even where case and Unicode normalisation are ignored."""
     names: dict[str, str] = {}
     for text in texts:
-        name, copy = safe_name(text), 1
-        while name_key(name) in names:
-            copy += 1
-            name = f"{safe_name(text)}_{copy}"
+        name = next(name for name in numbered(safe_name(text)) if name_key(name) not in names)
         names[name_key(name)] = name
     return list(names.values())
 
@@ -86,11 +84,9 @@ def dicom_labels(names: Sequence[str]) -> list[str]:
     labels: dict[int, str] = {}
     # Valid names go first, so that it is the altered names that get a number after a collision.
     for index in sorted(range(len(names)), key=lambda n: _shortened(plain[n]) != names[n]):
-        label, copy = _shortened(plain[index]), 1
-        while label.casefold() in map(str.casefold, labels.values()):
-            copy += 1
-            label = _shortened(f"{plain[index]}_{copy}")
-        labels[index] = label
+        taken = set(map(str.casefold, labels.values()))
+        candidates = map(_shortened, numbered(plain[index]))
+        labels[index] = next(label for label in candidates if label.casefold() not in taken)
     return [labels[index] for index in range(len(names))]
 
 
