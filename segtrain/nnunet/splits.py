@@ -31,26 +31,22 @@ def with_nnunet_folds(dataset: Dataset, data: DataConfig, known: Collection[str]
     folders = (root, root.parent.parent / "nnUNet_preprocessed" / root.name)
     path = next(filter(exists, (folder / FILE_NAME for folder in folders)), None)
     if path is None:
-        return _with_findings(dataset, *_ignored_file_warnings(root, folders))
+        return dataset.with_findings(*_ignored_file_warnings(root, folders))
     column = split_column(data) or ""
     if any(case.split == "val" or case.fields.get(column) for case in dataset.cases):
         message = f"{path} is not used, as the cases have a split of their own."
-        return _with_findings(dataset, Finding("warning", message, "Remove one of the two."))
+        return dataset.with_findings(Finding("warning", message, "Remove one of the two."))
     ids = frozenset(case.id for case in dataset.cases)
     folds = _read_folds(path, known)
     if not any(fold.val & ids for fold in folds):
         message = f"{path} holds out none of these cases, so it is not used."
         remedy = "Correct its ids, or remove it."
-        return _with_findings(dataset, Finding("warning", message, remedy))
+        return dataset.with_findings(Finding("warning", message, remedy))
     # A fold with an empty `train` list trains on every case that it does not hold out.
     unlisted = {n: ids - fold.train - fold.val for n, fold in enumerate(folds) if fold.train}
     dataset = replace(dataset, folds=tuple(fold.val & ids for fold in folds), unlisted=unlisted)
     note = Finding("note", f"The {len(folds)} folds are those of {path}.")
-    return _with_findings(dataset, note, *_check_folds(path, folds, dataset, known))
-
-
-def _with_findings(dataset: Dataset, *findings: Finding) -> Dataset:
-    return replace(dataset, findings=(*dataset.findings, *findings))
+    return dataset.with_findings(note, *_check_folds(path, folds, dataset, known))
 
 
 def _ignored_file_warnings(root: Path, folders: Collection[Path]) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """The types that describe a dataset before any voxel is read, and look-ups of a case's columns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -76,6 +76,9 @@ class Dataset:
     # other scans of their patients can be kept out of the unlabelled pool.
     set_aside: tuple[Case, ...] = ()
     findings: tuple[Finding, ...] = ()
+
+    def with_findings(self, *findings: Finding) -> "Dataset":
+        return replace(self, findings=(*self.findings, *findings))
 
 
 def is_id_pattern(column: str) -> bool:

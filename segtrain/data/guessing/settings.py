@@ -53,7 +53,7 @@ def guess_settings(root: Path, on_event: OnEvent) -> tuple[list[Guess], list[str
         unmatched = [m.relative_to(root) for m in interpretations.unmatched_masks if m not in used]
         if unmatched:
             message = f"Left out, as the patterns do not fit them: {join_truncated(unmatched)}."
-            guess = _with_finding(guess, Finding("warning", message))
+            guess = replace(guess, dataset=guess.dataset.with_findings(Finding("warning", message)))
         guesses.append(guess)
     return guesses, interpretations.ambiguities
 
@@ -75,11 +75,6 @@ def _read_tables(root: Path) -> Iterator[Table]:
 
 def _split_of(table_path: Path) -> str | None:
     return parse_split(table_path.stem, strict=True)
-
-
-def _with_finding(guess: Guess, finding: Finding) -> Guess:
-    findings = (*guess.dataset.findings, finding)
-    return replace(guess, dataset=replace(guess.dataset, findings=findings))
 
 
 def _known_layout(root: Path, tables: Sequence[Table]) -> Guess | None:
@@ -172,7 +167,7 @@ def _without_test_cases(root: Path, guess: Guess, tables: Sequence[Table]) -> Gu
         return guess
     guess = try_settings(root, guess.settings | {"exclude": sorted(excluded)}, guess.unused)
     message = f"{join_truncated(sources)} calls {len(excluded)} cases test, so they are excluded."
-    return _with_finding(guess, Finding("note", message))
+    return replace(guess, dataset=guess.dataset.with_findings(Finding("note", message)))
 
 
 def _names_of(root: Path, case: Case) -> list[str | None]:
