@@ -144,6 +144,13 @@ class DataConfig(Section):
     def group_column(self) -> str | None:
         return None if self.group == "none" else self.group
 
+    def modality_of(self, channel: str) -> ModalitySetting:
+        asked = self.modality
+        return asked.get(channel, "auto") if isinstance(asked, dict) else asked
+
+    def window_of(self, channel: str) -> IntensityWindow | None:
+        return self.window.get(channel) if isinstance(self.window, dict) else self.window
+
     @property
     def doubt(self) -> Literal["error", "warning"]:
         """The severity of a suspected leak or label error. Legacy runs may finish despite one."""

@@ -295,7 +295,7 @@ def check_units(
     remedy = "Export all in the same units. For PET in both Bq/ml and SUV, set data.suv: true."
     for number, ranked in enumerate(units_by_channel(case_stats)):
         name = channels[number] if number < len(channels) else "image"
-        window = data.window.get(name) if isinstance(data.window, dict) else data.window
+        window = data.window_of(name)
         for case, stats in case_stats.items():
             units = stats.units[number]
             if units and units != ranked[0]:

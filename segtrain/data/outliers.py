@@ -67,9 +67,7 @@ def stated_modalities(data: DataConfig, dataset: Dataset) -> Stated:
     """Return each channel's modality from the config, or else from dataset.json, or None."""
     stated = []
     for name, declared in zip_longest(dataset.channels or ["image"], dataset.modalities):
-        asked = data.modality
-        if isinstance(asked, dict):
-            asked = asked.get(name, "auto")
+        asked = data.modality_of(name)
         stated.append(declared if asked == "auto" else asked)
     return stated
 

@@ -41,12 +41,10 @@ def plan_channels(
     channels = []
     for number, name in enumerate(names):
         scans = [stats.channels[number] for stats in fingerprint.usual]
-        asked = (
-            data.modality.get(name, "auto") if isinstance(data.modality, dict) else data.modality
-        )
+        asked = data.modality_of(name)
         declared = dataset.modalities[number] if number < len(dataset.modalities) else None
         modality = reasons.choose(f"data.modality ({name})", asked, *_modality(declared, scans))
-        window = data.window.get(name) if isinstance(data.window, dict) else data.window
+        window = data.window_of(name)
         scheme = dataset.normalisations[number] if number < len(dataset.normalisations) else None
         peak = max(scan.peak for scan in scans)
         zero_share = np.median([scan.zero_share for scan in scans])

@@ -145,8 +145,8 @@ def _channel_conflicts(
         return in_data == in_source or _is_non_ct_named_ct(source, number)
 
     def window_differs(number: int) -> bool:
-        channel, window = channels[number], config.data.window
-        is_set = channel.name in window if isinstance(window, dict) else window is not None
+        channel = channels[number]
+        is_set = config.data.window_of(channel.name) is not None
         return is_set and channel.scaling != old[number].scaling
 
     if not all(map(modality_matches, range(len(old)))):
