@@ -48,14 +48,8 @@ def other_data_evaluation(
 ) -> tuple[Evaluation, Iterator[LoadedCase]]:
     """Set up the scoring of the data's test cases, or of all its cases if none is marked `test`.
 
-    Args:
-        config: Describes the data.
-        models: They define the classes. If there are none, the data does.
-        model_runs: Whether the models predict the cases. If not, existing masks are scored.
-        log: Receives notes and warnings.
-
-    Returns:
-        The evaluation, and an iterator that reads and checks each of its cases once.
+    The models define the classes or, if there are none, the data does. Unless `model_runs`,
+    existing masks are scored. The iterator that is returned reads and checks each case once.
     """
     data = _inherit_missing_labels(config.data, models, log)
     dataset = find_labelled_cases(data)

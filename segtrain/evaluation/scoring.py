@@ -251,15 +251,10 @@ class Evaluation:
         earlier: Sequence[ScoredCase] = (),
         try_filter: bool = False,
     ) -> list[ScoredCase]:
-        """Predict and score each case, and write its mask and its preview.
+        """Predict and score each case, and write its mask and its preview to `stage`.
 
-        Args:
-            predict: Returns a case's predicted mask.
-            stage: The folder to write the files to.
-            largest_only: The classes that keep only their largest connected component.
-            loaded: An iterator that reads the cases, to use instead of `reader`.
-            earlier: Earlier results for the same predictions, whose unfiltered scores are reused.
-            try_filter: Whether to compute `filtered_dice`.
+        `loaded` reads the cases in place of `reader`. The unfiltered scores in `earlier`, which
+        must be of the same predictions, are reused. `try_filter` also computes `filtered_dice`.
         """
         labelling, tolerance_mm = self.reader.labelling, self.options.tolerance_mm
         known = {result.score.case: result for result in earlier}

@@ -82,11 +82,8 @@ class FolderFiles:
         Each row holds its mask's checksum. An existing row is reused while its mask is unchanged,
         and any other mask, such as one that was corrected by hand, is measured again.
 
-        Args:
-            predicted: The volumes of the masks that were just written, by scan name.
-            skipped: The names of the scans whose masks already existed.
-            measure: Returns a mask's volumes, given the scan's name and the file of each class.
-            on_event: Receives a warning about masks that cannot be measured.
+        `predicted` has the masks that were just written, by scan name, and `skipped` names the
+        scans whose masks already existed. `measure` takes a scan's name and each class's file.
         """
         rows: dict[str, list[_VolumeRow]] = {}
         files = {scan: self._files(scan) for scan in (*self._scans_of_this_model(), *skipped)}

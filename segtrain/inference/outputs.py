@@ -70,13 +70,8 @@ class Destinations:
     """Moves each scan's files into the output folder, without overwriting a file that must be kept.
 
     A name is chosen only when the files are ready, because other jobs may write to the folder too.
-
-    Args:
-        folder: The output folder.
-        endings: The result of `Outputs.endings`.
-        scans: All the scans that may be delivered.
-        model: A digest of the models and their options.
-        extras: The endings of all the files that can accompany a mask, requested or not.
+    `endings` comes from `Outputs.endings`, and `extras` has the endings of all the files that can
+    accompany a mask, requested or not. `model` is a digest of the models and their options.
     """
 
     def __init__(

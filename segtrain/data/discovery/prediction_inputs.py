@@ -85,15 +85,9 @@ def find_inputs(
     An input that is missing or holds no scan is returned too, so that it later fails on its own
     without stopping the others.
 
-    Args:
-        inputs: Files, folders or patterns.
-        channel_patterns: The pattern of each `--channel NAME=PATTERN`, by name.
-        channels: The names of the model's channels.
-        output: The folder for the masks.
-        suffix: The ending of a mask's file name.
-        companions: The endings of each scan's other outputs, whose paths must be free too.
-        on_event: Receives notes and warnings about files that are left out or renamed.
-        layout: The model's image patterns (see `layout_of`), which group files into channels.
+    `channel_patterns` holds each `--channel NAME=PATTERN`. `channels` and `layout` (see
+    `layout_of`) are the model's. `companions` are the endings of each scan's outputs other than
+    its mask, whose paths must be free too.
     """
     if "" in inputs:
         raise InputError("an input is an empty string. Give a path, or . for the current folder.")
