@@ -14,7 +14,7 @@ from segtrain.geometry import Array, Grid, Volume
 from segtrain.io.dicom.source import DicomSource
 from segtrain.io.mask_files import class_files, read_class_files
 from segtrain.io.names import suffix_among
-from segtrain.io.origins import is_draft, origin_of
+from segtrain.io.origins import is_draft, location_and_content_digests
 from segtrain.outputs import Tag, deliver, staging_folder
 from segtrain.outputs.tags import UNKNOWN_MODEL
 
@@ -55,7 +55,7 @@ def convert(
         except InputError as error:
             raise InputError(CONFIG_REMEDY.sub(FILE_REMEDY, str(error))) from error
         model = UNKNOWN_MODEL if all(map(is_draft, sources)) else ""
-        tag = Tag("convert", origin_of(inputs), model)
+        tag = Tag("convert", frozenset(location_and_content_digests(inputs)), model)
         return deliver(files, stage, output, suffix, tag, on_event)
 
 

@@ -12,13 +12,8 @@ from segtrain.io.mask_files import holds_labels
 from segtrain.io.names import split_selector
 from segtrain.io.reading import read_scan, scan_files, volume_format
 from segtrain.io.scan import Scan, reading
-from segtrain.outputs import Origin, is_own, read_tag
+from segtrain.outputs import is_own, read_tag
 from segtrain.outputs.user_state import private_digest
-
-
-def origin_of(paths: Iterable[Path]) -> Origin:
-    """Identify input scans for a provenance tag. They match by location or by content."""
-    return frozenset(location_and_content_digests(paths))
 
 
 def location_and_content_digests(paths: Iterable[Path]) -> tuple[str, str]:

@@ -51,7 +51,11 @@ def compare_runs(runs: Runs, score: Score, log: WarningLog) -> Json:
             f"the runs' {score.title} has different tolerances: {tolerances}. Score them again "
             "with one `segtrain validate --tolerance`."
         )
-    paired = _pair_scores(runs, log)
+    cases = _common_cases(runs, log)
+    classes = _common_classes(runs, log)
+    cases = _comparable_cases(runs, cases, classes, log)
+    scores = _score_array(runs, cases, classes, log)
+    paired = _PairedScores(cases, classes, _patient_numbers(runs, cases, log), scores)
     first_name, *later_names = runs
     first, *later_runs = paired.scores
     test = partial(paired_difference, patients=paired.patients, max_difference=score.maximum)
@@ -85,14 +89,6 @@ def compare_runs(runs: Runs, score: Score, log: WarningLog) -> Json:
         "differences": differences,
         "warnings": log.warnings,
     }
-
-
-def _pair_scores(runs: Runs, on_event: OnEvent) -> _PairedScores:
-    cases = _common_cases(runs, on_event)
-    classes = _common_classes(runs, on_event)
-    cases = _comparable_cases(runs, cases, classes, on_event)
-    scores = _score_array(runs, cases, classes, on_event)
-    return _PairedScores(cases, classes, _patient_numbers(runs, cases, on_event), scores)
 
 
 def _common_cases(runs: Runs, on_event: OnEvent) -> list[str]:
