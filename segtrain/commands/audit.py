@@ -1,6 +1,6 @@
 """`segtrain audit`: ranks a run's held-out masks by how likely they are to be wrong."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,14 +9,15 @@ from segtrain.data.case_stats import image_digest
 from segtrain.data.discovery.cases import Case
 from segtrain.errors import join_truncated
 from segtrain.evaluation.audit.evidence import HeldOutPrediction, examine, gather
-from segtrain.evaluation.audit.page import draw_suspects, suspects_by_case, write_page
-from segtrain.evaluation.audit.ranking import Verdict, rank
+from segtrain.evaluation.audit.ranking import SUSPECT_FROM, Verdict, rank
 from segtrain.evaluation.held_out import held_out_evaluation, require_held_out_cases
 from segtrain.events import Note, OnEvent, Progress, WarningEvent, WarningLog, log_event
 from segtrain.inference.predictor import open_device, read_model_files
 from segtrain.inference.segmenter import Segmenter
 from segtrain.model.model_file import ModelFile
-from segtrain.outputs import ResultFolder, Tag, staging_folder, write_table
+from segtrain.outputs import ResultFolder, Tag, staging_folder, write_table, write_text
+from segtrain.report.html import render
+from segtrain.report.pictures import AMPLE_BYTES, GALLERY_BYTES, draw_class
 from segtrain.runs.folder import Run, find_run
 
 TABLE = "cases.csv"
@@ -34,7 +35,7 @@ class Audit:
 
     @property
     def suspects(self) -> dict[str, list[Verdict]]:
-        return suspects_by_case(self.verdicts)
+        return _suspects_by_case(self.verdicts)
 
 
 def audit(
@@ -88,10 +89,48 @@ def audit(
         problem = f"The model was trained on {join_truncated(trained_on)}"
         log(WarningEvent(f"{problem}, so it may reproduce errors in their masks, and miss them."))
     verdicts = rank(evidence, names)
-    pictures = draw_suspects(verdicts, cases, partial(examine_with_progress, "Drawing suspects"))
+    pictures = _draw_suspects(verdicts, cases, partial(examine_with_progress, "Drawing suspects"))
     rows = ((v.case, names[v.class_index], round(v.score, 2), v.reason) for v in verdicts)
+    page = render(
+        "audit.html.j2",
+        title=run.name,
+        names=names,
+        verdicts=verdicts,
+        suspects=_suspects_by_case(verdicts),
+        pictures=pictures,
+        warnings=log.warnings,
+        suspect_from=SUSPECT_FROM,
+    )
     with staging_folder(folder) as stage:
-        write_page(stage / PAGE, run.name, names, verdicts, pictures, log.warnings)
+        write_text(stage / PAGE, page)
         write_table(stage / TABLE, ("case", "class", "score", "reason"), rows)
         RESULTS.deliver(stage, folder, log)
     return Audit(folder / PAGE, names, verdicts)
+
+
+def _suspects_by_case(verdicts: Sequence[Verdict]) -> dict[str, list[Verdict]]:
+    """Group the suspects by case, worst first. One faulty file can affect all its classes."""
+    cases: dict[str, list[Verdict]] = {}
+    for verdict in verdicts:
+        if verdict.is_suspect:
+            cases.setdefault(verdict.case, []).append(verdict)
+    return cases
+
+
+def _draw_suspects(
+    verdicts: Sequence[Verdict],
+    cases: Sequence[Case],
+    examine: Callable[[Sequence[Case]], Iterator[HeldOutPrediction]],
+) -> dict[Verdict, str]:
+    """Draw each suspect as HTML.
+
+    Their cases are predicted a second time, since suspects are only known after all are ranked.
+    """
+    suspects = _suspects_by_case(verdicts)
+    available_bytes = min(AMPLE_BYTES, GALLERY_BYTES // max(1, sum(map(len, suspects.values()))))
+    pictures = {}
+    for examined in examine([case for case in cases if case.id in suspects]):
+        volumes = examined.image, examined.truth, examined.predicted
+        for verdict in suspects[examined.case.id]:
+            pictures[verdict] = draw_class(*volumes, verdict.class_index, available_bytes)
+    return pictures
