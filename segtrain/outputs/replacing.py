@@ -23,9 +23,9 @@ def numbered(name: str) -> Iterator[str]:
     return itertools.chain([name], (f"{name}_{copy}" for copy in itertools.count(2)))
 
 
-def must_keep(path: Path, tag: Tag, covering: Sequence[Path] = ()) -> bool:
+def must_keep(path: Path, tag: Tag) -> bool:
     """Whether something exists at `path` that a new file with this tag may not replace."""
-    return os.path.lexists(path) and not is_own(path, tag.kind, tag.origin, covering)
+    return os.path.lexists(path) and not is_own(path, tag.kind, tag.origin)
 
 
 def choose_path(
