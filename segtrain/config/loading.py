@@ -213,7 +213,6 @@ def _describe(key: KeyPath, errors: list[ErrorDetails], draft: Draft) -> str:
 
 
 def _suggest_key(key: KeyPath) -> str:
-    """Suggest the valid key that an unknown one was probably meant to be."""
     section = ".".join(key[:-1])
     name = key[-1]
     outer, dot, inner = name.partition(".")

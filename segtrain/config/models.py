@@ -55,7 +55,6 @@ class Section(BaseModel):
 
     @classmethod
     def _dependent_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the defaults that depend on other keys."""
         return {}
 
     @field_validator("*", mode="before")

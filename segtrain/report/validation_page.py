@@ -56,7 +56,6 @@ def write_report(path: Path, report: Report) -> None:
 
 
 def _score_values(summary: Summary) -> dict[str, object]:
-    """The template's variables for the sections that show scores."""
     multifocal = {name: stats for name, stats in summary.classes.items() if stats.is_multifocal}
     noun = "Lesions" if multifocal else "Components"
     lesion_columns = [f"{noun} {count}" for count in LESION_COUNTS]

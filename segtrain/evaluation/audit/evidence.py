@@ -97,7 +97,6 @@ def examine(
 
 
 def _predict(segmenter: Segmenter, image: Volume) -> tuple[LabelMap, Array]:
-    """Return the prediction and its confidence map."""
     confidence = np.full_like(image.array[0], MAX_CONFIDENCE, np.uint8)
 
     def on_probabilities(box: ScanBox, levels: Array) -> None:
