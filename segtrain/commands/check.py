@@ -33,7 +33,7 @@ from segtrain.errors import Finding, InputError
 from segtrain.events import Event, OnEvent, WarningEvent
 from segtrain.labels import LabelMap
 from segtrain.outputs import ResultFolder, Tag, origin_of_folders, staging_folder
-from segtrain.plan import LabelSource
+from segtrain.plan import LabelSource, Plan
 from segtrain.report.previews import SHEET_NAME, ContactSheets
 from segtrain.report.views import slice_views
 
@@ -64,7 +64,7 @@ def check(config: Config, on_event: OnEvent, trust_code: bool = False) -> CheckR
     except InputError as error:
         return CheckResult([Finding("error", str(error))], _counts(0, 0, Split((), (), ())), [])
     reading = mask_reading(config, dataset)
-    file_reading = new_file_reading(config)
+    file_reading = new_file_reading(config, _source_plan(config, on_event))
     read = partial(
         measure_case, reading=reading, cache=cache_folder(config), file_reading=file_reading
     )
@@ -101,6 +101,19 @@ def check(config: Config, on_event: OnEvent, trust_code: bool = False) -> CheckR
         *dict.fromkeys(dry_runs),
     ]
     return CheckResult(findings, _summary(checked), paths)
+
+
+def _source_plan(config: Config, on_event: OnEvent) -> Plan | None:
+    """Return the plan of the model to fine-tune, which decides how `train` reads the scans."""
+    if config.train.init_from is None:
+        return None
+    from segtrain.planning.fine_tuning import read_source
+
+    try:
+        source = read_source(config, on_event)
+    except InputError:  # The data can be checked before its source model has been trained.
+        return None
+    return source.plan if source else None
 
 
 def _members(

@@ -56,6 +56,15 @@ def test_differing_units_and_corrections_are_reported(root):
     assert "p3: The image's units are Bq/ml without attenuation correction" in warning
 
 
+def test_check_reads_as_the_model_to_fine_tune_did(root):
+    write_patient(root, 2, Units="GML")
+    settings = [*LAYOUT, WINDOW]
+    source = segtrain.train(configured(root, *settings, "data.suv=true"), on_event=Heard()).run
+    [error] = check(configured(root, *settings), Heard()).findings
+    assert "No data.window fits both" in str(error)
+    assert check(configured(root, *settings, f"train.init_from={source}"), Heard()).findings == []
+
+
 def test_models_that_read_other_values_do_not_predict_together(root):
     old = Preprocessing(channels=(), slice_axis="SI", spacing_mm=(1, 1, 1), reading=FIRST_READING)
     specs = [old, old.replace(reading=TRUE_READING, units=(("SUV",),))]
