@@ -18,8 +18,8 @@ uv=$work/tools/bin/uv
 
 # Between them, these use every dependency.
 quick_tests=(
-    tests/config tests/io tests/model tests/evaluation tests/inference tests/step/test_engine.py
-    tests/cli tests/test_files.py tests/test_stored_formats.py
+    tests/config tests/io tests/model tests/metrics tests/report tests/inference
+    tests/step/test_engine.py tests/commands/test_cli.py tests/test_files.py tests/test_stored_formats.py
 )
 
 check() {

@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
@@ -137,16 +137,6 @@ class CachedCase:
         with self._unchanged() as file:
             file.seek(self._codes_span[1] + row * POSITION_BYTES)
             return np.frombuffer(file.read(POSITION_BYTES), np.int32)
-
-    @cached_property
-    def centroids(self) -> dict[int, Array]:
-        """The mean position of the sampled voxels of each class that is present."""
-        shape = (len(self.header.present), POSITIONS_PER_CLASS, 3)
-        with self._unchanged() as file:
-            file.seek(self._codes_span[1])
-            data = file.read(shape[0] * POSITIONS_PER_CLASS * POSITION_BYTES)
-            means = np.frombuffer(data, np.int32).reshape(shape).mean(axis=1)
-        return dict(zip(self.header.present, means, strict=True))
 
     @contextmanager
     def _unchanged(self) -> Iterator[BinaryIO]:

@@ -13,7 +13,7 @@ from segtrain.data.cache import working_geometry
 from segtrain.data.case_stats import CaseStats, RegionStats
 from segtrain.data.classes import regions_of
 from segtrain.data.outliers import Stated, without_outliers
-from segtrain.geometry import AXES, Array, Axis, rounded_mm
+from segtrain.geometry import AXES, Array, Axis, rounded_mm, working_axes
 from segtrain.plan import LabelSchema, Preprocessing, TrainingRange
 
 # Two classes are a mirror pair, such as the two kidneys, if their volumes are within this ratio,
@@ -104,6 +104,17 @@ class Fingerprint:
         """The side of a cube with the median foreground volume, among scans with any foreground."""
         volumes_ml = [sum(r.voxels for r in s.regions) * s.grid.voxel_ml for s in self.usual]
         return float(10 * np.cbrt(np.median([volume for volume in volumes_ml if volume])))
+
+    @property
+    def foreground_extent_mm(self) -> Array:
+        """Roughly how far all classes together reach along each axis, in the median scan."""
+        spreads_mm = [
+            np.ptp([region.centre_mm for region in stats.regions], axis=0)
+            for stats in self.usual
+            if stats.regions
+        ]
+        order = [AXES.index(axis) for axis in working_axes(self.layout.slice_axis)]
+        return np.asarray(self.foreground_width_mm + np.median(spreads_mm, axis=0)[order])
 
     def foreground_values(self, channel: int) -> Array:
         regions = (region for stats in self.usual for region in stats.regions)

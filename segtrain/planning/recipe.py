@@ -31,6 +31,7 @@ from segtrain.planning.fingerprint import Fingerprint
 from segtrain.planning.reasons import SET_IN_CONFIG, Reasons
 from segtrain.planning.sizing import Size
 from segtrain.step.augmentation import OTHER_SCANNER, PRESETS, STRONG
+from segtrain.step.sampling import PASTED_SIDE
 from segtrain.units import format_bytes
 
 # For a run of up to a thousand steps: the learning rate, the weight decay, the clipping norm.
@@ -54,11 +55,10 @@ VALIDATION_SHARE = 0.02  # the fraction of the budget spent on validation during
 # The pool is first labelled once the labelled scans have been seen this many times as often as it
 # takes to begin overfitting. Until then, they have more to teach than pseudo-labels do.
 FIRST_ROUND_OVERFITTING = 5
-ROUNDS = (0.15, 0.24, 0.33, 0.42, 0.51, 0.6, 0.69, 0.78, 0.87)  # as fractions of the budget
-MIN_ROUNDS = 4
+ROUNDS = (0.3, 0.42, 0.54, 0.66, 0.78)  # as fractions of the budget
+MIN_ROUNDS = 2
 LABELLING_SHARE = 0.15  # Labelling takes at most this fraction of the budget.
 POOL_SHARE = 0.5  # the fraction of samples that are pseudo-labelled
-PASTED_SHARE = 0.5  # the fraction of samples with copy-paste, in a run that will overfit
 MIN_SCANS_PER_ROUND = 8
 MAX_CACHE_BYTES = 20 * 2**30
 
@@ -203,7 +203,7 @@ def plan_recipe(
             "validation_batches": min(50, max(1, round(VALIDATION_SHARE * steps * 3 / 10))),
             "anywhere_one_in": one_in,
             "self_training": plan_self_training(
-                dataset_stats.pool, preprocessing, size, steps, overfitting, reasons
+                dataset_stats.pool, fingerprint, preprocessing, size, steps, overfitting, reasons
             ),
         }
     )
@@ -276,7 +276,13 @@ def _mirror(
 
 
 def plan_self_training(
-    pool: Pool, spec: Preprocessing, size: Size, steps: int, overfitting: float, reasons: Reasons
+    pool: Pool,
+    fingerprint: Fingerprint,
+    spec: Preprocessing,
+    size: Size,
+    steps: int,
+    overfitting: float,
+    reasons: Reasons,
 ) -> SelfTrainingSpec | None:
     """Choose when the pool is labelled, and how much of it the budget and the disk allow.
 
@@ -313,5 +319,15 @@ def plan_self_training(
         rounds=rounds,
         scans_per_round=per_round,
         pool_share=POOL_SHARE,
-        pasted_share=PASTED_SHARE if overfitting >= 1 else 0.0,
+        pasted_share=1.0 if overfitting >= 1 and _box_holds_foreground(fingerprint, size) else 0.0,
     )
+
+
+def _box_holds_foreground(fingerprint: Fingerprint, size: Size) -> bool:
+    """Whether a pasted box is large enough to hold all the classes.
+
+    A smaller box hides the context that tells an organ from its neighbours. The network then
+    learns to segment whatever looks like the organ.
+    """
+    box_mm = PASTED_SIDE * size.spacing_mm * size.patch
+    return bool((box_mm >= fingerprint.foreground_extent_mm)[size.network.spatial_axes].all())

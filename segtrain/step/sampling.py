@@ -89,10 +89,6 @@ class Sampler:
         pasted = rows[is_pasted[rows]]
         if not len(pasted):
             return samples(cases, starts, rows)
-        for row in pasted:
-            aligned = self._aligned_start(cases[row], starts[row], partners[row])
-            if aligned is not None:
-                partner_starts[row] = aligned
         boxes = self._draw_boxes(random, crop_shape)[pasted]
         sources = samples(partners, partner_starts, pasted)
         paste = Paste(np.flatnonzero(is_pasted[rows]), sources, boxes)
@@ -119,19 +115,6 @@ class Sampler:
         around = [voxels - (3 * self._output) // 4, voxels - self._output // 4]
         lowest[rows], highest[rows] = np.clip(around, lowest[rows], highest[rows])
         return cases, random.integers(lowest, highest + 1)
-
-    def _aligned_start(self, case: int, start: Array, partner: int) -> Array | None:
-        """Return the start of the patch that shows the same anatomy in the partner, if known.
-
-        A box from any other place would hide the context that tells an organ from its neighbours,
-        and teach the network to segment whatever looks like it.
-        """
-        here, there = self.cases[case].centroids, self.cases[partner].centroids
-        shifts = [there[number] - here[number] for number in here if number in there]
-        if not shifts:
-            return None
-        centre = start + self._output // 2 + np.mean(shifts, axis=0).round().astype(int)
-        return np.asarray(np.clip(centre, 0, self.shapes[partner] - 1) - self._output // 2)
 
     def _draw_boxes(self, random: np.random.Generator, crop_shape: Sequence[int]) -> Array:
         """Return a box to paste into each sample's patch. In 2.5D, it spans all the slices."""

@@ -148,19 +148,23 @@ def test_a_large_pool_is_used_as_far_as_the_budget_and_the_disk_allow(root, monk
         scan(root / "pool" / f"u{seed}.nii.gz", seed)
     config = configured(root, "data.unlabelled=pool")
     spec = plan(config, ignore_event).plan.recipe.self_training
-    assert (spec.scans, spec.scans_per_round, len(spec.rounds)) == (32, 8, 4)
+    assert (spec.scans, spec.scans_per_round, len(spec.rounds)) == (20, 10, 2)
     monkeypatch.setattr("segtrain.planning.recipe.MAX_CACHE_BYTES", 3 * 16 * 16 * 8 * 5)
     planned = plan(config, ignore_event).plan
     assert planned.recipe.self_training.scans == 5
     assert any(decision.value.startswith("5 of 50 scans") for decision in planned.decisions)
 
 
-@pytest.mark.parametrize(("steps", "first", "pasted"), [(4, 0.6, 0), (100_000, 0.15, 0.5)])
-def test_the_pool_is_used_earlier_when_the_masks_are_learned_sooner(root, steps, first, pasted):
+@pytest.mark.parametrize(
+    ("steps", "patch", "first", "pasted"),
+    [(4, 32, 0.66, 0), (100_000, 32, 0.3, 1), (100_000, 4, 0.3, 0)],
+)
+def test_rounds_and_pasting_follow_the_budget_and_the_patch(root, steps, patch, first, pasted):
     scan(root / "pool" / "u.nii.gz", 10)
-    config = configured(root, "data.unlabelled=pool", f"train.steps={steps}")
+    settings = f"train.steps={steps}", f"train.patch={patch}"
+    config = configured(root, "data.unlabelled=pool", *settings)
     spec = plan(config, ignore_event).plan.recipe.self_training
-    assert (spec.rounds[0], spec.rounds[-1], spec.pasted_share) == (first, 0.87, pasted)
+    assert (spec.rounds[0], spec.pasted_share) == (first, pasted)
 
 
 def test_a_folder_that_is_laid_out_as_the_data_gives_its_channels(tmp_path):

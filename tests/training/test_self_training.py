@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -43,7 +42,7 @@ MIXING = SelfTrainingSpec(
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """It starts from a trained model, so that the teacher finds the classes at steps 12 to 18."""
+    """It starts from a trained model, so that the teacher finds the classes at steps 14 and 16."""
     job = write_tiny_job(tmp_path_factory.mktemp("job"))
     train_only(config_of(job, job.parent / "source", "train.steps=100"))
     for seed in range(10, 13):
@@ -57,7 +56,7 @@ def job(tmp_path_factory):
 def unbroken(job):
     run = train_only(config_of(job, job.parent / "runs"))
     teacher = read_checkpoint(run.checkpoint).teacher
-    assert (teacher["rounds"], len(teacher["scans"])) == (4, 3)
+    assert (teacher["rounds"], len(teacher["scans"])) == (2, 3)
     assert not run.pseudo_labels.exists()
     return run
 
@@ -65,12 +64,12 @@ def unbroken(job):
 @needs_posix
 def test_a_run_killed_four_times_ends_on_the_same_bits(job, unbroken, tmp_path):
     run = Run(tmp_path / "tiny")
-    for name, count in [("update", 14), ("checkpoint.pt", 2), ("update", 3), ("history.csv", 3)]:
+    for name, count in [("update", 15), ("checkpoint.pt", 2), ("update", 3), ("history.csv", 3)]:
         process = start_process(train_until_killed, job, tmp_path, name, count)
         assert exit_status(process) == -signal.SIGKILL
         if name == "update":
             shutil.rmtree(run.pseudo_labels)
-    assert read_checkpoint(run.checkpoint).state.step == 18
+    assert read_checkpoint(run.checkpoint).state.step == 19
     assert torch.equal(saved_weights(train_only(config_of(job, tmp_path))), saved_weights(unbroken))
 
 
@@ -119,25 +118,6 @@ def test_a_pasted_box_brings_its_labels_on_the_host_and_on_the_device(tmp_path, 
     codes, samples = LabelCodes(sampler), sampler.at(0)
     resident = ResidentCache(sampler, codes, CPU, ignore_event).crops(samples)
     assert all(map(torch.equal, resident, read_crops(sampler, codes, samples)))
-
-
-@pytest.mark.parametrize("kind", ["model.type=unet3d", "model.type=unet2.5d"])
-def test_a_pasted_box_comes_from_the_same_anatomy(tmp_path, kind):
-    """Two scans have the same block at other places, so pasting must leave the labels unchanged."""
-    pairs = []
-    for corner in ((8, 9, 10), (13, 6, 12)):
-        mask = np.zeros((26, 26, 26), np.uint8)
-        mask[tuple(slice(first, first + 5) for first in corner)] = 1
-        pairs.append((100.0 * mask + 1, mask))
-    settings = "train.patch=12", "train.augment=none", "model.features=4,8", kind
-    both = sampler_for(write_cases(tmp_path, pairs), *settings)
-    plan = both.plan.replace(recipe=both.plan.recipe.replace(self_training=MIXING, batch_size=64))
-    sampler = type(both)(both.cases[:1], plan).with_pseudo_labelled(both.cases[1:])
-    codes, samples = LabelCodes(sampler), sampler.at(0)
-    _, pasted = read_crops(sampler, codes, samples)
-    _, unpasted = read_crops(sampler, codes, replace(samples, paste=None))
-    assert unpasted[samples.paste.rows].any()
-    assert torch.equal(pasted, unpasted)
 
 
 def test_as_much_background_as_foreground_is_ignored():
