@@ -24,7 +24,7 @@ def scipys_p(first, later, owners, resamples=np.inf):
 
     sides = np.zeros(owners.max() + 1), np.ones(owners.max() + 1)
     options = {"permutation_type": "samples", "n_resamples": resamples, "vectorized": True}
-    return stats.permutation_test(sides, difference, rng=0, **options).pvalue
+    return stats.permutation_test(sides, difference, random_state=0, **options).pvalue
 
 
 @pytest.mark.parametrize("seed", range(6))
