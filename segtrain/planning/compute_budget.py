@@ -99,7 +99,8 @@ def measure_speed(
     planned.
     """
     features = (16, 32, 64, 128) if device.is_cpu else (32, 64, 128, 256, 320)
-    sides = (16, 32) if device.is_cpu else (32, 64)
+    # The speed comes from the difference of two times, so the large step must take far longer.
+    sides = (16, 48) if device.is_cpu else (32, 64)
     jobs = [
         Job(2, (side, side, side), features, slim=device.is_cpu)
         if slices is None

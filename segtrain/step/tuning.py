@@ -27,7 +27,7 @@ from segtrain.step.optimizer import MIN_LOSS_SCALE
 
 # A part is tried only if this much training is left, which is about ten times its set-up time.
 REPAID_AFTER_SECONDS = {"fused": 50.0, "captured": 5.0, "compiled": 1500.0}
-TIMING_SECONDS, MAX_TIMED_STEPS = 0.5, 20
+TIMINGS, TIMING_SECONDS, MAX_TIMED_STEPS = 4, 0.15, 20
 # Scaling the images by this factor barely changes the true gradient, but changes the rounding in
 # every layer. The difference therefore measures the rounding error.
 NUDGE = 1.003
@@ -185,10 +185,15 @@ class Tuner:
             self.on_event(Note(f"bf16 is not used: {reason}"))
 
     def time_step(self) -> float:
-        """Return the seconds per step when steps are launched back to back."""
+        """Return the seconds per step when steps are launched back to back.
+
+        The shortest of several timings counts, since other programs only ever slow a step down.
+        """
         self._time(1)  # A first step also chooses its kernels.
         once = self._time(1)
-        return self._time(min(MAX_TIMED_STEPS, math.ceil(TIMING_SECONDS / once)))
+        steps = min(MAX_TIMED_STEPS, math.ceil(TIMING_SECONDS / once))
+        timings = min(TIMINGS, math.ceil(TIMINGS * TIMING_SECONDS / once))
+        return min(once, *(self._time(steps) for _ in range(timings)))
 
     def _choose(self, trials: Sequence[Timing]) -> Choice:
         demanded = [trial for trial in trials if trial.path.compiled and self.compile is True]
