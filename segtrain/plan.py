@@ -321,6 +321,7 @@ class SelfTrainingSpec(Frozen):
     scans_per_round: int  # at most
     pool_share: float  # the fraction of samples from them, once there are pseudo-labels
     pasted_share: float  # the fraction of samples that mix a labelled and an unlabelled scan
+    ignored_background: float  # background voxels ignored for each uncertain foreground voxel
 
 
 class Recipe(Frozen):

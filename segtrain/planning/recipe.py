@@ -314,12 +314,15 @@ def plan_self_training(
         f"{len(rounds)} rounds of up to {per_round} scans",
         f"the first is at {rounds[0]:.0%} of the budget, after training on the masks alone",
     )
+    pastes = overfitting >= 1 and _box_holds_foreground(fingerprint, size)
     return SelfTrainingSpec(
         scans=scans,
         rounds=rounds,
         scans_per_round=per_round,
         pool_share=POOL_SHARE,
-        pasted_share=1.0 if overfitting >= 1 and _box_holds_foreground(fingerprint, size) else 0.0,
+        pasted_share=1.0 if pastes else 0.0,
+        # Without pasted boxes, masks grow from round to round unless more background is kept.
+        ignored_background=1.0 if pastes else 0.5,
     )
 
 

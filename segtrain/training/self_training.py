@@ -202,7 +202,9 @@ class SelfTraining:
 
         predicted = read_with_repair(predict)
         labels = keep_largest(predicted, self._single_structures)
-        is_ignored = choose_ignored(probability, is_uncertain, predicted.codes, labels.codes)
+        is_ignored = choose_ignored(
+            probability, is_uncertain, predicted.codes, labels.codes, self._spec.ignored_background
+        )
         labels = _with_ignored(labels, is_ignored)
         missed = {number for number in self._in_every_case if not labels.class_voxels[number]}
         no_image = np.empty((0, *labels.codes.shape), np.float16)
@@ -235,8 +237,10 @@ class SelfTraining:
         return classes
 
 
-def choose_ignored(probability: Array, is_uncertain: Array, before: Array, after: Array) -> Array:
-    """Choose the voxels that the loss ignores, equally many on each side of the boundary.
+def choose_ignored(
+    probability: Array, is_uncertain: Array, before: Array, after: Array, background_ratio: float
+) -> Array:
+    """Choose the voxels that the loss ignores: uncertain foreground, and some background beside it.
 
     A teacher is uncertain of far more background than foreground. If all those voxels were ignored,
     the hard negatives would be lost, and the masks would grow from round to round.
@@ -246,11 +250,12 @@ def choose_ignored(probability: Array, is_uncertain: Array, before: Array, after
         is_uncertain: Where the teacher is not confident.
         before: The teacher's label codes.
         after: The same after postprocessing. What that removed counts as certain background.
+        background_ratio: How many background voxels to ignore, at most, for each foreground voxel.
     """
     foreground = is_uncertain & (after > 0) & (after == before)
     background = is_uncertain & (before == 0)
     candidates = probability[background]
-    surplus = len(candidates) - np.count_nonzero(foreground)
+    surplus = len(candidates) - int(background_ratio * np.count_nonzero(foreground))
     if surplus > 0:
         background &= probability > np.partition(candidates, surplus - 1)[surplus - 1]
     return np.asarray(foreground | background)

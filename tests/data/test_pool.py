@@ -165,6 +165,7 @@ def test_rounds_and_pasting_follow_the_budget_and_the_patch(root, steps, patch, 
     config = configured(root, "data.unlabelled=pool", *settings)
     spec = plan(config, ignore_event).plan.recipe.self_training
     assert (spec.rounds[0], spec.pasted_share) == (first, pasted)
+    assert spec.ignored_background == (1 if pasted else 0.5)
 
 
 def test_a_folder_that_is_laid_out_as_the_data_gives_its_channels(tmp_path):

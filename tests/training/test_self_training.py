@@ -36,7 +36,12 @@ from tests.training.builders import (
 from tests.training.test_distributed import on_two_ranks
 
 MIXING = SelfTrainingSpec(
-    scans=1, rounds=(0.5,), scans_per_round=1, pool_share=0.5, pasted_share=0.5
+    scans=1,
+    rounds=(0.5,),
+    scans_per_round=1,
+    pool_share=0.5,
+    pasted_share=0.5,
+    ignored_background=1,
 )
 
 
@@ -120,13 +125,14 @@ def test_a_pasted_box_brings_its_labels_on_the_host_and_on_the_device(tmp_path, 
     assert all(map(torch.equal, resident, read_crops(sampler, codes, samples)))
 
 
-def test_as_much_background_as_foreground_is_ignored():
+@pytest.mark.parametrize(("ratio", "background"), [(1, [0.45, 0.4]), (0.5, [0.45])])
+def test_the_least_certain_background_is_ignored_in_proportion_to_foreground(ratio, background):
     probability = np.array([0.95, 0.8, 0.6, 0.45, 0.4, 0.3, 0.2, 0.0, 0.7])
     is_uncertain = (probability > 0.1) & (probability < 0.9)
     before = (probability > 0.5).astype(np.uint8)
     after = np.append(before[:-1], 0)  # The last voxel is a separate component.
-    ignored = choose_ignored(probability, is_uncertain, before, after)
-    assert probability[ignored].tolist() == [0.8, 0.6, 0.45, 0.4]
+    ignored = choose_ignored(probability, is_uncertain, before, after, ratio)
+    assert probability[ignored].tolist() == [0.8, 0.6, *background]
 
 
 def test_the_pool_teaches_what_the_masks_cannot(tmp_path):
