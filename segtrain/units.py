@@ -1,4 +1,4 @@
-"""Sizes and durations, as people write them."""
+"""Counts, sizes and durations, as people write them."""
 
 import math
 import re
@@ -52,6 +52,11 @@ def parse_duration(text: str) -> float:
     if not 0 < seconds < math.inf:
         raise InputError(f"{text!r} is no usable duration. Give one above zero, such as 10m.")
     return seconds
+
+
+def format_count(count: int, singular: str, plural: str = "") -> str:
+    """Format a count with its noun, as in `1 case` or `2 cases`."""
+    return f"{count} {singular if count == 1 else plural or singular + 's'}"
 
 
 def format_bytes(n: float) -> str:

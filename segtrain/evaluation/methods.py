@@ -9,11 +9,10 @@ from segtrain.metrics.summary import RESAMPLES, Summary
 from segtrain.model.losses import LOSSES
 from segtrain.model.model_file import ModelFile
 from segtrain.plan import Channel, SplitManifest, format_axes
-from segtrain.report.html import format_count
 from segtrain.runs.folder import Run
 from segtrain.runs.resuming import read_config
 from segtrain.step.augmentation import transforms_of
-from segtrain.units import format_duration
+from segtrain.units import format_count, format_duration
 
 OPTIMIZERS = {"muon": "Muon", "adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from segtrain.labels import class_colour
 from segtrain.metrics.scores import ScoreSpec
+from segtrain.units import format_count
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -41,11 +42,6 @@ def format_amount(value: float | None) -> str:
     else:
         decimals = 2
     return f"{value:,.{decimals}f}"
-
-
-def format_count(count: int, singular: str, plural: str = "") -> str:
-    """Format a count with its noun, as in `1 case` or `2 cases`."""
-    return f"{count} {singular if count == 1 else plural or singular + 's'}"
 
 
 def css_colour(class_index: int) -> str:

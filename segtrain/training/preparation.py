@@ -28,7 +28,7 @@ from segtrain.runs.resuming import (
     write_config,
 )
 from segtrain.training.checkpoint import Checkpoint, read_checkpoint
-from segtrain.units import format_duration
+from segtrain.units import format_count, format_duration
 
 
 @dataclass(frozen=True)
@@ -194,9 +194,11 @@ def _describe(plan: Plan, state: State, saved: Checkpoint | None) -> str:
     network, split = plan.network, plan.split
     assert split is not None
     pool = plan.recipe.self_training
-    unlabelled = f", {min(pool.scans, len(split.unlabelled))} unlabelled scans" if pool else ""
+    cases = f"{format_count(len(split.train), 'case')} to train on"
+    if pool:
+        cases += f", {format_count(min(pool.scans, len(split.unlabelled)), 'unlabelled scan')}"
     return (
-        f"{len(split.train)} cases to train on{unlabelled} and {len(split.val)} held out. "
+        f"{cases} and {len(split.val)} held out. "
         f"{network}, {plan.recipe.batch_size} patches of "
         f"{format_axes(plan.patch)} per step, for {state.budget}."
     )

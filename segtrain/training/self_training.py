@@ -37,6 +37,7 @@ from segtrain.runs.budget import State
 from segtrain.step.batches import Batches
 from segtrain.step.engine import Engine
 from segtrain.step.sampling import Sampler
+from segtrain.units import format_count
 
 SNAPSHOTS = 100  # how often in a run the moving average is updated
 SNAPSHOT_WEIGHT = 0.3
@@ -103,7 +104,7 @@ class SelfTraining:
         cases = self._label(self._next_scans(), time.perf_counter() + seconds)
         usable = [case for case in cases if self._is_usable(case)]
         teacher.scans, teacher.rounds = [case.id for case in usable], teacher.rounds + 1
-        note = f"At step {state.step}, the teacher has labelled {len(cases)} scans."
+        note = f"At step {state.step}, the teacher has labelled {format_count(len(cases), 'scan')}."
         if len(usable) < len(cases):
             note += f" In {len(cases) - len(usable)} it missed a class, so they are skipped."
         self.on_event(Note(note))
