@@ -58,7 +58,8 @@ FIRST_ROUND_OVERFITTING = 5
 ROUNDS = (0.3, 0.42, 0.54, 0.66, 0.78)  # as fractions of the budget
 MIN_ROUNDS = 2
 LABELLING_SHARE = 0.15  # Labelling takes at most this fraction of the budget.
-POOL_SHARE = 0.5  # the fraction of samples that are pseudo-labelled
+POOL_SHARE = 0.5  # At most this fraction of the samples is pseudo-labelled.
+MIN_POOL_WEIGHT = 0.1  # A short run takes at least this much of those two fractions.
 MIN_SCANS_PER_ROUND = 8
 MAX_CACHE_BYTES = 20 * 2**30
 
@@ -203,7 +204,14 @@ def plan_recipe(
             "validation_batches": min(50, max(1, round(VALIDATION_SHARE * steps * 3 / 10))),
             "anywhere_one_in": one_in,
             "self_training": plan_self_training(
-                dataset_stats.pool, fingerprint, preprocessing, size, steps, overfitting, reasons
+                dataset_stats.pool,
+                fingerprint,
+                preprocessing,
+                size,
+                steps,
+                overfitting,
+                augment,
+                reasons,
             ),
         }
     )
@@ -282,6 +290,7 @@ def plan_self_training(
     size: Size,
     steps: int,
     overfitting: float,
+    augment: Augmentation,
     reasons: Reasons,
 ) -> SelfTrainingSpec | None:
     """Choose when the pool is labelled, and how much of it the budget and the disk allow.
@@ -292,14 +301,16 @@ def plan_self_training(
         return None
     rounds = tuple(start for start in ROUNDS if start * overfitting >= FIRST_ROUND_OVERFITTING)
     rounds = max(rounds, ROUNDS[-MIN_ROUNDS:], key=len)
+    weight = _pool_weight(overfitting, augment, reasons)
+    labelling_share = weight * LABELLING_SHARE
     scan_bytes = float(np.mean([cached_bytes(pool.stats[scan], spec) for scan in pool.scans]))
     scan_voxels = scan_bytes / (2 * len(spec.channels) + 1)
     patches_per_scan = max(1 / 3, scan_voxels / math.prod(size.network.output_shape(size.patch)))
-    patches_per_round = LABELLING_SHARE * steps * size.batch_size / len(rounds)
+    patches_per_round = labelling_share * steps * size.batch_size / len(rounds)
     per_round = max(MIN_SCANS_PER_ROUND, int(patches_per_round / patches_per_scan))
     limits = {
         "the budget and the disk allow all": len(pool.scans),
-        f"labelling more would take over {LABELLING_SHARE:.0%} of the budget": per_round
+        f"labelling more would take over {labelling_share:.0%} of the budget": per_round
         * len(rounds),
         f"more would take over {format_bytes(MAX_CACHE_BYTES)} of cache": max(
             1, int(MAX_CACHE_BYTES / scan_bytes)
@@ -319,11 +330,29 @@ def plan_self_training(
         scans=scans,
         rounds=rounds,
         scans_per_round=per_round,
-        pool_share=POOL_SHARE,
+        pool_share=round(weight * POOL_SHARE, 2),
         pasted_share=1.0 if pastes else 0.0,
         # Without pasted boxes, masks grow from round to round unless more background is kept.
         ignored_background=1.0 if pastes else 0.5,
     )
+
+
+def _pool_weight(overfitting: float, augment: Augmentation, reasons: Reasons) -> float:
+    """Choose how much of `LABELLING_SHARE` and `POOL_SHARE` the pool gets.
+
+    While the masks still have more to teach, steps that go to scans like them are lost.
+    """
+    weight, reason = 1.0, "the masks alone would be overfitted"
+    if overfitting < FIRST_ROUND_OVERFITTING and augment == "robust":
+        reason = "train.augment is robust, so they may show what the labelled scans do not"
+    elif overfitting < FIRST_ROUND_OVERFITTING:
+        weight = max(MIN_POOL_WEIGHT, overfitting / FIRST_ROUND_OVERFITTING)
+        reason = (
+            "in this budget the masks have more to teach. If the unlabelled scans are from "
+            "another scanner, set train.augment to robust"
+        )
+    reasons.record("pseudo-labelled", f"{weight * POOL_SHARE:.0%} of samples", reason)
+    return weight
 
 
 def _box_holds_foreground(fingerprint: Fingerprint, size: Size) -> bool:

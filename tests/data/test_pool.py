@@ -168,6 +168,23 @@ def test_rounds_and_pasting_follow_the_budget_and_the_patch(root, steps, patch, 
     assert spec.ignored_background == (1 if pasted else 0.5)
 
 
+def test_a_short_run_spends_little_on_the_pool_unless_it_is_robust(root, monkeypatch):
+    monkeypatch.setattr("segtrain.planning.recipe.MIN_SCANS_PER_ROUND", 1)
+    for seed in range(10, 60):
+        scan(root / "pool" / f"u{seed}.nii.gz", seed)
+
+    def spec_for(steps, *settings):
+        config = configured(root, "data.unlabelled=pool", f"train.steps={steps}", *settings)
+        return plan(config, ignore_event).plan.recipe.self_training
+
+    short, robust = spec_for(2), spec_for(2, "train.augment=robust")
+    assert (short.pool_share, robust.pool_share) == (0.05, 0.5)
+    assert spec_for(100_000).pool_share == 0.5
+    longer, robust = (spec_for(40, f"train.augment={name}") for name in ("auto", "robust"))
+    assert 0.05 < longer.pool_share < 0.5
+    assert longer.scans < robust.scans
+
+
 def test_a_folder_that_is_laid_out_as_the_data_gives_its_channels(tmp_path):
     root = tmp_path / "site"
     for seed, patient in enumerate(["drawn/a", "drawn/b", "pool/c"]):
