@@ -57,9 +57,9 @@ VALIDATION_SHARE = 0.02  # the fraction of the budget spent on validation during
 FIRST_ROUND_OVERFITTING = 5
 ROUNDS = (0.3, 0.42, 0.54, 0.66, 0.78)  # as fractions of the budget
 MIN_ROUNDS = 2
-LABELLING_SHARE = 0.15  # Labelling takes at most this fraction of the budget.
-POOL_SHARE = 0.5  # At most this fraction of the samples is pseudo-labelled.
-MIN_POOL_WEIGHT = 0.1  # A short run takes at least this much of those two fractions.
+MIN_POOL_SHARE, MAX_POOL_SHARE = 0.05, 0.5  # the fraction of samples that are pseudo-labelled
+# Labelling takes at most this fraction of the budget, times the fraction of samples that use it.
+LABELLING_PER_POOL_SHARE = 0.3
 MIN_SCANS_PER_ROUND = 8
 MAX_CACHE_BYTES = 20 * 2**30
 
@@ -301,8 +301,8 @@ def plan_self_training(
         return None
     rounds = tuple(start for start in ROUNDS if start * overfitting >= FIRST_ROUND_OVERFITTING)
     rounds = max(rounds, ROUNDS[-MIN_ROUNDS:], key=len)
-    weight = _pool_weight(overfitting, augment, reasons)
-    labelling_share = weight * LABELLING_SHARE
+    pool_share = _pool_share(overfitting, augment, reasons)
+    labelling_share = LABELLING_PER_POOL_SHARE * pool_share
     scan_bytes = float(np.mean([cached_bytes(pool.stats[scan], spec) for scan in pool.scans]))
     scan_voxels = scan_bytes / (2 * len(spec.channels) + 1)
     patches_per_scan = max(1 / 3, scan_voxels / math.prod(size.network.output_shape(size.patch)))
@@ -330,29 +330,29 @@ def plan_self_training(
         scans=scans,
         rounds=rounds,
         scans_per_round=per_round,
-        pool_share=round(weight * POOL_SHARE, 2),
+        pool_share=pool_share,
         pasted_share=1.0 if pastes else 0.0,
         # Without pasted boxes, masks grow from round to round unless more background is kept.
         ignored_background=1.0 if pastes else 0.5,
     )
 
 
-def _pool_weight(overfitting: float, augment: Augmentation, reasons: Reasons) -> float:
-    """Choose how much of `LABELLING_SHARE` and `POOL_SHARE` the pool gets.
+def _pool_share(overfitting: float, augment: Augmentation, reasons: Reasons) -> float:
+    """Choose the fraction of samples that are pseudo-labelled.
 
-    While the masks still have more to teach, steps that go to scans like them are lost.
+    While the masks still have more to teach, time that goes to scans like them is lost.
     """
-    weight, reason = 1.0, "the masks alone would be overfitted"
+    share, reason = MAX_POOL_SHARE, "the masks alone would be overfitted"
     if overfitting < FIRST_ROUND_OVERFITTING and augment == "robust":
         reason = "train.augment is robust, so they may show what the labelled scans do not"
     elif overfitting < FIRST_ROUND_OVERFITTING:
-        weight = max(MIN_POOL_WEIGHT, overfitting / FIRST_ROUND_OVERFITTING)
+        share = max(MIN_POOL_SHARE, round(share * overfitting / FIRST_ROUND_OVERFITTING, 2))
         reason = (
             "in this budget the masks have more to teach. If the unlabelled scans are from "
             "another scanner, set train.augment to robust"
         )
-    reasons.record("pseudo-labelled", f"{weight * POOL_SHARE:.0%} of samples", reason)
-    return weight
+    reasons.record("pseudo-labelled", f"{share:.0%} of samples", reason)
+    return share
 
 
 def _box_holds_foreground(fingerprint: Fingerprint, size: Size) -> bool:

@@ -32,7 +32,7 @@ from segtrain.labels import LabelMap
 from segtrain.model.building import seeded_network
 from segtrain.model.model_file import Model, Weights
 from segtrain.plan import Channel, Plan, Preprocessing, SelfTrainingSpec
-from segtrain.planning.recipe import LABELLING_SHARE
+from segtrain.planning.recipe import LABELLING_PER_POOL_SHARE
 from segtrain.runs.budget import State
 from segtrain.step.batches import Batches
 from segtrain.step.engine import Engine
@@ -100,7 +100,8 @@ class SelfTraining:
         batches.stop_prefetching()  # The last round's files are about to be deleted.
         # Batch norm's statistics differ between ranks.
         teacher.weights = self.engine.ranks.from_rank_zero(lambda: dict(teacher.mean))
-        seconds = (state.budget.seconds or math.inf) * LABELLING_SHARE / len(self._spec.rounds)
+        share = LABELLING_PER_POOL_SHARE * self._spec.pool_share / len(self._spec.rounds)
+        seconds = share * (state.budget.seconds or math.inf)
         cases = self._label(self._next_scans(), time.perf_counter() + seconds)
         usable = [case for case in cases if self._is_usable(case)]
         teacher.scans, teacher.rounds = [case.id for case in usable], teacher.rounds + 1

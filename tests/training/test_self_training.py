@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -15,10 +16,11 @@ from segtrain.events import ignore_event
 from segtrain.io import write_image
 from segtrain.model.model_file import read_model
 from segtrain.plan import SelfTrainingSpec
+from segtrain.runs.budget import Budget
 from segtrain.runs.folder import Run
 from segtrain.step.batches import Batches, LabelCodes, ResidentCache, read_crops
 from segtrain.training.checkpoint import read_checkpoint
-from segtrain.training.self_training import choose_ignored
+from segtrain.training.self_training import SelfTraining, choose_ignored
 from tests.commands import sites
 from tests.commands.sites import Heard, blocks, dice, shaded, trained
 from tests.plans import sampler_for, write_cases
@@ -53,6 +55,7 @@ def job(tmp_path_factory):
     for seed in range(10, 13):
         write_image(job.parent / f"data/pool/u{seed}.nii.gz", phantom(seed, (16, 16, 12))[0])
     text = job.read_text().replace("folds: 4", "folds: 4, unlabelled: pool")
+    text = text.replace("augment: strong", "augment: robust")
     job.write_text(text.replace("steps: 8", "steps: 20, init_from: source/tiny"))
     return job
 
@@ -62,6 +65,7 @@ def unbroken(job):
     run = train_only(config_of(job, job.parent / "runs"))
     teacher = read_checkpoint(run.checkpoint).teacher
     assert (teacher["rounds"], len(teacher["scans"])) == (2, 3)
+    assert read_model(run.model).plan.recipe.self_training.pool_share == 0.5
     assert not run.pseudo_labels.exists()
     return run
 
@@ -85,6 +89,25 @@ def test_pseudo_labels_that_are_lost_in_mid_run_are_made_again(job, unbroken, tm
 
     run = train_only(config_of(job, tmp_path), lose)
     assert torch.equal(saved_weights(run), saved_weights(unbroken))
+
+
+def test_labelling_gets_less_time_when_fewer_samples_use_it(job, tmp_path, monkeypatch):
+    advance, allowed = SelfTraining.advance, []
+
+    def as_if_timed(self, *arguments):
+        *states, batches = arguments
+        budget = Budget(unit="seconds", amount=20_000)
+        advance(self, *(s.replace(budget=budget, seconds=1000 * s.step) for s in states), batches)
+
+    def label(self, scans, deadline):
+        allowed.append(deadline - time.perf_counter())
+        return []
+
+    monkeypatch.setattr(SelfTraining, "advance", as_if_timed)
+    monkeypatch.setattr(SelfTraining, "_label", label)
+    monkeypatch.setattr("segtrain.planning.recipe.MAX_POOL_SHARE", 0.1)
+    train_only(config_of(job, tmp_path))
+    assert sum(allowed) == pytest.approx(0.03 * 20_000, rel=0.1)
 
 
 def train_on_a_rank(folder, job):
