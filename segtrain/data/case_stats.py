@@ -23,7 +23,7 @@ from segtrain.plan import TRUE_READING, FileReading, Frozen, LabelSource, Modali
 
 Triple = tuple[float, ...]  # along LR, AP and SI
 
-STATS_VERSION = 6  # Raise it when reading changes, to invalidate cached statistics.
+STATS_VERSION = 7  # Raise it when reading changes, to invalidate cached statistics.
 INTENSITY_SAMPLES = 512  # foreground voxels kept from each case
 SAMPLED_VOXELS = 200_000  # voxels that a channel's percentiles are estimated from
 CONSTANT_IMAGE = "The image has the same value in every voxel."
@@ -77,6 +77,7 @@ class RegionStats(Frozen):
     sources: tuple[LabelSource, ...]
     voxels: int
     centre_mm: Triple
+    skewness: float  # of its voxels' positions along LR
     runs: tuple[int, ...]  # the number of runs of consecutive voxels along each axis
     samples: tuple[tuple[float, ...], ...]  # intensities by channel; larger regions have more
 
@@ -212,9 +213,18 @@ def measure_regions(
             sources=tuple(sorted(regions.sources[code], key=str)),
             voxels=int(profiles[0].sum()),
             centre_mm=tuple(image.grid.to_world(centre).tolist()),
+            skewness=_skewness(profiles[0]),
             runs=tuple(int(m[0].sum() + np.count_nonzero(m[1:] > m[:-1])) for m in lines),
             samples=tuple(tuple(c[box].T[mask.T][::step].tolist()) for c in image.array),
         )
+
+
+def _skewness(profile: Array) -> float:
+    """Return the skewness of voxels' positions, given how many there are at each position."""
+    positions = np.arange(len(profile))
+    offsets = positions - np.average(positions, weights=profile)
+    variance, third_moment = (np.average(offsets**n, weights=profile) for n in (2, 3))
+    return float(third_moment / variance**1.5) if variance else 0.0
 
 
 def image_digest(image: Volume) -> str:

@@ -20,6 +20,8 @@ from segtrain.plan import LabelSchema, Preprocessing, TrainingRange
 # and one lies on the same side of the other in this share of the scans.
 SIDED_VOLUME_RATIO = 3.0
 SIDED_AGREEMENT = 0.8
+# A class is asymmetric if, in that share of the scans, it is skewed this far towards the same side.
+ASYMMETRIC_SKEWNESS = 0.25
 # Air is cropped if that removes at least this share of the median scan.
 AIR_SHARE = 0.2
 
@@ -146,6 +148,18 @@ class Fingerprint:
             if _separating_axis(_offsets(centres_mm[:, number], middles_mm) * (1, 0, 0), width_mm):
                 sided.setdefault("LR", f"{names[number]} would leave its side of the body")
         return sided
+
+    @property
+    def asymmetric_class(self) -> str | None:
+        """A class whose shape tells left from right, so that no patient has its mirror image."""
+        by_class = zip(*map(self._regions, self.case_stats), strict=True)
+        for name, by_case in zip(self.labelling.names, by_class, strict=True):
+            largest = [max(regions, key=lambda r: r.voxels) for regions in by_case if regions]
+            skewness = np.array([region.skewness for region in largest])
+            most = max(np.count_nonzero(side * skewness > ASYMMETRIC_SKEWNESS) for side in (-1, 1))
+            if largest and most >= SIDED_AGREEMENT * len(largest):
+                return name
+        return None
 
     def _centres_and_widths(self) -> tuple[Array, dict[int, float]]:
         """Return centres by case and class (NaN if absent), and each class's median cube side."""

@@ -44,6 +44,9 @@ OPTIMIZERS = {
 # A model starts to overfit after this many passes over its scans, times the square root of their
 # number. Before that, strong augmentation only slows it down.
 OVERFITTING_PASSES = 7
+# Mirror images that no patient has make the task harder. That costs accuracy until a run is this
+# many times as long as it takes to begin overfitting.
+ANY_MIRROR_OVERFITTING = 20
 # nnU-Net's whole schedule shows each scan of a small data set about this often.
 AMPLE_PASSES = 10_000
 PARTIAL_COVERAGE = 0.25  # A sample that shows less of a scan often lacks a class.
@@ -188,7 +191,6 @@ def plan_recipe(
     strength: Augmentation = "strong" if will_overfit else "light"
     augment: Augmentation = reasons.choose("train.augment", asked.preset, strength, seen)
     is_strong = augment == "strong" or (augment == "robust" and will_overfit)
-    usual: tuple[Axis, ...] = AXES if is_strong else ()
     return Recipe.model_validate(
         {
             "batch_size": size.batch_size,
@@ -199,7 +201,7 @@ def plan_recipe(
             "warmup_steps": min(500, max(math.ceil(min(steps / 10, 15)), steps // 100)),
             "augment": augment,
             "changes": _changes(asked, augment, is_strong, reasons),
-            "mirror": _mirror(config, fingerprint, usual, reasons, on_event),
+            "mirror": _mirror(config, fingerprint, is_strong, overfitting, reasons, on_event),
             # Ten validations, each batch of which costs a third of a step.
             "validation_batches": min(50, max(1, round(VALIDATION_SHARE * steps * 3 / 10))),
             "anywhere_one_in": one_in,
@@ -262,13 +264,22 @@ def _share_of(extent_mm: Array | float, size: Size) -> float:
 def _mirror(
     config: Config,
     fingerprint: Fingerprint,
-    usual: tuple[Axis, ...],
+    is_strong: bool,
+    overfitting: float,
     reasons: Reasons,
     on_event: OnEvent,
 ) -> tuple[Axis, ...]:
-    wanted, reason = usual, "only strong augmentation mirrors"
+    wanted: tuple[Axis, ...]
     if config.train.mirror != "auto":
         wanted, reason = config.train.mirror, SET_IN_CONFIG
+    elif not is_strong:
+        wanted, reason = (), "only strong augmentation mirrors"
+    elif overfitting >= ANY_MIRROR_OVERFITTING:
+        wanted, reason = AXES, "the scans are seen often enough to learn every mirror image"
+    elif name := fingerprint.asymmetric_class:
+        wanted, reason = (), f"{name} is asymmetric, and its mirror images need a longer run"
+    else:
+        wanted, reason = ("LR",), "a run this short mirrors only left and right"
     swaps = []
     for axis in wanted:
         harm = fingerprint.sided_axes.get(axis)
@@ -277,7 +288,7 @@ def _mirror(
             if config.train.mirror != "auto":
                 on_event(WarningEvent(f"train.mirror has {axis}, which is left out: {swaps[-1]}."))
     if swaps:
-        reason = f"it leaves out {len(swaps)} of {len(wanted)} axes, as {'; '.join(swaps)}"
+        reason = f"{reason}, but {'; '.join(swaps)}"
     axes = tuple(axis for axis in wanted if axis not in fingerprint.sided_axes)
     reasons.record("train.mirror", axes, reason)
     return axes
@@ -325,15 +336,17 @@ def plan_self_training(
         f"{len(rounds)} rounds of up to {per_round} scans",
         f"the first is at {rounds[0]:.0%} of the budget, after training on the masks alone",
     )
-    pastes = overfitting >= 1 and _box_holds_foreground(fingerprint, size)
+    pasted_share = 0.0
+    if overfitting >= 1 and _box_holds_foreground(fingerprint, size):
+        pasted_share = pool_share / MAX_POOL_SHARE
     return SelfTrainingSpec(
         scans=scans,
         rounds=rounds,
         scans_per_round=per_round,
         pool_share=pool_share,
-        pasted_share=1.0 if pastes else 0.0,
+        pasted_share=pasted_share,
         # Without pasted boxes, masks grow from round to round unless more background is kept.
-        ignored_background=1.0 if pastes else 0.5,
+        ignored_background=(1 + pasted_share) / 2,
     )
 
 

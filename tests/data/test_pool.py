@@ -185,6 +185,14 @@ def test_a_short_run_spends_little_on_the_pool_unless_it_is_robust(root, monkeyp
     assert longer.scans < robust.scans
 
 
+def test_a_smaller_share_of_pool_samples_gets_as_much_less_pasting(root):
+    scan(root / "pool" / "u.nii.gz", 10)
+    config = configured(root, "data.unlabelled=pool", "train.steps=40", "train.patch=32")
+    spec = plan(config, ignore_event).plan.recipe.self_training
+    assert 0 < spec.pasted_share == 2 * spec.pool_share < 1
+    assert 0.5 < spec.ignored_background < 1
+
+
 def test_a_folder_that_is_laid_out_as_the_data_gives_its_channels(tmp_path):
     root = tmp_path / "site"
     for seed, patient in enumerate(["drawn/a", "drawn/b", "pool/c"]):

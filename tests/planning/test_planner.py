@@ -15,6 +15,8 @@ from segtrain.runs.migration import parse_plan
 from tests.plans import ball, planned, write_cases
 from tests.training.builders import CPU
 
+LONG = "train.steps=1000"  # long enough, with a few small scans, to mirror along every axis
+
 
 def phantoms(folder, shape, spacing_mm, count=2):
     pairs = [phantom(n, shape) for n in range(count)]
@@ -131,7 +133,7 @@ def test_thick_slices_become_the_slice_axis_and_are_not_convolved_at_first(tmp_p
 def test_classes_that_differ_only_by_side_are_never_mirrored_into_each_other(tmp_path):
     mask = ball((32, 32, 32), (8, 16, 16), 4) + 2 * ball((32, 32, 32), (24, 16, 16), 4)
     data, events = write_cases(tmp_path, [((mask > 0) + 1, mask)] * 2), []
-    assert planned(data, "train.augment=strong")[1].recipe.mirror == ("AP", "SI")
+    assert planned(data, LONG)[1].recipe.mirror == ("AP", "SI")
     plan = planned(data, "train.mirror=[LR,SI]", on_event=events.append)[1]
     assert plan.recipe.mirror == ("SI",)
     assert any(isinstance(e, WarningEvent) and "swap sides along LR" in e.message for e in events)
@@ -143,7 +145,34 @@ def test_classes_that_differ_only_by_side_are_never_mirrored_into_each_other(tmp
 def test_a_lone_class_is_mirrored_only_if_it_occurs_on_both_sides(tmp_path, places, axes):
     masks = [ball((32, 32, 32), (place, 10, 16), 4) for place in places]
     data = write_cases(tmp_path, [(mask + 1, mask) for mask in masks])
-    assert planned(data, "train.augment=strong")[1].recipe.mirror == axes
+    assert planned(data, LONG)[1].recipe.mirror == axes
+
+
+@pytest.mark.parametrize(
+    ("tips", "axes"),
+    [
+        (("right", "right", "right"), ()),
+        (("left", "left", "left"), ()),
+        (("left", "right", "right"), ("LR",)),
+        (("front", "front", "front"), ("LR",)),
+    ],
+)
+def test_only_a_long_run_shows_mirror_images_that_no_patient_has(tmp_path, tips, axes):
+    x, y, z = np.ogrid[:32, :32, :32]
+    cone = (x >= 10) & (np.hypot(y - 16, z - 16) < (28 - x) / 2)
+    cones = {"right": cone, "left": cone[::-1], "front": cone.swapaxes(0, 1)}
+    data = write_cases(tmp_path, [(cones[tip] + n + 1, cones[tip]) for n, tip in enumerate(tips)])
+    short, long = (planned(data, steps)[1].recipe for steps in ("train.steps=50", LONG))
+    assert (short.augment, short.mirror) == ("strong", axes)
+    assert long.mirror == ("LR", "AP", "SI")
+    assert planned(data, "train.steps=50", "train.mirror=LR")[1].recipe.mirror == ("LR",)
+
+
+def test_a_class_one_voxel_wide_or_in_no_case_is_not_asymmetric(tmp_path):
+    mask = np.zeros((31, 32, 32), int)
+    mask[15, 8:24, 8:24] = 1
+    data = write_cases(tmp_path, [(mask + 1, mask)]) | {"classes": {"sheet": 1, "absent": 2}}
+    assert planned(data, "train.steps=20")[1].recipe.mirror == ("LR",)
 
 
 def test_a_patch_that_the_strides_do_not_divide_is_rounded_with_a_message(small):
