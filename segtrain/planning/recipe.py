@@ -64,6 +64,9 @@ MIN_POOL_SHARE, MAX_POOL_SHARE = 0.05, 0.5  # the fraction of samples that are p
 # Labelling takes at most this fraction of the budget, times the fraction of samples that use it.
 LABELLING_PER_POOL_SHARE = 0.3
 MIN_SCANS_PER_ROUND = 8
+# A network learns the teacher's errors on a few scans by heart, and each round compounds them. If
+# rounds would label fewer scans than this, there are only two, which each label more.
+AMPLE_SCANS_PER_ROUND = 20
 MAX_CACHE_BYTES = 20 * 2**30
 
 
@@ -317,8 +320,10 @@ def plan_self_training(
     scan_bytes = float(np.mean([cached_bytes(pool.stats[scan], spec) for scan in pool.scans]))
     scan_voxels = scan_bytes / (2 * len(spec.channels) + 1)
     patches_per_scan = max(1 / 3, scan_voxels / math.prod(size.network.output_shape(size.patch)))
-    patches_per_round = labelling_share * steps * size.batch_size / len(rounds)
-    per_round = max(MIN_SCANS_PER_ROUND, int(patches_per_round / patches_per_scan))
+    affordable = int(labelling_share * steps * size.batch_size / patches_per_scan)
+    if affordable < len(rounds) * min(AMPLE_SCANS_PER_ROUND, len(pool.scans)):
+        rounds = (max(rounds[0], ROUNDS[-3]), ROUNDS[-1])
+    per_round = max(MIN_SCANS_PER_ROUND, affordable // len(rounds))
     limits = {
         "the budget and the disk allow all": len(pool.scans),
         f"labelling more would take over {labelling_share:.0%} of the budget": per_round

@@ -43,7 +43,7 @@ SNAPSHOTS = 100  # how often in a run the moving average is updated
 SNAPSHOT_WEIGHT = 0.3
 CONFIDENT_ABOVE = 0.9  # Voxels whose class is less probable than this may be ignored.
 # A class is one structure if its largest component holds this much of it in every labelled case.
-ONE_STRUCTURE_SHARE = 0.95
+ONE_STRUCTURE_SHARE = 0.9
 MAX_CASES_EXAMINED = 20
 # A scan is skipped if the teacher misses more than this fraction of the classes that are expected.
 MAX_MISSED_SHARE = 0.2

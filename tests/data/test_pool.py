@@ -168,6 +168,18 @@ def test_rounds_and_pasting_follow_the_budget_and_the_patch(root, steps, patch, 
     assert spec.ignored_background == (1 if pasted else 0.5)
 
 
+def test_a_run_that_can_label_few_scans_labels_them_in_two_rounds(root, monkeypatch):
+    for seed in range(10, 60):
+        scan(root / "pool" / f"u{seed}.nii.gz", seed)
+    config = configured(root, "data.unlabelled=pool", "train.steps=10000", "train.patch=32")
+    ample = plan(config, ignore_event).plan.recipe.self_training
+    assert (len(ample.rounds), ample.scans_per_round) == (5, 50)
+    monkeypatch.setattr("segtrain.planning.recipe.LABELLING_PER_POOL_SHARE", 0.002)
+    few = plan(config, ignore_event).plan.recipe.self_training
+    assert few.rounds == (0.54, 0.78)
+    assert 8 < few.scans_per_round < 50
+
+
 def test_a_short_run_spends_little_on_the_pool_unless_it_is_robust(root, monkeypatch):
     monkeypatch.setattr("segtrain.planning.recipe.MIN_SCANS_PER_ROUND", 1)
     for seed in range(10, 60):

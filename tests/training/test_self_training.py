@@ -3,6 +3,7 @@
 import shutil
 import signal
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -108,6 +109,15 @@ def test_labelling_gets_less_time_when_fewer_samples_use_it(job, tmp_path, monke
     monkeypatch.setattr("segtrain.planning.recipe.MAX_POOL_SHARE", 0.1)
     train_only(config_of(job, tmp_path))
     assert sum(allowed) == pytest.approx(0.03 * 20_000, rel=0.1)
+
+
+def test_an_organ_with_a_loose_fragment_is_one_structure_but_a_pair_is_not(tmp_path):
+    mask = np.zeros((16, 16, 16), int)
+    mask[1:6, 1:6, 1:6], mask[8:10, 1:3, 1:3] = 1, 1
+    mask[1:5, 9:13, 9:13], mask[9:12, 9:12, 9:12] = 2, 2
+    sampler = sampler_for(write_cases(tmp_path, [(mask + 1, mask)] * 2), "data.spacing=1")
+    engine = SimpleNamespace(plan=sampler.plan)
+    assert SelfTraining(engine, sampler, {}, tmp_path, None, None)._single_structures == {0}
 
 
 def train_on_a_rank(folder, job):
