@@ -1,8 +1,10 @@
 """What `train.augment: robust` gains on unseen sites and sequences.
 
 The config's pattern or table must have a field `site`. Each site is left out in turn, and scored by
-a model with the default augmentation and by one with `robust`. Every model also predicts the data
-given to `--other`, such as another sequence. Run again with the same WORK, it trains nothing anew.
+three models: with the default augmentation, with `robust`, and `adapted`, which also has that
+site's scans as unlabelled ones. Every model also predicts the data given to `--other`, such as
+another sequence. The scans must be NIfTI of one channel. Run again with the same WORK, it trains
+nothing anew.
 """
 
 import argparse
@@ -13,6 +15,7 @@ from pathlib import Path
 from scipy import stats
 
 import segtrain
+from benchmarks.few_masks import link
 from segtrain.config import Config
 from segtrain.data.discovery.cases import column_value
 from segtrain.data.discovery.finder import find_cases
@@ -46,24 +49,33 @@ def main() -> None:
         output = f"output={arguments.work.resolve()}"
         return segtrain.load_config(arguments.config, [exclusion, output, *settings])
 
-    for augment in ("auto", "robust"):
+    def as_pool(site: str) -> str:
+        folder = arguments.work.resolve() / "unlabelled" / site
+        for case in cases:
+            if column_value(case, "site") == site:
+                link(case, folder, with_masks=False)
+        return f"data.unlabelled={folder}/{{case}}/image.nii.gz"
+
+    for kind, augment in {"auto": "auto", "robust": "robust", "adapted": "robust"}.items():
         results = defaultdict(list)
         for site in sites:
-            settings = f"train.augment={augment}", f"train.time={arguments.time}", "data.fold=all"
-            config = without([site], *settings, f"name={augment}-{site}")
+            settings = [f"train.augment={augment}", f"train.time={arguments.time}", "data.fold=all"]
+            if kind == "adapted":
+                settings.append(as_pool(site))
+            config = without([site], *settings, f"name={kind}-{site}")
             run = segtrain.train(config, on_event=ignore_event).run
             left_out = score(run, without([other for other in sites if other != site]))
             results["left-out sites"] += left_out.values()
             site_dice = statistics.fmean(dice for dice, _ in left_out.values())
-            print(f"{augment:6} {site}: Dice {site_dice:.3f}", flush=True)
+            print(f"{kind:7} {site}: Dice {site_dice:.3f}", flush=True)
             if arguments.other:
                 for case, result in score(run, segtrain.load_config(arguments.other)).items():
                     results[case].append(result)
         for name, own in results.items():
-            print(f"{augment:6} {name}: mean Dice {statistics.fmean(dice for dice, _ in own):.3f}")
+            print(f"{kind:7} {name}: mean Dice {statistics.fmean(dice for dice, _ in own):.3f}")
         dice, uncertainty = zip(*(each for own in results.values() for each in own), strict=True)
         correlation = -stats.spearmanr(dice, uncertainty).statistic
-        print(f"{augment:6} uncertainty against 1 - Dice: {correlation:.2f}, of {len(dice)} masks")
+        print(f"{kind:7} uncertainty against 1 - Dice: {correlation:.2f}, of {len(dice)} masks")
 
 
 if __name__ == "__main__":
