@@ -22,6 +22,8 @@ SIDED_VOLUME_RATIO = 3.0
 SIDED_AGREEMENT = 0.8
 # A class is asymmetric if, in that share of the scans, it is skewed this far towards the same side.
 ASYMMETRIC_SKEWNESS = 0.25
+# A class is like a lesion if the upper quartile of its volumes is this many times the lower one.
+LESION_VOLUME_RATIO = 3.0
 # Air is cropped if that removes at least this share of the median scan.
 AIR_SHARE = 0.2
 
@@ -150,6 +152,12 @@ class Fingerprint:
         return sided
 
     @property
+    def has_only_lesions(self) -> bool:
+        """Whether every class varies in size as lesions do, and organs do not."""
+        quartiles = (np.percentile(volumes, (25, 75)) for volumes in self._volumes_ml.values())
+        return all(upper >= LESION_VOLUME_RATIO * lower for lower, upper in quartiles)
+
+    @property
     def asymmetric_class(self) -> str | None:
         """A class whose shape tells left from right, so that no patient has its mirror image."""
         by_class = zip(*map(self._regions, self.case_stats), strict=True)
@@ -165,16 +173,24 @@ class Fingerprint:
         """Return centres by case and class (NaN if absent), and each class's median cube side."""
         shape = (len(self.case_stats), len(self.labelling.classes))
         centres_mm = np.full((*shape, 3), np.nan)
-        widths_mm: dict[int, list[float]] = {}
         by_case = list(map(self._regions, self.case_stats))
         for case, number in np.ndindex(shape):
             regions = by_case[case][number]
             if regions:
                 sizes = [region.voxels for region in regions]
                 centres_mm[case, number] = np.average([r.centre_mm for r in regions], 0, sizes)
-                volume_ml = sum(sizes) * self.case_stats[case].grid.voxel_ml
-                widths_mm.setdefault(number, []).append(10 * volume_ml ** (1 / 3))
-        return centres_mm, {n: float(np.median(widths_mm[n])) for n in sorted(widths_mm)}
+        widths_mm = {n: float(np.median(10 * np.cbrt(ml))) for n, ml in self._volumes_ml.items()}
+        return centres_mm, widths_mm
+
+    @cached_property
+    def _volumes_ml(self) -> dict[int, list[float]]:
+        """The volumes of each class that occurs, in the cases that have it."""
+        volumes_ml: dict[int, list[float]] = {}
+        for stats in self.case_stats:
+            for number, regions in enumerate(self._regions(stats)):
+                if voxels := sum(region.voxels for region in regions):
+                    volumes_ml.setdefault(number, []).append(voxels * stats.grid.voxel_ml)
+        return dict(sorted(volumes_ml.items()))
 
     @property
     def training_range(self) -> TrainingRange:

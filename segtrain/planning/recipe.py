@@ -279,6 +279,8 @@ def _mirror(
         wanted, reason = (), "only strong augmentation mirrors"
     elif overfitting >= ANY_MIRROR_OVERFITTING:
         wanted, reason = AXES, "the scans are seen often enough to learn every mirror image"
+    elif fingerprint.has_only_lesions:
+        wanted, reason = AXES, "the classes vary in size like lesions, which have no orientation"
     elif name := fingerprint.asymmetric_class:
         wanted, reason = (), f"{name} is asymmetric, and its mirror images need a longer run"
     else:

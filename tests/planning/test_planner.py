@@ -168,6 +168,15 @@ def test_only_a_long_run_shows_mirror_images_that_no_patient_has(tmp_path, tips,
     assert planned(data, "train.steps=50", "train.mirror=LR")[1].recipe.mirror == ("LR",)
 
 
+@pytest.mark.parametrize(("organ", "axes"), [(0, ("LR", "AP", "SI")), (2, ("LR",))])
+def test_a_short_run_mirrors_lesions_along_every_axis_but_not_their_organ(tmp_path, organ, axes):
+    around = organ * ball((32, 32, 32), (16, 16, 16), 14)
+    masks = [np.where(ball((32, 32, 32), (16, 16, 16), r), 1, around) for r in (2, 4, 8)]
+    data = write_cases(tmp_path, [(mask + 1, mask) for mask in masks])
+    recipe = planned(data, "train.steps=50")[1].recipe
+    assert (recipe.augment, recipe.mirror) == ("strong", axes)
+
+
 def test_a_class_one_voxel_wide_or_in_no_case_is_not_asymmetric(tmp_path):
     mask = np.zeros((31, 32, 32), int)
     mask[15, 8:24, 8:24] = 1
