@@ -102,9 +102,22 @@ def incompatible_scans(
         intensities = [stats.channels[channel] for stats in scans.values()]
         modality = stated[channel] if channel < len(stated) else None
         outliers = _outlier_intensities(intensities, reference, modality)
-        for number, (problem, breaks_window) in outliers.items():
-            if breaks_window or BY_HEADER in problem or (problem == LIKE_CT and modality is None):
-                yield list(scans)[number], problem.replace("most others", "most labelled ones")
+        labelled = {scan.modality or modality or _by_values(scan) for scan in reference}
+        labelled |= {"ct" for scan in reference if scan.has_air}
+        for number, (name, scan) in enumerate(zip(scans, intensities, strict=True)):
+            problem, breaks_window = outliers.get(number, ("", False))
+            if breaks_window or (problem == LIKE_CT and "ct" not in labelled):
+                yield name, problem.replace("most others", "most labelled ones")
+            elif scan.modality and scan.modality not in labelled:
+                kinds = " or ".join(sorted(kind.upper() for kind in labelled))
+                problem = (
+                    f"is {scan.modality.upper()} {BY_HEADER}, and the labelled ones are {kinds}"
+                )
+                yield name, f"{problem} by their headers, by data.modality or by their values"
+
+
+def _by_values(scan: Intensities) -> Modality:
+    return "ct" if scan.has_air else "mr"
 
 
 def _outlier_scans(case_stats: Sequence[CaseStats], stated: Stated) -> Iterator[_Outlier]:

@@ -10,11 +10,12 @@ from segtrain.commands.check import check
 from segtrain.commands.init import init
 from segtrain.commands.plan import plan
 from segtrain.data.discovery.cases import Case
-from segtrain.data.discovery.patients import scans_of_patients
+from segtrain.data.discovery.patients import assign_patients, scans_of_patients
 from segtrain.errors import InputError
 from segtrain.events import ignore_event
 from tests.commands import sites
 from tests.commands.sites import blocks, configured, measured, said, shaded, trained
+from tests.io import builders
 
 
 @pytest.fixture
@@ -135,6 +136,27 @@ def test_bad_scans_are_named_by_check_and_stop_training(root):
     with pytest.raises(InputError, match="3 problems"):
         trained(root, "data.unlabelled=pool")
     assert not (root.parent / "runs" / "site" / "plan.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("stated", "refused"),
+    [("auto", ["ct", "pet"]), ("mr", ["ct", "pet"]), ("pet", ["ct", "mr"])],
+)
+def test_a_pool_scan_needs_a_modality_that_a_labelled_scan_has(root, stated, refused):
+    sites.save(root / "pool" / "ct.nii.gz", shaded(blocks(10), 0, (-1000, 40, 90)))
+    for seed, (name, modality) in enumerate([("mr", "MR"), ("pet", "PT")], 11):
+        values = shaded(blocks(seed), seed).astype(np.int16)
+        for number, image in enumerate(builders.images(values, Modality=modality)):
+            builders.save(image, root / "pool" / name / f"{number}.dcm")
+    findings = measured(root, "data.unlabelled=pool", f"data.modality={stated}").findings
+    assert sorted(f.case for f in findings if f.severity == "error") == refused
+
+
+def test_a_mixture_of_modalities_takes_a_pool_of_either(root):
+    sites.save(root / "images" / "c0.nii.gz", shaded(blocks(0), 0, (-1000, 40, 90)))
+    sites.save(root / "pool" / "ct.nii.gz", shaded(blocks(10), 0, (-1000, 40, 90)))
+    scan(root / "pool" / "mr.nii.gz", 11)
+    assert pool_of(root, "data.unlabelled=pool", "data.modality=mr") == ["ct", "mr"]
 
 
 @pytest.mark.parametrize("setting", ["nowhere", "images/{id}_x.nii", "true"])
@@ -281,3 +303,31 @@ def test_dicom_patient_id_counts_beside_a_field_unless_it_is_a_placeholder(train
 def test_file_names_identify_patients_if_only_one_side_has_better_evidence(fields, dicom_ids):
     cases, pool = scans_named("017_ED", "018_ED", **fields), scans_named("017_ES", "018_ES")
     assert scans_of_patients({"017_ED"}, cases, pool, None, {}, dicom_ids) == {"017_ES"}
+
+
+@pytest.mark.parametrize("group", [None, "{patient}_*"])
+@pytest.mark.parametrize(
+    "layout", ["lge/{}_LGE", "lge/{}_ES", "{}-LGE", "{}/later", "{}_t{:02}", "cine/{}_t{:02}"]
+)
+@pytest.mark.parametrize("visits", [["ED"], ["ED", "ES"]])
+def test_a_patient_is_held_out_whatever_follows_the_number(visits, layout, group):
+    patients = ["015", "016", "017", "170"]
+    cases = assign_patients(scans_named(*(f"{p}_{v}" for p in patients for v in visits)), group)
+    names = {p: {layout.format(p, frame) for frame in range(25)} for p in patients}
+    pool = scans_named(*sorted(set().union(*names.values())))
+    held_out = {f"017_{visit}" for visit in visits}
+    assert scans_of_patients(held_out, cases, pool, group, {}, {}) == names["017"]
+
+
+def test_a_held_out_site_is_not_taken_for_a_patient():
+    held_out = [f"B2_P{n}" for n in range(4)]
+    cases = assign_patients(scans_named(*(f"A1_P{n}" for n in range(4)), *held_out), None)
+    pool = scans_named("B2_P3_later", "B2_P4", "B2_P5")
+    assert scans_of_patients(held_out, cases, pool, None, {}, {}) == {"B2_P3_later"}
+
+
+@pytest.mark.parametrize(("trained_id", "found"), [("B", {"series_1"}), ("A", set())])
+def test_dicom_patient_id_counts_beside_data_group(trained_id, found):
+    cases, pool = scans_named("a_ED", "b_ED"), scans_named("series_1", "other_1")
+    dicom_ids = {"a_ED": "A", "b_ED": trained_id, "series_1": "A", "other_1": "C"}
+    assert scans_of_patients({"a_ED"}, cases, pool, "{patient}_*", {}, dicom_ids) == found

@@ -6,7 +6,7 @@ DICOM's Patient ID, or the case's name. Identical scans always belong to one pat
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -110,8 +110,8 @@ def scans_of_patients(
 ) -> set[str]:
     """Return the ids of the unlabelled scans that may share a patient with the scans in `ids`.
 
-    A pool is often laid out and named differently from the labelled cases. So unless `data.group`
-    covers the pool too, a match by any one rule is enough.
+    A pool is often laid out and named differently from the labelled cases, so a match by any one
+    rule is enough. If `data.group` covers the pool too, it replaces only the guesses at groups.
     """
     scans = [*cases, *unlabelled]
     pool = {scan.id for scan in unlabelled}
@@ -123,18 +123,21 @@ def scans_of_patients(
         patients = {scan.group for scan in joined if scan.id in ids}
         return {scan.id: scan.group for scan in joined if scan.group in patients}
 
-    related = set(patients_by(group)) if group else set()
-    if group == "none" or (group and all(column_value(scan, group) for scan in unlabelled)):
-        return related & pool
-
-    patients = patients_by(None)
-    related.update(patients)
+    patients = patients_by(group) if group else {}
+    if group == "none":
+        return set(patients) & pool
+    related = set(patients)
+    is_stated = bool(group and all(column_value(scan, group) for scan in unlabelled))
+    if not is_stated:
+        patients = patients_by(None)
+        related.update(patients)
     held_out = [scan for scan in scans if scan.id in related and scan.id not in pool]
     held_out += [scan for scan in unlabelled if scan.id in ids]
+    if not is_stated:
+        related |= _sharing_patient_in_id(held_out, scans)
     cells = {cell for scan in held_out for cell in _patient_cells(scan).values()}
-    related |= _sharing_dicom_id(held_out, cases, dicom_ids)
-    related |= _sharing_patient_in_id(held_out, scans)
-    related |= _sharing_prefix({*patients.values(), *ids, *cells}, unlabelled)
+    names = {*patients.values(), *ids, *cells, *_identifying_prefixes(held_out, cases)}
+    related |= _sharing_dicom_id(held_out, cases, dicom_ids) | _sharing_prefix(names, unlabelled)
     return related & pool
 
 
@@ -252,6 +255,30 @@ def _prefixes(name: str) -> list[str]:
     ends = re.finditer(rf"\d[^-_ /]*|.(?=/|{VISIT})", name, re.IGNORECASE)
     prefixes = (name[: match.end()] for match in ends)
     return [*(prefix for prefix in prefixes if not NOT_A_PATIENT.search(prefix)), name]
+
+
+def _identifying_prefixes(held_out: Sequence[Case], cases: Sequence[Case]) -> set[str]:
+    """Return the first part of each held-out id that no other patient has, as `017` of `017_ED`."""
+
+    def parts_of(scan: Case) -> list[str]:
+        return [
+            normalised_id(prefix)
+            for name in scan.id.split("/")
+            for prefix in _prefixes(name)
+            # A folder with no number is more often a site or a sequence than a patient.
+            if (prefix != name or re.search(r"\d", name)) and not NOT_A_PATIENT.search(prefix)
+        ]
+
+    scans = list({scan.id: scan for scan in (*cases, *held_out)}.values())
+    patient_by_id = patients_of_ids([scan.id for scan in scans])
+    groups, patients = defaultdict(set), defaultdict(set)
+    for scan in scans:
+        for part in parts_of(scan):
+            groups[part].add(scan.group)
+            patients[part].add(patient_by_id[scan.id])
+    of_one = {part for part in groups if 1 in (len(groups[part]), len(patients[part]))}
+    own = ([part for part in parts_of(scan) if part in of_one] for scan in held_out)
+    return {parts[0] for parts in own if parts}
 
 
 def _sharing_dicom_id(
