@@ -23,6 +23,8 @@ from pydantic import (
 from segtrain.geometry import Axis, Grid, axes_of, working_axes
 
 FORMAT_VERSION = 3
+# A pool scan is used if the teacher misses at most this fraction of the expected classes.
+MAX_MISSED_SHARE = 0.2
 
 T = TypeVar("T")
 Modality = Literal["ct", "mr", "pet"]
@@ -391,6 +393,12 @@ class Plan(Frozen):
     def is_random(self) -> bool:
         """Whether a step draws random numbers of its own, as dropout does."""
         return self.network.is_random or (self.loss.own is not None and self.loss.own.is_random)
+
+    @property
+    def has_unknown_classes(self) -> bool:
+        """Whether a sample may lack a class that no one annotated, or that the teacher missed."""
+        may_miss = MAX_MISSED_SHARE * len(self.labelling.classes) >= 1
+        return self.labelling.missing == "unknown" or bool(self.recipe.self_training and may_miss)
 
     @property
     def label_layers(self) -> int:

@@ -204,7 +204,7 @@ def blank_batch(plan: Plan) -> Batch:
     images = torch.zeros(size, plan.network.in_channels, *plan.patch)
     labels = torch.zeros(size, plan.label_layers, *output, dtype=torch.int16)
     known = None
-    if plan.labelling.missing == "unknown":
+    if plan.has_unknown_classes:
         known = torch.ones(size, len(plan.labelling.classes), dtype=torch.bool)
     return Batch(images, labels, ("",) * size, known)
 

@@ -65,7 +65,7 @@ MIN_POOL_SHARE, MAX_POOL_SHARE = 0.05, 0.5  # the fraction of samples that are p
 LABELLING_PER_POOL_SHARE = 0.3
 MIN_SCANS_PER_ROUND = 8
 # A network learns the teacher's errors on a few scans by heart, and each round compounds them. If
-# rounds would label fewer scans than this, there are only two, which each label more.
+# the budget holds rounds to fewer scans than this, there are only two, which each label more.
 AMPLE_SCANS_PER_ROUND = 20
 MAX_CACHE_BYTES = 20 * 2**30
 

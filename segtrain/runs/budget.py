@@ -50,10 +50,18 @@ class State(Frozen):
         return self.seconds if self.budget.seconds else self.step
 
     @property
+    def _leg_start(self) -> float:
+        return self.leg_seconds if self.budget.seconds else self.leg_step
+
+    @property
+    def leg_share(self) -> float:
+        """The fraction of the budget that belongs to the current leg."""
+        return 1 - self._leg_start / self.budget.amount
+
+    @property
     def progress(self) -> float:
         """The fraction of the current leg that is done, from 0 to 1."""
-        start = self.leg_seconds if self.budget.seconds else self.leg_step
-        return min(1.0, (self.spent - start) / (self.budget.amount - start))
+        return min(1.0, (self.spent - self._leg_start) / (self.budget.amount - self._leg_start))
 
     @property
     def is_finished(self) -> bool:

@@ -251,7 +251,7 @@ class Batches:
         images, codes = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
         labels = self._labels[:, codes[:, 0]].transpose(0, 1)
         known = None
-        if self.sampler.plan.labelling.missing == "unknown":
+        if self.sampler.plan.has_unknown_classes:
             is_annotated = self.sampler.known[samples.cases]
             if samples.paste:
                 is_annotated[samples.paste.rows] &= self.sampler.known[samples.paste.crops.cases]

@@ -24,14 +24,14 @@ from segtrain.events import Note, OnEvent, Progress, ignore_event
 from segtrain.geometry import Array, Grid, Volume
 from segtrain.hashing import checksum
 from segtrain.inference.decoding import Callbacks
-from segtrain.inference.postprocessing import keep_largest
+from segtrain.inference.postprocessing import MIN_LESION_ML, keep_largest
 from segtrain.inference.probabilities import LEVELS
 from segtrain.inference.resampling import ScanBox
 from segtrain.inference.segmenter import Segmenter
 from segtrain.labels import LabelMap
 from segtrain.model.building import seeded_network
 from segtrain.model.model_file import Model, Weights
-from segtrain.plan import Channel, Plan, Preprocessing, SelfTrainingSpec
+from segtrain.plan import MAX_MISSED_SHARE, Channel, Plan, Preprocessing, SelfTrainingSpec
 from segtrain.planning.recipe import LABELLING_PER_POOL_SHARE
 from segtrain.runs.budget import State
 from segtrain.step.batches import Batches
@@ -42,11 +42,9 @@ from segtrain.units import format_count
 SNAPSHOTS = 100  # how often in a run the moving average is updated
 SNAPSHOT_WEIGHT = 0.3
 CONFIDENT_ABOVE = 0.9  # Voxels whose class is less probable than this may be ignored.
-# A class is one structure if its largest component holds this much of it in every labelled case.
+# A class is one structure if its largest component holds this much of it in each examined case.
 ONE_STRUCTURE_SHARE = 0.9
 MAX_CASES_EXAMINED = 20
-# A scan is skipped if the teacher misses more than this fraction of the classes that are expected.
-MAX_MISSED_SHARE = 0.2
 
 
 @dataclass
@@ -100,8 +98,8 @@ class SelfTraining:
         batches.stop_prefetching()  # The last round's files are about to be deleted.
         # Batch norm's statistics differ between ranks.
         teacher.weights = self.engine.ranks.from_rank_zero(lambda: dict(teacher.mean))
-        share = LABELLING_PER_POOL_SHARE * self._spec.pool_share / len(self._spec.rounds)
-        seconds = share * (state.budget.seconds or math.inf)
+        share = LABELLING_PER_POOL_SHARE * self._spec.pool_share / len(self._rounds(state))
+        seconds = share * state.leg_share * (state.budget.seconds or math.inf)
         cases = self._label(self._next_scans(), time.perf_counter() + seconds)
         usable = [case for case in cases if self._is_usable(case)]
         teacher.scans, teacher.rounds = [case.id for case in usable], teacher.rounds + 1
@@ -125,8 +123,12 @@ class SelfTraining:
         assert spec is not None
         return spec
 
+    def _rounds(self, state: State) -> Sequence[float]:
+        """When the leg's rounds start. One that extends a run has only its share, the last ones."""
+        return self._spec.rounds[-math.ceil(state.leg_share * len(self._spec.rounds)) :]
+
     def _starts_round(self, before: State, state: State) -> bool:
-        return any(before.progress < start <= state.progress for start in self._spec.rounds)
+        return any(before.progress < start <= state.progress for start in self._rounds(state))
 
     def _next_scans(self) -> list[str]:
         """Choose a round's scans. Rounds start at different places, so that all scans get used."""
@@ -203,10 +205,13 @@ class SelfTraining:
                 return segmenter.segment(volume, Callbacks(on_probabilities))
 
         predicted = read_with_repair(predict)
-        labels = keep_largest(predicted, self._single_structures)
+        single, nearly_single = self._single_structures
+        labels = keep_largest(predicted, single)
         is_ignored = choose_ignored(
             probability, is_uncertain, predicted.codes, labels.codes, self._spec.ignored_background
         )
+        # The masks show that such a piece may be real, so it is not called background either.
+        is_ignored |= keep_largest(labels, nearly_single).codes != labels.codes
         labels = _with_ignored(labels, is_ignored)
         missed = {number for number in self._in_every_case if not labels.class_voxels[number]}
         no_image = np.empty((0, *labels.codes.shape), np.float16)
@@ -225,18 +230,21 @@ class SelfTraining:
         return found.intersection(*({*header.present, *header.unknown} for header in headers))
 
     @cached_property
-    def _single_structures(self) -> set[int]:
-        """The classes that are one connected component, or nearly so, in each labelled case."""
-        classes = set(range(len(self.engine.plan.labelling.classes)))
-        for case in self.labelled.cases[:MAX_CASES_EXAMINED]:
-            labels = read_with_repair(
-                partial(_labels_of, case, len(self.engine.plan.labelling.classes))
-            )
-            kept = keep_largest(labels, classes).class_voxels
-            classes = {
-                n for n in classes if kept[n] >= ONE_STRUCTURE_SHARE * labels.class_voxels[n]
-            }
-        return classes
+    def _single_structures(self) -> tuple[set[int], set[int]]:
+        """The classes that are one structure: those without further pieces, and those with some.
+
+        Further pieces count from the size of a lesion. The cases are a sample of the labelled ones.
+        """
+        count = len(self.engine.plan.labelling.classes)
+        classes, with_pieces = set(range(count)), set()
+        cases = self.labelled.cases
+        for case in cases[:: math.ceil(len(cases) / MAX_CASES_EXAMINED)]:
+            labels = read_with_repair(partial(_labels_of, case, count))
+            voxels, kept = labels.class_voxels, keep_largest(labels, classes).class_voxels
+            voxel_ml = math.prod(case.header.spacing_mm) / 1000
+            classes = {n for n in classes if kept[n] >= ONE_STRUCTURE_SHARE * voxels[n]}
+            with_pieces |= {n for n in classes if (voxels[n] - kept[n]) * voxel_ml >= MIN_LESION_ML}
+        return classes - with_pieces, classes & with_pieces
 
 
 def choose_ignored(

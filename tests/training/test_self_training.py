@@ -14,9 +14,12 @@ from segtrain.commands.predict import predict
 from segtrain.data.phantoms import phantom
 from segtrain.errors import InputError, Interrupted
 from segtrain.events import ignore_event
+from segtrain.geometry import Grid
 from segtrain.io import write_image
+from segtrain.labels import LabelMap
 from segtrain.model.model_file import read_model
 from segtrain.plan import SelfTrainingSpec
+from segtrain.planning.memory import blank_batch
 from segtrain.runs.budget import Budget
 from segtrain.runs.folder import Run
 from segtrain.step.batches import Batches, LabelCodes, ResidentCache, read_crops
@@ -92,13 +95,18 @@ def test_pseudo_labels_that_are_lost_in_mid_run_are_made_again(job, unbroken, tm
     assert torch.equal(saved_weights(run), saved_weights(unbroken))
 
 
-def test_labelling_gets_less_time_when_fewer_samples_use_it(job, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("earlier_seconds", "rounds"), [(0, 2), (200_000, 1)])
+def test_labelling_gets_a_share_of_the_leg_as_small_as_the_pools(
+    job, tmp_path, monkeypatch, earlier_seconds, rounds
+):
     advance, allowed = SelfTraining.advance, []
 
     def as_if_timed(self, *arguments):
         *states, batches = arguments
-        budget = Budget(unit="seconds", amount=20_000)
-        advance(self, *(s.replace(budget=budget, seconds=1000 * s.step) for s in states), batches)
+        budget = Budget(unit="seconds", amount=earlier_seconds + 20_000)
+        leg = {"budget": budget, "leg_seconds": earlier_seconds}
+        timed = (s.replace(seconds=earlier_seconds + 1000 * s.step, **leg) for s in states)
+        advance(self, *timed, batches)
 
     def label(self, scans, deadline):
         allowed.append(deadline - time.perf_counter())
@@ -108,16 +116,52 @@ def test_labelling_gets_less_time_when_fewer_samples_use_it(job, tmp_path, monke
     monkeypatch.setattr(SelfTraining, "_label", label)
     monkeypatch.setattr("segtrain.planning.recipe.MAX_POOL_SHARE", 0.1)
     train_only(config_of(job, tmp_path))
+    assert len(allowed) == rounds
     assert sum(allowed) == pytest.approx(0.03 * 20_000, rel=0.1)
 
 
-def test_an_organ_with_a_loose_fragment_is_one_structure_but_a_pair_is_not(tmp_path):
+def pseudo_labelled(folder, mask, predicted):
+    """A sampler of three cases with this mask, and a scan whose teacher gives `predicted`."""
+    pairs = [(mask + n, mask) for n in range(1, 4)]
+    both = sampler_for(
+        write_cases(folder, pairs, (5, 5, 5)), "data.spacing=5", "train.augment=none"
+    )
+    spec = MIXING.replace(pool_share=1, pasted_share=0)
+    plan = both.plan.replace(recipe=both.plan.recipe.replace(self_training=spec))
+    sampler, scan = type(both)(both.cases, plan), both.cases[0]
+    members = np.eye(mask.max() + 1, dtype=bool)[:, 1:]
+    labels = LabelMap(predicted.T.astype(np.uint8), Grid(predicted.shape, np.eye(4)), members)
+    teacher = SimpleNamespace(segment=lambda *_: labels)
+    training = SelfTraining(SimpleNamespace(plan=plan), sampler, {"u": scan}, folder, None, None)
+    (folder / "round").mkdir()
+    return sampler, training._labelled("u", folder / "round", {}, teacher)
+
+
+def test_a_further_piece_is_background_only_if_no_mask_has_one(tmp_path):
+    """The classes are an organ, a tumour with a small metastasis, and a pair."""
     mask = np.zeros((16, 16, 16), int)
-    mask[1:6, 1:6, 1:6], mask[8:10, 1:3, 1:3] = 1, 1
-    mask[1:5, 9:13, 9:13], mask[9:12, 9:12, 9:12] = 2, 2
-    sampler = sampler_for(write_cases(tmp_path, [(mask + 1, mask)] * 2), "data.spacing=1")
-    engine = SimpleNamespace(plan=sampler.plan)
-    assert SelfTraining(engine, sampler, {}, tmp_path, None, None)._single_structures == {0}
+    mask[1:6, 1:6, 9:14] = 1
+    mask[1:6, 1:6, 1:6], mask[8:10, 1:3, 1:3] = 2, 2
+    mask[1:5, 9:13, 9:13], mask[9:12, 9:12, 9:12] = 3, 3
+    predicted = mask.copy()
+    predicted[14, 14, 14] = 1
+    _, case = pseudo_labelled(tmp_path, mask, predicted)
+    expected = mask.copy()
+    expected[8:10, 1:3, 1:3] = 4  # ignored
+    with case.opened() as (_, codes):
+        assert np.array_equal(codes.T, expected)
+
+
+def test_a_class_that_the_teacher_missed_is_not_learned_as_absent(tmp_path):
+    mask = np.zeros((16, 16, 16), int)
+    for number in range(1, 6):
+        mask[2 * number : 2 * number + 2, 4:12, 4:12] = number
+    sampler, case = pseudo_labelled(tmp_path, mask, np.where(mask == 2, 0, mask))
+    batches = Batches(sampler.with_pseudo_labelled([case]), CPU)
+    batch = batches.at(0, 64)
+    batches.close()
+    assert batch.known[batch.cases.index("u")].tolist() == [True, False, True, True, True]
+    assert blank_batch(sampler.plan).known.shape == batch.known.shape
 
 
 def train_on_a_rank(folder, job):
