@@ -45,8 +45,8 @@ OPTIMIZERS = {
 # number. Before that, strong augmentation only slows it down.
 OVERFITTING_PASSES = 7
 # Mirror images that no patient has make the task harder. That costs accuracy until a run is this
-# many times as long as it takes to begin overfitting.
-ANY_MIRROR_OVERFITTING = 20
+# many times as long as it takes to begin overfitting, and for longer if an organ is asymmetric.
+ANY_MIRROR_OVERFITTING, ASYMMETRIC_MIRROR_OVERFITTING = 20, 100
 # nnU-Net's whole schedule shows each scan of a small data set about this often.
 AMPLE_PASSES = 10_000
 PARTIAL_COVERAGE = 0.25  # A sample that shows less of a scan often lacks a class.
@@ -277,12 +277,12 @@ def _mirror(
         wanted, reason = config.train.mirror, SET_IN_CONFIG
     elif not is_strong:
         wanted, reason = (), "only strong augmentation mirrors"
-    elif overfitting >= ANY_MIRROR_OVERFITTING:
-        wanted, reason = AXES, "the scans are seen often enough to learn every mirror image"
     elif fingerprint.has_only_lesions:
         wanted, reason = AXES, "the classes vary in size like lesions, which have no orientation"
-    elif name := fingerprint.asymmetric_class:
+    elif overfitting < ASYMMETRIC_MIRROR_OVERFITTING and (name := fingerprint.asymmetric_class):
         wanted, reason = (), f"{name} is asymmetric, and its mirror images need a longer run"
+    elif overfitting >= ANY_MIRROR_OVERFITTING:
+        wanted, reason = AXES, "the scans are seen often enough to learn every mirror image"
     else:
         wanted, reason = ("LR",), "a run this short mirrors only left and right"
     swaps = []

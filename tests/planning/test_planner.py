@@ -15,7 +15,7 @@ from segtrain.runs.migration import parse_plan
 from tests.plans import ball, planned, write_cases
 from tests.training.builders import CPU
 
-LONG = "train.steps=1000"  # long enough, with a few small scans, to mirror along every axis
+LONG = "train.steps=5000"  # long enough, with a few small scans, to mirror along every axis
 
 
 def phantoms(folder, shape, spacing_mm, count=2):
@@ -165,6 +165,8 @@ def test_only_a_long_run_shows_mirror_images_that_no_patient_has(tmp_path, tips,
     short, long = (planned(data, steps)[1].recipe for steps in ("train.steps=50", LONG))
     assert (short.augment, short.mirror) == ("strong", axes)
     assert long.mirror == ("LR", "AP", "SI")
+    medium = planned(data, "train.steps=1000", "train.batch_size=2")[1].recipe
+    assert medium.mirror == (long.mirror if axes else ())
     assert planned(data, "train.steps=50", "train.mirror=LR")[1].recipe.mirror == ("LR",)
 
 
