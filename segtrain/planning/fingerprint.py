@@ -136,7 +136,9 @@ class Fingerprint:
     @cached_property
     def sided_axes(self) -> dict[Axis, str]:
         """The axes along which mirroring would confuse classes, each with the reason."""
-        centres_mm, widths_mm = self._centres_and_widths()
+        centres_mm = self._centres_mm()
+        # A class's width is the median side of a cube of its volume.
+        widths_mm = {n: float(np.median(10 * np.cbrt(ml))) for n, ml in self._volumes_ml.items()}
         names = self.labelling.names
         sided: dict[Axis, str] = {}
         for one, other in itertools.combinations(widths_mm, 2):
@@ -169,8 +171,8 @@ class Fingerprint:
                 return name
         return None
 
-    def _centres_and_widths(self) -> tuple[Array, dict[int, float]]:
-        """Return centres by case and class (NaN if absent), and each class's median cube side."""
+    def _centres_mm(self) -> Array:
+        """Return the centres by case and class, which are NaN where a class is absent."""
         shape = (len(self.case_stats), len(self.labelling.classes))
         centres_mm = np.full((*shape, 3), np.nan)
         by_case = list(map(self._regions, self.case_stats))
@@ -179,8 +181,7 @@ class Fingerprint:
             if regions:
                 sizes = [region.voxels for region in regions]
                 centres_mm[case, number] = np.average([r.centre_mm for r in regions], 0, sizes)
-        widths_mm = {n: float(np.median(10 * np.cbrt(ml))) for n, ml in self._volumes_ml.items()}
-        return centres_mm, widths_mm
+        return centres_mm
 
     @cached_property
     def _volumes_ml(self) -> dict[int, list[float]]:
