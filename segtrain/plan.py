@@ -189,6 +189,10 @@ class LabelSchema(Frozen):
     def names(self) -> tuple[str, ...]:
         return tuple(target.name for target in self.classes)
 
+    def has_unknown_classes(self, has_pool: bool) -> bool:
+        """Whether a sample may lack a class that no one annotated, or that the teacher missed."""
+        return self.missing == "unknown" or (has_pool and MAX_MISSED_SHARE * len(self.classes) >= 1)
+
     def values_of(self, number: int) -> tuple[int, ...]:
         """The values that a class has in a prediction: its own, and those of the classes in it."""
         inner = (other.value for other in self.classes if number in other.inside)
@@ -396,9 +400,7 @@ class Plan(Frozen):
 
     @property
     def has_unknown_classes(self) -> bool:
-        """Whether a sample may lack a class that no one annotated, or that the teacher missed."""
-        may_miss = MAX_MISSED_SHARE * len(self.labelling.classes) >= 1
-        return self.labelling.missing == "unknown" or bool(self.recipe.self_training and may_miss)
+        return self.labelling.has_unknown_classes(has_pool=self.recipe.self_training is not None)
 
     @property
     def label_layers(self) -> int:

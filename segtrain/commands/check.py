@@ -159,7 +159,8 @@ def _check_loss(config: Config, stats: DatasetStats) -> list[Finding]:
         if is_reference(loss.type):
             activation = plan_activation(config, labelling, Reasons())
             is_planar = implied_type(config) == "unet2.5d"
-            custom_objective(loss, activation, labelling, is_planar, events.append)
+            has_pool = bool(stats.pool.scans)
+            custom_objective(loss, activation, labelling, is_planar, has_pool, events.append)
     except InputError as error:
         return [Finding("error", str(error))]
     return [Finding("warning", e.message) for e in events if isinstance(e, WarningEvent)]

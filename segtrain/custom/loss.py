@@ -112,6 +112,7 @@ def custom_objective(
     activation: Activation,
     labelling: LabelSchema,
     is_planar: bool,
+    has_pool: bool,
     on_event: OnEvent,
 ) -> Objective:
     """Check the config's custom loss in a dry run, and return its description for the plan."""
@@ -119,11 +120,11 @@ def custom_objective(
     spec = Objective(type="own", activation=activation, batch_dice=False, weights=(1,), own=code)
     with seeded(CPU, 0), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        dry_run = _DryRun(spec, labelling)
+        dry_run = _DryRun(spec, labelling, has_pool)
         before = RandomState(CPU)
         gradient = dry_run.gradient(SAMPLES)
         code = code.replace(is_random=before.has_moved(), splits=dry_run.splits(gradient))
-        concerns = [*dry_run.concerns(), *_masking_warnings(labelling)]
+        concerns = [*dry_run.concerns(), *_masking_warnings(labelling, has_pool)]
     concerns += [
         f"warns: {warning.message}" for warning in caught if warning.category is UserWarning
     ]
@@ -142,7 +143,8 @@ def with_config_loss(plan: Plan, config: LossConfig, on_event: OnEvent) -> Plan:
         return plan.replace(loss=plan.loss.replace(own=code.replace(factory=factory)))
     change = f"{factory.file} has changed since this run began"
     on_event(WarningEvent(f"{change}. Training continues with the loss as it is now."))
-    loss = custom_objective(config, plan.loss.activation, plan.labelling, code.is_planar, on_event)
+    activation, has_pool = plan.loss.activation, plan.recipe.self_training is not None
+    loss = custom_objective(config, activation, plan.labelling, code.is_planar, has_pool, on_event)
     return plan.replace(loss=loss)
 
 
@@ -153,7 +155,7 @@ def _factory_of(config: LossConfig) -> Factory:
 class _DryRun:
     """Checks a custom loss on random samples whose foreground shares differ, as in a real batch."""
 
-    def __init__(self, spec: Objective, labelling: LabelSchema) -> None:
+    def __init__(self, spec: Objective, labelling: LabelSchema, has_pool: bool) -> None:
         assert spec.own is not None
         classes = len(labelling.classes)
         self.name = spec.own.factory.name
@@ -168,7 +170,7 @@ class _DryRun:
         if not self.is_softmax:
             self.labels = torch.cat([self.labels == n + 1 for n in range(classes)], 1).long()
         self.loss = CustomLoss(spec, classes)
-        self._refuse_not_finite(labelling)
+        self._refuse_not_finite(labelling, has_pool)
 
     def gradient(
         self, micro_batch: int, labels: Tensor | None = None, known: Tensor | None = None
@@ -240,14 +242,14 @@ class _DryRun:
     def _refusal(self, problem: str) -> InputError:
         return InputError(f"the loss {self.name} {problem}")
 
-    def _refuse_not_finite(self, labelling: LabelSchema) -> None:
+    def _refuse_not_finite(self, labelling: LabelSchema, has_pool: bool) -> None:
         """Refuse a loss that is not finite on some kind of batch that training will produce."""
         blank = torch.zeros_like(self.labels)
         batches: dict[str, tuple[Tensor, Tensor | None]] = {"ordinary patches": (self.labels, None)}
         batches["patches with no class in them"] = blank, None
         if labelling.ignore is not None:
             batches["patches that data.ignore covers"] = blank + IGNORED, None
-        if labelling.missing == "unknown":
+        if labelling.has_unknown_classes(has_pool):
             known = torch.arange(self.loss.classes).expand(SAMPLES, -1) == 0
             batches["patches with unknown classes"] = blank, known
         for kind, (labels, known_classes) in batches.items():
@@ -258,13 +260,14 @@ class _DryRun:
                 )
 
 
-def _masking_warnings(labelling: LabelSchema) -> Iterator[str]:
-    if labelling.ignore is not None:
+def _masking_warnings(labelling: LabelSchema, has_pool: bool) -> Iterator[str]:
+    if labelling.ignore is not None or has_pool:
+        voxels = "uncertain pseudo-labels" if labelling.ignore is None else "an ignore label"
         yield (
-            "cannot honour an ignore label exactly. It sees ignored voxels as perfectly predicted "
+            f"cannot leave out {voxels} exactly. It sees those voxels as perfectly predicted "
             "background: they get no gradient, but they count in its means and add boundaries."
         )
-    if labelling.missing == "unknown":
+    if labelling.has_unknown_classes(has_pool):
         yield (
             "cannot leave unknown classes out exactly. It sees them as absent and predicted "
             "absent: they get no gradient, but they count in its means."

@@ -201,13 +201,14 @@ class _Planner:
                     f"{MIN_USEFUL_STEPS} steps or more, unless you are only trying the set-up."
                 )
             )
+        has_pool = bool(self.dataset_stats.pool.scans)
         plan = Plan(
             seed=config.seed,
             preprocessing=preprocessing,
             labelling=labelling,
             network=size.network,
             patch=size.patch,
-            loss=plan_loss(config, labelling, activation, size, reasons, on_event),
+            loss=plan_loss(config, labelling, activation, size, has_pool, reasons, on_event),
             recipe=plan_recipe(
                 config,
                 self.dataset_stats,

@@ -97,12 +97,13 @@ def plan_loss(
     labelling: LabelSchema,
     activation: Activation,
     size: Size,
+    has_pool: bool,
     reasons: Reasons,
     on_event: OnEvent,
 ) -> Objective:
     if is_reference(config.loss.type):
         is_planar = size.network.slices is not None
-        spec = custom_objective(config.loss, activation, labelling, is_planar, on_event)
+        spec = custom_objective(config.loss, activation, labelling, is_planar, has_pool, on_event)
         assert spec.own is not None
         how = "is exact" if spec.own.splits else "would change its gradient"
         reasons.record(

@@ -31,11 +31,12 @@ def build(scale=1):
 """
 
 
-def planned(*overrides, **options):
+def planned(*overrides, has_pool=False, **options):
     """Return a tiny plan with the loss, its config and the warnings."""
     plan, config, heard = tiny_plan(**options), load_config({"data": "."}, overrides), Heard()
     is_planar = plan.network.slices is not None
-    spec = custom_objective(config.loss, plan.loss.activation, plan.labelling, is_planar, heard)
+    activation = plan.loss.activation
+    spec = custom_objective(config.loss, activation, plan.labelling, is_planar, has_pool, heard)
     return plan.replace(loss=spec), config, heard.warnings()
 
 
@@ -81,9 +82,25 @@ def test_what_is_ignored_or_unknown_has_the_gradient_of_segtrains_dice_with_a_me
     assert relative_error(2 * gradients[0], gradients[1]) < 1e-4  # MONAI's mean is of both classes.
 
     custom_objective(
-        config.loss, activation, plan.labelling.replace(ignore=9), False, heard := Heard()
+        config.loss, activation, plan.labelling.replace(ignore=9), False, False, heard := Heard()
     )
     assert len(heard.warnings("ignore label") + heard.warnings("unknown classes")) == 2
+
+
+@pytest.mark.parametrize(("classes", "may_be_missed"), [(4, False), (5, True)])
+def test_what_pseudo_labels_hide_from_a_loss_is_warned_of(classes, may_be_missed):
+    assert planned(DICE, SOFTMAX, classes=classes)[2] == []
+    uncertain, *unknown = planned(DICE, SOFTMAX, classes=classes, has_pool=True)[2]
+    assert "uncertain pseudo-labels" in uncertain
+    assert ["unknown classes" in warning for warning in unknown] == [True] * may_be_missed
+
+
+def test_a_loss_that_fails_only_on_a_class_that_the_teacher_missed_is_refused(tmp_path):
+    norm = "logits.softmax(1).square().sum((2, 3, 4)).sqrt().mean()"  # has no gradient at zero
+    loss = written(tmp_path, f"cross_entropy(logits, target) + {norm} / 1000")
+    planned(loss, classes=5)
+    with pytest.raises(InputError, match="not finite on patches with unknown classes"):
+        planned(loss, classes=5, has_pool=True)
 
 
 @pytest.mark.parametrize(
